@@ -1,0 +1,69 @@
+"""The Task, its contexts and its combinators. Nothing here knows an algorithm."""
+
+from typing import TYPE_CHECKING, Any
+
+from rlweave.framework.combinators import chain, every, once, phase, phases, repeat, when
+from rlweave.framework.context import Context, OfflineRLContext, OnlineRLContext, transient
+from rlweave.framework.declare import Middleware, combinator, middleware
+from rlweave.framework.errors import (
+    CheckpointError,
+    ConfigError,
+    EnvError,
+    MissingExtraError,
+    NonFiniteError,
+    RlweaveError,
+    RlweaveWarning,
+    StateError,
+    WiringError,
+)
+from rlweave.framework.metrics import Metrics
+from rlweave.framework.process import tune_process
+from rlweave.framework.schedules import Cadence, exponential, linear
+from rlweave.framework.task import Task
+
+if TYPE_CHECKING:
+    from rlweave.framework.batch import Batch, as_batch, as_dict
+
+__all__ = [
+    "Batch",
+    "Cadence",
+    "CheckpointError",
+    "ConfigError",
+    "Context",
+    "EnvError",
+    "Metrics",
+    "Middleware",
+    "MissingExtraError",
+    "NonFiniteError",
+    "OfflineRLContext",
+    "OnlineRLContext",
+    "RlweaveError",
+    "RlweaveWarning",
+    "StateError",
+    "Task",
+    "WiringError",
+    "as_batch",
+    "as_dict",
+    "chain",
+    "combinator",
+    "every",
+    "exponential",
+    "linear",
+    "middleware",
+    "once",
+    "phase",
+    "phases",
+    "repeat",
+    "transient",
+    "tune_process",
+    "when",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The Batch module loads torch, which takes seconds.
+    if name in ("Batch", "as_batch", "as_dict"):
+        from rlweave.framework import batch
+
+        return getattr(batch, name)
+    raise AttributeError(f"module 'rlweave.framework' has no attribute {name!r}")

@@ -1,0 +1,60 @@
+"""`Batch`, the tree of batched tensors that middleware pass to each other.
+
+A field named like a method (`keys`, `values`, `shape`) hides that method of a treetensor, and
+users' observations may have such keys. So the library works on `as_dict(batch)`.
+"""
+
+import warnings
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from rlweave.framework.tree import Tree, map_leaves
+
+with warnings.catch_warnings():
+    # Both packages call deprecated parts of torch and NumPy as they load.
+    warnings.simplefilter("ignore", FutureWarning)
+    warnings.simplefilter("ignore", DeprecationWarning)
+    import treetensor.torch
+    from treevalue import TreeValue
+    from treevalue.tree.common import create_storage
+
+Batch: TypeAlias = treetensor.torch.Tensor
+
+
+def as_batch(tree: Tree) -> Any:
+    """A `Batch` that shares memory with a nested dict of tensors or arrays.
+
+    A single array gives a tensor. Prefer this to `Batch(a_dict)`, which formats every leaf as
+    text and is hundreds of times slower.
+    """
+    if type(tree) is dict:
+        return Batch(create_storage(map_leaves(_tensor, tree)))
+    return tree if isinstance(tree, TreeValue) else _tensor(tree)
+
+
+def as_dict(batch: Any) -> Tree:
+    """The tensors of a `Batch` as nested dicts. Tensors and plain trees pass through."""
+    return TreeValue._detach(batch).dump() if isinstance(batch, TreeValue) else batch
+
+
+def as_arrays(batch: Any) -> Tree:
+    """A `Batch` or tensor as NumPy arrays, which share its memory on the CPU."""
+    if type(batch) is torch.Tensor:
+        return batch.numpy(force=True)
+    return map_leaves(_array, as_dict(batch))
+
+
+def _tensor(leaf: Any) -> Any:
+    if type(leaf) is np.ndarray:
+        return torch.from_numpy(leaf)
+    if isinstance(leaf, torch.Tensor):
+        return leaf
+    return as_dict(leaf) if isinstance(leaf, TreeValue) else torch.as_tensor(leaf)
+
+
+def _array(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.numpy(force=True)
+    return as_arrays(leaf) if isinstance(leaf, TreeValue) else np.asarray(leaf)

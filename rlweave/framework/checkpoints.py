@@ -1,0 +1,70 @@
+"""Where a run folder keeps its checkpoints and policies, and who may write there."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rlweave.framework.errors import CheckpointError, RlweaveWarning
+from rlweave.framework.files import DamagedFileError, read_file
+
+
+def checkpoint_path(folder: Path, iteration: int) -> Path:
+    return folder / "checkpoints" / f"iteration-{iteration:010}.pt"
+
+
+def policy_path(folder: Path, name: str) -> Path:
+    return folder / "policies" / f"{name}.pt"
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((folder / "checkpoints").glob("iteration-*.pt"))
+
+
+def read_last_checkpoint(
+    path: str | os.PathLike[str], *, missing_ok: bool = False
+) -> dict[str, Any] | None:
+    """Read a checkpoint file, or a run folder's newest one that is not damaged."""
+    path = Path(path)
+    files = [path] if path.is_file() else list_checkpoints(path)
+    if not files and not missing_ok:
+        raise CheckpointError(f"there is no checkpoint in {path}; give the folder of a saved run")
+    while files:
+        try:
+            return read_file(files.pop(), "checkpoint")
+        except DamagedFileError as error:
+            if not files:
+                raise
+            warnings.warn(f"{error}; using the checkpoint before it", RlweaveWarning, stacklevel=3)
+    return None
+
+
+@contextmanager
+def locked(folder: Path, part: str) -> Iterator[None]:
+    """Be the only writer of one part of a run folder. The system frees a dead process's lock."""
+    lock = FileLock(folder / f".{part}.lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise CheckpointError(
+            f"another run is writing to {folder}; wait for it to end, or choose another folder"
+        ) from None
+    except OSError as error:
+        raise CheckpointError(f"cannot write to {folder}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def folder_taken(folder: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} holds another run; choose another folder, go on with that run by calling "
+        "task.resume(folder) first, or pass overwrite=True"
+    )

@@ -1,0 +1,154 @@
+"""Middleware that decide when, and how often, other middleware run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rlweave.framework.declare import Middleware, combinator, run_children
+from rlweave.framework.dispatch import Chain
+from rlweave.framework.errors import ConfigError
+from rlweave.framework.options import Natural, check
+from rlweave.framework.schedules import COUNTERS, Cadence, one_unit
+from rlweave.framework.state import Record
+
+
+def chain(*steps: Middleware) -> Middleware:
+    """Run `steps` in order, then their second halves."""
+    return combinator(*steps, name="chain")(run_children)
+
+
+def repeat(
+    *steps: Middleware,
+    times: int | Callable[[Any], int] | None = None,
+    until: Callable[[Any], bool] | None = None,
+) -> Middleware:
+    """Run `steps` a number of `times`, or `until` a test holds, which is tried after each pass."""
+    if (times is None) == (until is None):
+        raise ConfigError("repeat takes exactly one of times=, until=")
+    fixed = None if until or callable(times) else check("times", times, Natural)
+
+    @combinator(*steps, detail="" if fixed is None else f"times={fixed}")
+    def repeat(ctx: Any, run: Chain) -> None:
+        if until is None:
+            for _ in range(times(ctx) if callable(times) else fixed):  # type: ignore[arg-type]
+                run(ctx)
+            return
+        run(ctx)
+        while not until(ctx):
+            run(ctx)
+
+    return repeat
+
+
+def every(
+    *steps: Middleware,
+    env_steps: int | None = None,
+    train_iters: int | None = None,
+    episodes: int | None = None,
+    iterations: int | None = None,
+    seconds: float | None = None,
+    at_start: bool = False,
+) -> Middleware:
+    """Run `steps` once whenever the counter has crossed another multiple of the period."""
+    unit, period = one_unit(
+        "every",
+        env_steps=env_steps,
+        train_iters=train_iters,
+        episodes=episodes,
+        iterations=iterations,
+        seconds=seconds,
+    )
+    cadence = Cadence(unit, period, at_start=at_start)
+    reads = [COUNTERS[unit]] if unit in COUNTERS else []
+
+    @combinator(*steps, reads=reads, uses={"cadence": cadence}, detail=f"{unit}={period}")
+    def every(ctx: Any, run: Chain) -> None:
+        if cadence.due(ctx):
+            run(ctx)
+
+    return every
+
+
+def when(predicate: Callable[[Any], bool], *steps: Middleware) -> Middleware:
+    """Run `steps` if `predicate(ctx)` holds."""
+
+    @combinator(*steps)
+    def when(ctx: Any, run: Chain) -> None:
+        if predicate(ctx):
+            run(ctx)
+
+    return when
+
+
+def once(*steps: Middleware) -> Middleware:
+    """Run `steps` on the first call only. A resumed run does not repeat them."""
+    state = Record(done=False)
+
+    @combinator(*steps, uses={"once": state})
+    def once(ctx: Any, run: Chain) -> None:
+        if not state.done:
+            run(ctx)
+            state.done = True
+
+    return once
+
+
+@dataclass(frozen=True)
+class Phase:
+    steps: Middleware
+    unit: str
+    length: float
+
+
+def phase(
+    *steps: Middleware,
+    iterations: int | None = None,
+    env_steps: int | None = None,
+    episodes: int | None = None,
+    train_iters: int | None = None,
+) -> Phase:
+    """One stage of `phases`. Without a length it lasts for the rest of the run."""
+    lengths = {
+        "iterations": iterations,
+        "env_steps": env_steps,
+        "episodes": episodes,
+        "train_iters": train_iters,
+    }
+    if all(length is None for length in lengths.values()):
+        return Phase(combinator(*steps, name="phase")(run_children), "iterations", float("inf"))
+    unit, length = one_unit("phase", **lengths)
+    declare = combinator(*steps, name="phase", reads=COUNTERS[unit], detail=f"{unit}={length}")
+    return Phase(declare(run_children), unit, length)
+
+
+def phases(*stages: Phase, cycle: bool = False) -> Middleware:
+    """Run one pass of the current phase a call. After the last, start again or stop the run."""
+    if not stages or not all(isinstance(stage, Phase) for stage in stages):
+        raise ConfigError("phases takes one or more phase(…)")
+    if any(stage.length == float("inf") for stage in stages[:-1]):
+        raise ConfigError("only the last phase may be left without a length")
+    place = Record(index=0, passes=0, began=None)
+
+    def count(ctx: Any) -> int:
+        unit = stages[place.index].unit
+        return place.passes if unit == "iterations" else getattr(ctx, COUNTERS[unit])
+
+    @combinator(
+        *(stage.steps for stage in stages),
+        exclusive=True,
+        uses={"phases": place},
+        detail="cycle=True" if cycle else "",
+    )
+    def phases(ctx: Any, run: Chain) -> None:
+        if place.index < len(stages):
+            if place.began is None:
+                place.began = count(ctx)
+            run.steps[place.index](ctx)
+            place.passes += 1
+            if count(ctx) - place.began >= stages[place.index].length:
+                place.index = (place.index + 1) % len(stages) if cycle else place.index + 1
+                place.began = count(ctx) if place.index < len(stages) else None
+        if place.index == len(stages):
+            ctx.stop()
+
+    return phases

@@ -1,0 +1,132 @@
+"""The contexts: the typed fields through which middleware talk to each other."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from rlweave.framework.errors import WiringError, suggest
+from rlweave.framework.metrics import Metrics
+
+
+def transient(factory: Callable[[], Any] | None = None) -> Any:
+    """A context field that is reset every iteration, to `None` or to `factory()`.
+
+    Any other field is kept, and saved in checkpoints.
+    """
+    if factory is None:
+        return field(default=None, metadata={"transient": True})
+    return field(default_factory=factory, metadata={"transient": True})
+
+
+def _set_known_field(ctx: "Context", name: str, value: Any) -> None:
+    known = ctx.__dataclass_fields__
+    if name not in known and not hasattr(type(ctx), name):
+        raise AttributeError(f"{type(ctx).__name__} has no field {name!r}; {suggest(name, known)}")
+    object.__setattr__(ctx, name, value)
+
+
+@dataclass(slots=True)
+class Context:
+    """Subclass with `@dataclass(slots=True)` to add fields."""
+
+    iteration: int = 0  # finished iterations
+    metrics: Metrics = field(default_factory=Metrics)  # kept until the logger drains it
+    _stopping: bool = field(default=False, init=False, repr=False)
+    _deferred: list[Callable[[Any], None]] = field(default_factory=list, init=False, repr=False)
+
+    # What the wiring check tells a user to add when a field is missing.
+    usual_writers: ClassVar[Mapping[str, str]] = {}
+
+    def stop(self) -> None:
+        """End the run after this iteration."""
+        self._stopping = True
+
+    def defer(self, action: Callable[[Any], None]) -> None:
+        """Ask the Task to call `action(task)` after this iteration, when its state is whole."""
+        self._deferred.append(action)
+
+    def reset(self) -> None:
+        """Reset the transient fields, as the Task does between iterations."""
+        for name, factory in transient_fields(type(self)).items():
+            setattr(self, name, factory and factory())
+
+    def __init_subclass__(cls) -> None:
+        # A subclass without slots would accept misspelt fields, so it gets a slower guard.
+        # `dataclass(slots=True)` builds the class a second time, with slots.
+        if "__slots__" not in vars(cls) and "__setattr__" not in vars(cls):
+            cls.__setattr__ = _set_known_field  # type: ignore[method-assign,assignment]
+        elif vars(cls).get("__setattr__") is _set_known_field:
+            del cls.__setattr__
+
+
+@dataclass(slots=True)
+class _LearningContext(Context):
+    train_iter: int = 0  # gradient updates
+    best_eval_value: float = float("-inf")
+    train_data: Any = transient()  # the Batch to learn from
+    train_output: Any = transient()  # the Batch that the last `learn` returned
+    train_kwargs: dict[str, Any] = transient(dict)  # keywords for `learn`
+    eval_value: float | None = transient()  # the mean return of this iteration's evaluation
+    eval_output: Any = transient()  # a Batch of its `returns` and `lengths`
+    best_policy: Any = transient()  # a snapshot of the policy, if that evaluation was the best
+
+
+@dataclass(slots=True)
+class OfflineRLContext(_LearningContext):
+    """For learning from stored data."""
+
+    usual_writers: ClassVar[Mapping[str, str]] = {
+        "train_data": "data_fetcher",
+        "train_output": "trainer",
+        "eval_value": "evaluator",
+        "eval_output": "evaluator",
+    }
+
+
+@dataclass(slots=True)
+class OnlineRLContext(_LearningContext):
+    """For learning while acting."""
+
+    env_step: int = 0  # real transitions, over all environments
+    env_episode: int = 0  # finished episodes
+    obs: Any = transient()  # [env]: a tensor, or a Batch for Dict and Tuple spaces
+    action: Any = transient()  # [env], in the environment's own units
+    inference_output: Any = transient()  # a Batch of what else the policy computed
+    trajectories: Any = transient()  # a Batch [time, env], good until the next collection
+    episodes: Any = transient()  # a list with one Batch [time] for each whole episode
+    collect_kwargs: dict[str, Any] = transient(dict)  # keywords for the policy's `collect`
+
+    usual_writers: ClassVar[Mapping[str, str]] = {
+        **OfflineRLContext.usual_writers,
+        "obs": "inferencer",
+        "action": "inferencer",
+        "inference_output": "inferencer",
+        "trajectories": "collector(steps=…)",
+        "episodes": "collector(episodes=…)",
+        "trajectories.advantage": "gae_estimator",
+        "episodes.returns": "monte_carlo_estimator",
+        "train_data.advantage": "gae_estimator or monte_carlo_estimator before epochs",
+    }
+
+
+def field_names(cls: type[Context]) -> list[str]:
+    if any(name not in cls.__dataclass_fields__ for name in inspect.get_annotations(cls)):
+        raise WiringError(f"{cls.__name__} adds fields; decorate it with @dataclass(slots=True)")
+    return [f.name for f in dataclasses.fields(cls) if not f.name.startswith("_")]
+
+
+@functools.cache
+def transient_fields(cls: type[Context]) -> dict[str, Any]:
+    """Each transient field's factory, or `None`."""
+    return {
+        f.name: None if f.default_factory is dataclasses.MISSING else f.default_factory
+        for f in dataclasses.fields(cls)
+        if f.metadata.get("transient")
+    }
+
+
+def kept_fields(cls: type[Context]) -> list[str]:
+    return [name for name in field_names(cls) if name not in transient_fields(cls)]

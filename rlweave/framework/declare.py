@@ -1,0 +1,169 @@
+"""Declarations: what a middleware reads, writes and uses, attached to an ordinary callable."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
+
+from rlweave.framework.dispatch import Chain, Middleware
+from rlweave.framework.errors import WiringError
+
+Names: TypeAlias = str | Iterable[str]
+Body: TypeAlias = Callable[[Any, Chain], Any]
+M = TypeVar("M", bound=Middleware)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    detail: str = ""
+    reads: tuple[str, ...] = ()
+    reads_after: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+    uses: Mapping[str, Any] = field(default_factory=dict)
+    on_finish: Callable[[Any], None] | None = None
+    during: Callable[[Any], AbstractContextManager[Any]] | None = None
+    declared: bool = True
+    # The rest describes a combinator.
+    body: Body | None = None
+    children: tuple[Middleware, ...] = ()
+    gives: Mapping[str, str] = field(default_factory=dict)
+    exclusive: bool = False
+
+
+def middleware(
+    *,
+    reads: Names = (),
+    writes: Names = (),
+    reads_after: Names = (),
+    uses: Mapping[str, Any] | None = None,
+    on_finish: Callable[[Any], None] | None = None,
+    during: Callable[[Any], AbstractContextManager[Any]] | None = None,
+    name: str | None = None,
+    detail: str = "",
+) -> Callable[[M], M]:
+    """Declare a middleware, for the wiring check, `describe()` and checkpoints.
+
+    Args:
+        reads: Context fields that must be written before it. `"trajectories.advantage"` names a
+            leaf, and `"trajectories|episodes"` accepts either field.
+        writes: Fields or leaves that it may assign. `"train_data.*"` stands for any leaf.
+        reads_after: What a generator reads after its `yield`.
+        uses: Its stateful objects, by name. The Task saves those that have `state_dict` and
+            closes those that have `close`.
+        on_finish: Called with the context when a run ends without an exception. It must not
+            change anything that training depends on.
+        during: Given the context, returns a context manager that is held for each run.
+        name: Its name in messages; by default the function's.
+        detail: A few words that `describe()` shows beside the name.
+    """
+    if not isinstance(uses, Mapping | None):
+        raise WiringError('uses takes names and objects, such as uses={"buffer": buffer}')
+
+    def declare(function: Any) -> Any:
+        declaration = Declaration(
+            name=name or declaration_of(function).name,
+            detail=detail,
+            reads=_names(reads),
+            reads_after=_names(reads_after),
+            writes=_names(writes),
+            uses={key: used for key, used in (uses or {}).items() if used is not None},
+            on_finish=on_finish,
+            during=during,
+        )
+        inner = declaration_of(function)
+        if inner.declared:  # keep what it has already declared, as a child
+            return _assemble(replace(declaration, body=run_children, children=(function,)))
+        if not inspect.isfunction(function):  # a bound method takes no attributes
+            function = functools.partial(function)
+        function.declaration = declaration
+        return function
+
+    return declare
+
+
+def combinator(
+    *children: Middleware,
+    gives: Mapping[str, str] | None = None,
+    exclusive: bool = False,
+    **declared: Any,
+) -> Callable[[Body], Middleware]:
+    """Make a middleware from `body(ctx, run)`, where `run(ctx)` runs `children` as a chain.
+
+    The Task sees the children: it checks, describes, profiles and saves them.
+
+    Args:
+        gives: Fields that the body sets for its children, each with the field whose leaves it
+            passes on.
+        exclusive: The body runs only one of `run.steps` a call.
+        declared: As for `middleware`. `writes` holds once the children have run.
+    """
+    require_callables(children)
+
+    def declare(body: Any) -> Middleware:
+        own = declaration_of(middleware(**declared)(functools.partial(body)))
+        return _assemble(
+            replace(own, body=body, children=children, gives=gives or {}, exclusive=exclusive)
+        )
+
+    return declare
+
+
+def run_children(ctx: Any, run: Chain) -> None:
+    run(ctx)
+
+
+def _assemble(declaration: Declaration) -> Middleware:
+    body, run = declaration.body, Chain(declaration.children)
+    assert body is not None
+
+    def combined(ctx: Any) -> Any:
+        return body(ctx, run)
+
+    combined.__name__ = combined.__qualname__ = declaration.name
+    combined.declaration = declaration  # type: ignore[attr-defined]
+    return combined
+
+
+def with_children(step: Middleware, children: Iterable[Middleware]) -> Middleware:
+    """The same combinator, with the same state, around other children."""
+    return _assemble(replace(declaration_of(step), children=tuple(children)))
+
+
+def declaration_of(step: Any) -> Declaration:
+    declaration = getattr(step, "declaration", None)
+    if isinstance(declaration, Declaration):
+        return declaration
+    function = step.func if isinstance(step, functools.partial) else step
+    return Declaration(getattr(function, "__name__", type(function).__name__), declared=False)
+
+
+def walk(steps: Iterable[Middleware]) -> Iterator[Declaration]:
+    """Every declaration in a pipeline, parents before their children."""
+    for step in steps:
+        declaration = declaration_of(step)
+        yield declaration
+        yield from walk(declaration.children)
+
+
+def require_callables(steps: Iterable[Any]) -> None:
+    for step in steps:
+        if not callable(step):
+            raise WiringError(
+                f"a middleware is a callable that takes the context, not a {type(step).__name__}"
+            )
+        if inspect.isfunction(step):
+            signature = inspect.signature(step, follow_wrapped=False)
+            try:
+                signature.bind(None)
+            except TypeError:
+                raise WiringError(
+                    f"{step.__name__} must take the context alone; "
+                    f"if it is a factory, call it: {step.__name__}(…)"
+                ) from None
+
+
+def _names(names: Names) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)

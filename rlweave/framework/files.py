@@ -1,0 +1,111 @@
+"""Versioned files of tensors and plain data: written atomically, read without running code."""
+
+import os
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from rlweave.framework.batch import Batch, as_batch, as_dict
+from rlweave.framework.errors import CheckpointError
+
+FORMAT_VERSION = 1
+_TAG = "__rlweave__"
+
+
+class DamagedFileError(CheckpointError):
+    """The file is cut off, corrupted or not ours."""
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file that appears whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise CheckpointError(
+            f"cannot write {path}: {cause}. Earlier files are intact; check the disk's free "
+            "space and permissions"
+        ) from error
+
+
+def write_file(path: Path, kind: str, content: Any) -> None:
+    packed = {"format": FORMAT_VERSION, "kind": kind, "content": _pack(content, kind)}
+    with replacing(path) as file:
+        torch.save(packed, file)
+
+
+def read_file(path: Path, kind: str) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        packed = torch.load(path, map_location="cpu", weights_only=True)
+        version, found = packed["format"], packed["kind"]
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, LookupError) as error:
+        raise DamagedFileError(f"{path} is cut off, damaged or not an rlweave file") from error
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format {version}, and this rlweave reads up to format {FORMAT_VERSION}; "
+            "upgrade rlweave"
+        )
+    if found != kind:
+        raise CheckpointError(f"{path} holds a {found}, not a {kind}; give the run's folder")
+    return _unpack(packed["content"])
+
+
+def _pack(value: Any, where: str) -> Any:
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    if isinstance(value, torch.Tensor):
+        tensor = value.detach().cpu()
+        # Saving a view would save all of the tensor behind it.
+        return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        tensor = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        return {_TAG: "array" if isinstance(value, np.ndarray) else "scalar", "data": tensor}
+    if isinstance(value, Batch):
+        return {_TAG: "batch", "data": _pack(as_dict(value), where)}
+    if isinstance(value, dict):
+        return {
+            _pack(k, f"a key of {where}"): _pack(v, f"{where}[{k!r}]") for k, v in value.items()
+        }
+    if isinstance(value, list | tuple):
+        items = [_pack(item, f"{where}[{i}]") for i, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    raise CheckpointError(
+        f"cannot save {where}, a {type(value).__name__}; state may hold only tensors, arrays, "
+        "numbers, text, None, and lists, tuples and dicts of them"
+    )
+
+
+def _unpack(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_unpack, value))
+    if not isinstance(value, dict):
+        return value
+    match value.get(_TAG):
+        case "array":
+            return value["data"].numpy()
+        case "scalar":
+            return value["data"].numpy()[()]
+        case "batch":
+            return as_batch(value["data"])
+    return {k: _unpack(v) for k, v in value.items()}

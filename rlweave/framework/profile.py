@@ -1,0 +1,82 @@
+"""Times each middleware of a pipeline."""
+
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from time import perf_counter
+from types import GeneratorType
+from typing import Any
+
+from rlweave.framework.declare import Middleware, declaration_of, with_children
+from rlweave.framework.describe import label
+
+
+@dataclass
+class Timing:
+    """A combinator's time includes its children's; a generator's covers only its two halves."""
+
+    name: str
+    depth: int
+    calls: int = 0
+    seconds: float = 0.0
+
+
+class Profile:
+    """`timings` in pipeline order. Print it for a table."""
+
+    def __init__(self) -> None:
+        self.timings: list[Timing] = []
+
+    def instrument(self, steps: Iterable[Middleware], depth: int = 0) -> list[Middleware]:
+        timed = []
+        for step in steps:
+            declaration = declaration_of(step)
+            timing = Timing(label(declaration), depth)
+            self.timings.append(timing)
+            if declaration.children:
+                step = with_children(step, self.instrument(declaration.children, depth + 1))
+            timed.append(_timed(step, timing))
+        return timed
+
+    def __str__(self) -> str:
+        total = sum(timing.seconds for timing in self.timings if timing.depth == 0) or 1.0
+        names = ["  " * timing.depth + timing.name for timing in self.timings]
+        width = max(map(len, ["middleware", *names]))
+        rows = [f"{'middleware':{width}} {'calls':>10} {'seconds':>9} {'share':>6} {'µs/call':>11}"]
+        for name, t in zip(names, self.timings, strict=True):
+            rows.append(
+                f"{name:{width}} {t.calls:10,} {t.seconds:9.2f} {t.seconds / total:6.1%} "
+                f"{1e6 * t.seconds / max(t.calls, 1):11,.1f}"
+            )
+        return "\n".join(rows)
+
+
+def _timed(step: Middleware, timing: Timing) -> Middleware:
+    def timed(ctx: Any) -> Any:
+        timing.calls += 1
+        start = perf_counter()
+        result = step(ctx)
+        timing.seconds += perf_counter() - start
+        if type(result) is not GeneratorType:
+            return None
+        halves: Any = _timed_halves(result, timing)
+        halves.__name__ = result.__name__
+        return halves
+
+    return timed
+
+
+def _timed_halves(inner: Generator[Any, None, Any], timing: Timing) -> Generator[None, None, None]:
+    error: BaseException | None = None
+    while True:
+        start = perf_counter()
+        try:
+            next(inner) if error is None else inner.throw(error)
+        except StopIteration:
+            return
+        finally:
+            timing.seconds += perf_counter() - start
+        try:
+            yield
+            error = None
+        except BaseException as raised:
+            error = raised

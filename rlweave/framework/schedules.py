@@ -1,0 +1,80 @@
+"""Numbers that change with a run's progress, and cadences that say when something is due."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from rlweave.framework.errors import ConfigError
+from rlweave.framework.options import Count, Positive, check
+
+Schedule: TypeAlias = Callable[[Any], float]
+
+# The context field that each unit counts.
+COUNTERS = {
+    "env_steps": "env_step",
+    "train_iters": "train_iter",
+    "episodes": "env_episode",
+    "iterations": "iteration",
+}
+
+
+def one_unit(owner: str, **lengths: float | None) -> tuple[str, Any]:
+    """The one unit that was given, with its length."""
+    given = [(unit, length) for unit, length in lengths.items() if length is not None]
+    if len(given) != 1:
+        raise ConfigError(f"{owner} takes exactly one of {', '.join(f'{u}=' for u in lengths)}")
+    unit, length = given[0]
+    return unit, check(unit, length, Positive if unit == "seconds" else Count)
+
+
+def _progress(owner: str, lengths: dict[str, int]) -> Schedule:
+    unit, length = one_unit(owner, **{**dict.fromkeys(COUNTERS), **lengths})
+    if unit not in COUNTERS:
+        raise ConfigError(f"{owner} counts in {', '.join(COUNTERS)}, not in {unit}")
+    counter = COUNTERS[unit]
+    return lambda ctx: min(getattr(ctx, counter) / length, 1.0)
+
+
+def linear(start: float, end: float, **length: int) -> Schedule:
+    """Go from `start` to `end` over `env_steps=`, `train_iters=`, `episodes=` or `iterations=`."""
+    progress = _progress("linear", length)
+    return lambda ctx: end + (start - end) * (1.0 - progress(ctx))
+
+
+def exponential(start: float, end: float, **length: int) -> Schedule:
+    """Like `linear`, by a constant factor a step. Both ends must be above 0."""
+    progress = _progress("exponential", length)
+    ratio = check("end", end, Positive) / check("start", start, Positive)
+    return lambda ctx: start * ratio ** progress(ctx)
+
+
+class Cadence:
+    """Due once whenever a counter has crossed another multiple of the period."""
+
+    def __init__(self, unit: str, period: float, *, at_start: bool = False) -> None:
+        self.unit, self.period = unit, period
+        self._crossed = -1 if at_start else 0
+        self._started: float | None = None
+
+    def due(self, ctx: Any) -> bool:
+        if self.unit == "seconds":
+            if self._started is None:
+                self._started = time.monotonic() - max(self._crossed, 0) * self.period
+            count = time.monotonic() - self._started
+        else:
+            # The running iteration counts, so a period of 1 is due every time.
+            count = getattr(ctx, COUNTERS[self.unit]) + (self.unit == "iterations")
+        crossed = int(count // self.period)
+        if crossed <= self._crossed:
+            return False
+        self._crossed = crossed
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        # In the counter's own units, so that the period may change between runs.
+        return {"unit": self.unit, "reached": self._crossed * self.period}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["unit"] != self.unit:
+            raise ValueError(f"it counted {state['unit']} and now counts {self.unit}")
+        self._crossed, self._started = int(state["reached"] // self.period), None

@@ -1,0 +1,45 @@
+"""Turns SIGINT and SIGTERM into a stop at the end of the iteration."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rlweave.framework.context import Context
+
+
+@contextmanager
+def stopping_on_signals(ctx: Context) -> Iterator[None]:
+    """Hold the first signal back until the block ends. A second one acts at once."""
+    if threading.current_thread() is not threading.main_thread():  # only it gets signals
+        yield
+        return
+    held: list[int] = []
+    previous: dict[int, Any] = {
+        number: handler
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if (handler := signal.getsignal(number)) is not None
+    }
+
+    def deliver(number: int, frame: Any) -> None:
+        if callable(previous[number]):
+            previous[number](number, frame)  # Python's own raises KeyboardInterrupt
+        else:
+            raise SystemExit(128 + number)
+
+    def hold(number: int, frame: Any) -> None:
+        if held:
+            deliver(number, frame)
+        held.append(number)
+        ctx.stop()
+
+    for number in previous:
+        signal.signal(number, hold)
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if held:
+        deliver(held[0], None)

@@ -1,0 +1,75 @@
+"""Gathers a run's state from its context and from the objects that its middleware use."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from rlweave.framework.context import Context, kept_fields
+from rlweave.framework.declare import Middleware, walk
+from rlweave.framework.errors import StateError
+
+
+class Record(SimpleNamespace):
+    """A few named values that outlive an iteration. Name it in `uses` and it is saved."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        require_same_names("values", state, vars(self))
+        vars(self).update(copy.deepcopy(state))
+
+
+def used_objects(steps: Iterable[Middleware]) -> dict[str, Any]:
+    """Each used object once, under its first name. A second "buffer" is "buffer#2"."""
+    found: dict[str, Any] = {}
+    for step in walk(steps):
+        for name, used in step.uses.items():
+            if not any(used is other for other in found.values()):
+                number = 1 + sum(key.partition("#")[0] == name for key in found)
+                found[name if number == 1 else f"{name}#{number}"] = used
+    return found
+
+
+def gather(ctx: Context, objects: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: getattr(ctx, name) for name in kept_fields(type(ctx))}
+    return {
+        "context": {k: v.state_dict() if _is_stateful(v) else v for k, v in kept.items()},
+        "objects": {k: v.state_dict() for k, v in objects.items() if _is_stateful(v)},
+    }
+
+
+def restore(ctx: Context, objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    stateful = {name: used for name, used in objects.items() if _is_stateful(used)}
+    require_same_names("context fields", state["context"], kept_fields(type(ctx)))
+    require_same_names("objects", state["objects"], stateful)
+    for name, used in stateful.items():
+        _load(name, used, state["objects"][name])
+    for name, value in state["context"].items():
+        if _is_stateful(getattr(ctx, name)):
+            _load(name, getattr(ctx, name), value)
+        else:
+            setattr(ctx, name, copy.deepcopy(value))
+
+
+def require_same_names(what: str, saved: Iterable[str], present: Iterable[str]) -> None:
+    only = {"the saved state": set(saved) - set(present), "this one": set(present) - set(saved)}
+    differences = [f"only {side} has {', '.join(sorted(n))}" for side, n in only.items() if n]
+    if differences:
+        raise StateError(
+            f"the saved run has different {what} from this one: {'; '.join(differences)}. "
+            "Build the pipeline as it was when it was saved"
+        )
+
+
+def _load(name: str, target: Any, state: Any) -> None:
+    try:
+        target.load_state_dict(state)
+    except (StateError, RuntimeError, ValueError, KeyError) as error:
+        raise StateError(f"the saved state of {name!r} does not fit: {error}") from error
+
+
+def _is_stateful(value: Any) -> bool:
+    # Asked of the type, because a Batch answers for any attribute that its leaves have.
+    return hasattr(type(value), "state_dict")

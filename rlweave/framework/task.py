@@ -1,0 +1,154 @@
+"""The Task: runs a chain of middleware over a context, one iteration at a time."""
+
+import os
+from contextlib import ExitStack
+from contextvars import ContextVar
+from copy import deepcopy
+from typing import Any, Generic, Self, TypeVar
+
+from rlweave.framework import state
+from rlweave.framework.context import Context, transient_fields
+from rlweave.framework.declare import Middleware, require_callables, walk
+from rlweave.framework.describe import describe
+from rlweave.framework.dispatch import Chain
+from rlweave.framework.errors import ConfigError, WiringError
+from rlweave.framework.options import Natural, check
+from rlweave.framework.profile import Profile
+from rlweave.framework.wiring import check_wiring
+
+C = TypeVar("C", bound=Context)
+
+# True inside any task's middleware. It is how a nested task knows that it only borrows.
+_INSIDE_A_RUN = ContextVar("inside_a_run", default=False)
+
+
+class Task(Generic[C]):
+    """A pipeline of middleware, with its context.
+
+    With `profile=True` each middleware is timed; print `task.profile` after a run.
+    """
+
+    def __init__(self, ctx: C, *, profile: bool = False) -> None:
+        if not isinstance(ctx, Context):
+            raise ConfigError(f"Task takes a context, such as OnlineRLContext(), not {ctx!r}")
+        self.ctx = ctx
+        self.profile = Profile() if profile else None
+        self.steps: tuple[Middleware, ...] = ()
+        self.limits: dict[str, int] = {}  # of the current run, by context field
+        self._runnable: list[Middleware] = []
+        self._has_run = False
+
+    def use(self, *steps: Middleware) -> Self:
+        """Add middleware to the end of the chain."""
+        require_callables(steps)
+        self.steps += steps
+        self._runnable += self.profile.instrument(steps) if self.profile else steps
+        return self
+
+    def check(self) -> None:
+        """Raise a `WiringError` if the pipeline reads a field that nothing has written."""
+        fields = () if self._has_run else transient_fields(type(self.ctx))
+        given = [name for name in fields if getattr(self.ctx, name) is not None]
+        check_wiring(self.steps, self.ctx, given)
+
+    def run(
+        self,
+        max_env_steps: int | None = None,
+        max_train_iters: int | None = None,
+        max_iterations: int | None = None,
+    ) -> C:
+        """Iterate until a total is reached or `ctx.stop()` is called. Call it again to go on."""
+        self.check()
+        self.limits = self._limits(
+            max_env_steps=("env_step", max_env_steps),
+            max_train_iters=("train_iter", max_train_iters),
+            max_iterations=("iteration", max_iterations),
+        )
+        ctx, declarations = self.ctx, list(walk(self.steps))
+        ctx._stopping = False
+        ctx._deferred.clear()
+        with ExitStack() as stack:
+            stack.callback(_INSIDE_A_RUN.reset, _INSIDE_A_RUN.set(True))
+            # A middleware that stands in two places starts and finishes once.
+            for during in dict.fromkeys(d.during for d in declarations if d.during):
+                stack.enter_context(during(ctx))
+            self._settle()
+            self._iterate()
+            for on_finish in dict.fromkeys(d.on_finish for d in declarations if d.on_finish):
+                on_finish(ctx)
+            self._settle()
+        return ctx
+
+    def _iterate(self) -> None:
+        ctx, chain, limits = self.ctx, Chain(self._runnable), tuple(self.limits.items())
+        while not ctx._stopping:
+            for counter, limit in limits:
+                if getattr(ctx, counter) >= limit:
+                    return
+            if self._has_run:
+                ctx.reset()
+            self._has_run = True
+            chain(ctx)
+            ctx.iteration += 1
+            self._settle()
+
+    def _settle(self) -> None:
+        deferred = self.ctx._deferred
+        while deferred:
+            deferred.pop(0)(self)
+
+    def _limits(self, **asked: tuple[str, int | None]) -> dict[str, int]:
+        limits = {}
+        for argument, (counter, limit) in asked.items():
+            if limit is not None:
+                if not hasattr(self.ctx, counter):
+                    raise ConfigError(f"{argument} needs a context with {counter}")
+                limits[counter] = check(argument, limit, Natural)
+        if not self.steps and "iteration" not in limits:
+            raise WiringError("the task has no middleware and would never end; call task.use(…)")
+        return limits
+
+    def describe(self) -> str:
+        """The pipeline as a tree, with what each middleware reads, writes and uses."""
+        return describe(f"Task({type(self.ctx).__name__})", self.steps)
+
+    @property
+    def objects(self) -> dict[str, Any]:
+        """The objects that the middleware name in `uses`."""
+        return state.used_objects(self.steps)
+
+    def state_dict(self, *, copy: bool = True) -> dict[str, Any]:
+        """The whole run's state. With `copy=False` it is good only until the run goes on."""
+        gathered = state.gather(self.ctx, self.objects)
+        return deepcopy(gathered) if copy else gathered
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Load, in place, the state of a pipeline that was built the same way."""
+        state.restore(self.ctx, self.objects, saved)
+
+    def resume(self, path: str | os.PathLike[str], *, missing_ok: bool = False) -> Self:
+        """Load the last whole checkpoint of a run folder, or one checkpoint file.
+
+        With `missing_ok`, a folder with no checkpoint yet is taken over from the beginning, so
+        the same script can start a cluster job and restart it.
+        """
+        from rlweave.framework.checkpoints import read_last_checkpoint  # loads torch
+
+        saved = read_last_checkpoint(path, missing_ok=missing_ok)
+        self.load_state_dict(self.state_dict() if saved is None else saved)
+        return self
+
+    def close(self) -> None:
+        """Close every used object that can be closed, even if one of them raises."""
+        with ExitStack() as stack:
+            for used in self.objects.values():
+                if hasattr(type(used), "close"):
+                    stack.callback(used.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # A task inside a middleware cannot tell what it borrowed from what it made.
+        if not _INSIDE_A_RUN.get():
+            self.close()

@@ -1,0 +1,101 @@
+"""What the manager asks of the things that really step environments."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rlweave.envs.spaces import Codec
+
+Leaves = list[np.ndarray]
+
+
+class View(NamedTuple):
+    """What the agents see: fresh arrays, one row for each environment."""
+
+    obs: Leaves
+    mask: np.ndarray | None  # from `info`
+
+
+class Outcome(NamedTuple):
+    reached: View  # where the step led, before any reset
+    current: View  # where the next step starts; the same object if nothing was reset
+    reward: np.ndarray  # float64
+    terminated: np.ndarray
+    truncated: np.ndarray
+    valid: np.ndarray | None  # None if every row is a real transition
+    info: dict[str, list[Any]]  # by key, then by environment; None where it is missing
+
+
+class Backend(Protocol):
+    num_envs: int
+    observations: Codec
+    actions: Codec
+
+    def reset(self, seed: int, episode: int) -> View:
+        """Start episode number `episode` in every environment."""
+
+    def step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome: ...
+
+    def save(self) -> list[Any]:
+        """What `restore` needs, as plain data."""
+
+    def restore(self, saved: list[Any], obs: Leaves) -> str | None:
+        """Go back to a saved moment, at which `obs` was seen. If that fails, say why."""
+
+    def close(self) -> None: ...
+
+
+def episode_seed(seed: int, index: int, episode: int) -> int:
+    """Unrelated for neighbouring seeds, environments and episodes."""
+    digest = hashlib.blake2b(f"{seed} {index} {episode}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest) >> 1  # some simulators take only a signed 32-bit seed
+
+
+class ActionLog:
+    """The actions since a seeded reset. Replaying them restores even MuJoCo and Box2D.
+
+    Past `limit` actions it forgets them all, so endless episodes do not fill the memory.
+    """
+
+    def __init__(self, actions: Codec, limit: int, width: int = 1) -> None:
+        self._leaves, self._limit, self._width = actions.leaves, limit, width
+        self.clear()
+
+    def clear(self) -> None:
+        self._bytes = [bytearray() for _ in self._leaves]
+        self.steps = 0
+
+    def add(self, action: Leaves, rows: int | slice) -> None:
+        self.steps += 1
+        if self.steps * self._width > self._limit:
+            self._bytes = []
+        for k, log in enumerate(self._bytes):
+            log += action[k][rows].tobytes()
+
+    def save(self) -> dict[str, Any]:
+        actions = [
+            np.frombuffer(log, leaf.dtype).reshape(-1, self._width, *leaf.shape).copy()
+            for log, leaf in zip(self._bytes, self._leaves, strict=False)
+        ]
+        return {"steps": self.steps, "actions": actions}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self.steps, self._bytes = saved["steps"], [bytearray(a.tobytes()) for a in saved["actions"]]
+
+    def overflow(self) -> str | None:
+        if self._bytes:
+            return None
+        return f"more than replay_limit={self._limit} actions have passed since a seeded reset"
+
+    def replay(self) -> Iterator[Leaves]:
+        actions = self.save()["actions"]
+        return ([leaf[step] for leaf in actions] for step in range(self.steps))
+
+
+DIVERGED = "replaying its actions from the same seed led somewhere else"
+
+
+def same_leaves(a: Leaves, b: Leaves) -> bool:
+    return all(np.array_equal(x, y) for x, y in zip(a, b, strict=True))

@@ -1,0 +1,222 @@
+"""Steps separate Gymnasium environments in this process.
+
+Gymnasium's SyncVectorEnv seeds only the first episode. Here each episode has a seed of its own,
+which is what lets a checkpoint restore it.
+"""
+
+import os
+import traceback
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rlweave.envs.backend import (
+    DIVERGED,
+    ActionLog,
+    Leaves,
+    Outcome,
+    View,
+    episode_seed,
+    same_leaves,
+)
+from rlweave.envs.spaces import Codec
+from rlweave.framework.errors import ConfigError, EnvError, RlweaveError
+
+# What `gym.make` adds. Their only state that matters is the step count.
+_STOCK_WRAPPERS = (
+    gym.wrappers.TimeLimit,
+    gym.wrappers.OrderEnforcing,
+    gym.wrappers.PassiveEnvChecker,
+)
+
+
+class LocalEnvs:
+    """The environments numbered `indices`. `busy[0]` is the one that was last called."""
+
+    def __init__(
+        self,
+        factory: Callable[[], gym.Env],
+        indices: range,
+        *,
+        mask_key: str | None,
+        replay_limit: int,
+        busy: MutableSequence[int] | None = None,
+    ) -> None:
+        self.num_envs, self._indices, self._mask_key = len(indices), indices, mask_key
+        self._busy = [0] if busy is None else busy
+        self._envs: list[gym.Env] = []
+        try:
+            for self._busy[0] in indices:
+                self._add(factory())
+            self.observations = Codec(self._envs[0].observation_space)
+            self.actions = Codec(self._envs[0].action_space, is_action=True)
+        except Exception as error:
+            self.close()
+            if isinstance(error, RlweaveError):
+                raise
+            raise self._failure("could not be built", error) from error
+        self._logs = [ActionLog(self.actions, replay_limit) for _ in indices]
+        self._layout = [((len(indices), *x.shape), x.dtype) for x in self.observations.leaves]
+        self._seed, self._episodes, self._masked = 0, [0] * len(indices), False
+        self._returns = [0.0] * len(indices)
+
+    def _add(self, env: gym.Env) -> None:
+        if not isinstance(env, gym.Env):
+            raise ConfigError(f"the factory returned a {type(env).__name__}, not a gymnasium.Env")
+        if any(env.unwrapped is other.unwrapped for other in self._envs):
+            raise ConfigError("the factory returned one environment twice; build a new one a call")
+        self._envs.append(env)
+        first = self._envs[0]
+        if (env.observation_space, env.action_space) != (
+            first.observation_space,
+            first.action_space,
+        ):
+            raise ConfigError("the factory's environments differ in their spaces; they must agree")
+
+    def reset(self, seed: int, episode: int) -> View:
+        self._seed, self._episodes = seed, [episode] * self.num_envs
+        try:
+            starts = [self._start(i) for i in range(self.num_envs)]
+            self._masked = bool(self.actions.choice_sizes.size) and self._mask_key in starts[0][1]
+            view = self._empty_view()
+            for i, (obs, info) in enumerate(starts):
+                self._write(view, i, obs, info)
+        except Exception as error:
+            raise self._failure("failed in reset", error) from error
+        return view
+
+    def step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
+        n, pick = self.num_envs, self.observations.pick
+        reached = self._empty_view()
+        rewards, terminals, cuts = np.empty(n), np.zeros(n, bool), np.zeros(n, bool)
+        infos: dict[str, list[Any]] = {key: [] for key in info_keys}
+        starts = []
+        try:
+            for i, value in enumerate(self.actions.to_values(action)):
+                self._busy[0] = self._indices[i]
+                self._logs[i].add(action, i)
+                obs, reward, terminated, truncated, info = self._envs[i].step(value)
+                # Copied at once: the environment may overwrite its arrays in reset.
+                self._write(reached, i, pick(obs), info, terminated or truncated)
+                rewards[i] = reward = reward if type(reward) is float else _scalar(reward)
+                self._returns[i] += reward
+                for key in info_keys:
+                    infos[key].append(np.array(info[key]) if key in info else None)
+                if terminated or truncated:
+                    terminals[i], cuts[i] = terminated, truncated
+                    self._episodes[i] += 1
+                    starts.append((i, *self._start(i)))
+            current = reached
+            if starts:
+                mask = None if reached.mask is None else reached.mask.copy()
+                current = View([leaf.copy() for leaf in reached.obs], mask)
+                for i, obs, info in starts:
+                    self._write(current, i, obs, info)
+        except Exception as error:
+            raise self._failure("failed", error) from error
+        return Outcome(reached, current, rewards, terminals, cuts, None, infos)
+
+    def _start(self, i: int) -> tuple[Leaves, dict[str, Any]]:
+        self._busy[0] = self._indices[i]
+        self._logs[i].clear()
+        self._returns[i] = 0.0
+        seed = episode_seed(self._seed, self._indices[i], self._episodes[i])
+        obs, info = self._envs[i].reset(seed=seed)
+        return self.observations.read(obs), info
+
+    def _empty_view(self) -> View:
+        obs = [np.empty(shape, dtype) for shape, dtype in self._layout]
+        if not self._masked:
+            return View(obs, None)
+        return View(obs, np.ones((self.num_envs, self.actions.choice_sizes.sum()), bool))
+
+    def _write(self, view: View, i: int, obs: list[Any], info: Any, ended: bool = False) -> None:
+        for k, leaf in enumerate(view.obs):
+            leaf[i] = obs[k]
+        if view.mask is not None and (self._mask_key in info or not ended):
+            view.mask[i] = self.actions.flat_mask(info[self._mask_key])
+
+    def _failure(self, what: str, error: BaseException) -> EnvError:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+        return EnvError(
+            f"environment {self._busy[0]} {what} ({type(error).__name__} at {place}): {error}"
+        )
+
+    def save(self) -> list[Any]:
+        return [
+            {
+                "seed": self._seed,
+                "episode": self._episodes[i],
+                "return": self._returns[i],
+                "masked": self._masked,
+                "log": self._logs[i].save(),
+                "layers": [layer.state_dict() for layer in _layers(env) if _saves_itself(layer)],
+                "np_random": env.np_random.bit_generator.state if _is_whole(env) else None,
+            }
+            for i, env in enumerate(self._envs)
+        ]
+
+    def restore(self, saved: list[Any], obs: Leaves) -> str | None:
+        try:
+            reasons = [self._restore(i, saved[i], [x[i] for x in obs]) for i in range(len(saved))]
+        except Exception as error:
+            raise self._failure("failed as it was restored", error) from error
+        return next(filter(None, reasons), None)
+
+    def _restore(self, i: int, saved: dict[str, Any], expected: Leaves) -> str | None:
+        env, log = self._envs[i], self._logs[i]
+        self._seed, self._episodes[i], self._masked = (
+            saved["seed"],
+            saved["episode"],
+            saved["masked"],
+        )
+        obs, _ = self._start(i)
+        log.load(saved["log"])
+        self._returns[i], reason = saved["return"], None
+        if _is_whole(env):
+            env.np_random.bit_generator.state = saved["np_random"]
+            for layer in _layers(env):
+                if isinstance(layer, gym.wrappers.TimeLimit):
+                    layer._elapsed_steps = log.steps
+        elif not (reason := log.overflow()):
+            total, ended = 0.0, False
+            for action in log.replay():
+                value, reward, terminated, truncated, _ = env.step(
+                    self.actions.to_values(action)[0]
+                )
+                obs, total = self.observations.read(value), total + _scalar(reward)
+                if ended := terminated or truncated:
+                    break
+            if ended or total != saved["return"] or not same_leaves(obs, expected):
+                reason = DIVERGED
+        for layer, state in zip(filter(_saves_itself, _layers(env)), saved["layers"], strict=True):
+            layer.load_state_dict(state)
+        return reason and f"environment {self._indices[i]}: {reason}"
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            while self._envs:
+                stack.callback(self._envs.pop().close)
+
+
+def _scalar(reward: Any) -> float:
+    return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    yield env
+    if isinstance(env, gym.Wrapper):
+        yield from _layers(env.env)
+
+
+def _saves_itself(layer: Any) -> bool:
+    return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
+
+
+def _is_whole(env: gym.Env) -> bool:
+    """Whether the environment's own `state_dict`s hold everything, so that no replay is needed."""
+    return all(_saves_itself(layer) or type(layer) in _STOCK_WRAPPERS for layer in _layers(env))

@@ -1,0 +1,252 @@
+"""The environment manager: current observations, episode bookkeeping and checks on the data."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from rlweave.envs.backend import Backend, Leaves, View
+from rlweave.envs.spaces import Leaf
+from rlweave.framework.errors import EnvError, NonFiniteError, RlweaveWarning
+from rlweave.framework.tree import Tree
+
+
+class Step(NamedTuple):
+    transition: dict[str, Tree]  # arrays with one row for each environment
+    count: int  # real transitions among them
+    ended: np.ndarray | None = None  # indices of the episodes that ended, if any did
+    returns: np.ndarray | None = None  # and their undiscounted returns
+    lengths: np.ndarray | None = None
+
+
+class EnvManager:
+    """A batch of environments that reset themselves. Build one with `make_env`.
+
+    The spaces are those of one environment. The first episodes start on first use.
+    """
+
+    def __init__(self, backend: Backend, *, seed: int, mask_key: str | None) -> None:
+        self.num_envs, self.seed = backend.num_envs, seed
+        self.observation_space: Any = backend.observations.space
+        self.action_space: Any = backend.actions.space
+        self.steps_taken = 0  # real transitions since `reset`
+        self._backend, self._closed = backend, False
+        self._observations, self._actions = backend.observations, backend.actions
+        self._mask_leaves = [
+            k
+            for k, leaf in enumerate(self._observations.leaves)
+            if leaf.keys[:1] == (mask_key,) and self._actions.choice_sizes.size
+        ]
+        self._mask_key = mask_key
+        self._choice_starts = np.cumsum(self._actions.choice_sizes) - self._actions.choice_sizes
+        self._rng = np.random.default_rng([seed, 1])
+        self._all_valid = np.ones(self.num_envs, bool)
+        self._info_shapes: dict[str, tuple[int, ...]] = {}
+        self._view: View | None = None
+        self._episodes_begun = 0
+
+    @property
+    def obs(self) -> Tree:
+        """The current observations."""
+        return self._observations.to_tree((self._view or self._begin()).obs)
+
+    @property
+    def action_mask(self) -> np.ndarray | None:
+        """Which discrete values are legal now, or `None` if the environment gives no mask."""
+        return (self._view or self._begin()).mask
+
+    def reset(self, episode: int = 0) -> None:
+        """Start episode number `episode` everywhere. Its seeds depend only on that and `seed`."""
+        self._require_open()
+        self.steps_taken = 0
+        self._episode_id = self._new_ids(self.num_envs)
+        self._episode_step = np.zeros(self.num_envs, np.int64)
+        self._episode_return = np.zeros(self.num_envs)
+        self._view = self._checked(self._backend.reset(self.seed, episode), "obs", None)
+
+    def forget(self) -> None:
+        """Drop the running episodes, so that there is nothing to save until the next use."""
+        self._view, self.steps_taken, self._episodes_begun = None, 0, 0
+
+    def _begin(self) -> View:
+        self.reset()
+        assert self._view is not None
+        return self._view
+
+    def random_action(self) -> Tree:
+        """A legal, uniformly random action for each environment."""
+        return self._actions.sample(self._rng, self.num_envs, self.action_mask)
+
+    def step(self, action: Tree, info_keys: Sequence[str] = ()) -> Step:
+        """Act in every environment. Box actions are clipped to their bounds on the way."""
+        self._require_open()
+        before = self._view or self._begin()
+        leaves = self._checked_action(action)
+        outcome = self._backend.step(leaves, info_keys)
+        valid, reward = outcome.valid, outcome.reward.astype(np.float32)
+        count = self.num_envs if valid is None else int(np.count_nonzero(valid))
+        self._require_finite("reward", reward)
+        ended = outcome.terminated | outcome.truncated
+        reached = current = self._checked(outcome.reached, "next_obs", ended)
+        if outcome.current is not outcome.reached:
+            current = self._checked(outcome.current, "obs", None)
+        transition = {
+            "next_obs": self._observations.to_tree(reached.obs),
+            "reward": reward,
+            "terminated": outcome.terminated,
+            "truncated": outcome.truncated,
+            "valid": self._all_valid if valid is None else valid,
+            "episode_id": self._episode_id,
+            "episode_step": self._episode_step,
+        }
+        if before.mask is not None:
+            transition["action_mask"], transition["next_action_mask"] = before.mask, reached.mask
+        if info_keys:
+            transition["info"] = {k: self._stack_info(k, outcome.info[k]) for k in info_keys}
+        self._view = current
+        self.steps_taken += count
+        self._episode_step = self._episode_step + transition["valid"]
+        self._episode_return += outcome.reward
+        if not np.count_nonzero(ended):
+            return Step(transition, count)
+        # A restarted worker may cut an episode that had no step yet; that one does not count.
+        played = np.flatnonzero(ended & (self._episode_step > 0))
+        step = Step(
+            transition, count, played, self._episode_return[played], self._episode_step[played]
+        )
+        self._episode_id = self._episode_id.copy()
+        self._episode_id[ended] = self._new_ids(int(np.count_nonzero(ended)))
+        self._episode_step[ended], self._episode_return[ended] = 0, 0.0
+        return step
+
+    def _new_ids(self, count: int) -> np.ndarray:
+        # The seed is part of the id, so that two managers can fill one buffer.
+        first = (self.seed % 2**23 << 40) + self._episodes_begun
+        self._episodes_begun += count
+        return np.arange(first, first + count)
+
+    def _checked_action(self, action: Tree) -> Leaves:
+        leaves = self._actions.from_tree(action)
+        for k, leaf in enumerate(self._actions.leaves):
+            array = leaves[k] = np.asarray(leaves[k], leaf.dtype)
+            if array.shape != (self.num_envs, *leaf.shape):
+                raise EnvError(
+                    f"{leaf.name} has shape {array.shape}; {self.num_envs} environments with "
+                    f"{leaf.space} need {(self.num_envs, *leaf.shape)}"
+                )
+            if leaf.dtype.kind == "f":
+                self._require_finite(leaf.name, array, "the policy has diverged; lower its "
+                                     "learning rate")  # fmt: skip
+        return leaves
+
+    def _checked(self, view: View, field: str, ended: np.ndarray | None) -> View:
+        """Refuse non-finite observations, and settle the action mask."""
+        for leaf, array in zip(self._observations.leaves, view.obs, strict=True):
+            if array.dtype.kind == "f":
+                self._require_finite(field, array, leaf=leaf)
+        mask = view.mask
+        if self._mask_leaves:
+            parts = tuple(view.obs[k] for k in self._mask_leaves)
+            mask = self._actions.flat_mask(parts, (self.num_envs,))
+        if mask is None:
+            return view
+        stuck = ~np.logical_or.reduceat(mask, self._choice_starts, axis=1).all(axis=1)
+        live = stuck if ended is None else stuck & ~ended
+        if live.any():
+            raise EnvError(
+                f"{self._mask_key} of {self._where(int(live.argmax()))} leaves no legal action, "
+                "but the episode goes on; allow at least one action, or end the episode"
+            )
+        return View(view.obs, mask | stuck[:, None])  # nothing is chosen in a final state
+
+    def _require_finite(
+        self, field: str, array: np.ndarray, mend: str = "mend the environment", leaf: Any = None
+    ) -> None:
+        finite = np.isfinite(array)
+        if np.count_nonzero(finite) != array.size:
+            place = tuple(np.argwhere(~finite)[0])
+            inner = leaf.name.removeprefix("obs") if isinstance(leaf, Leaf) else ""
+            raise NonFiniteError(
+                f"{field}{inner} of {self._where(place[0])} is {array[place]} in float32; {mend}"
+            )
+
+    def _where(self, index: int) -> str:
+        return (
+            f"environment {index} at step {self._episode_step[index]} of its episode "
+            f"(env_step {self.steps_taken})"
+        )
+
+    def _stack_info(self, key: str, values: list[Any]) -> np.ndarray:
+        """float32, with NaN where an environment did not give the key."""
+        given = [np.shape(value) for value in values if value is not None]
+        shape = self._info_shapes.setdefault(key, given[0] if given else ())
+        try:
+            rows = [np.full(shape, np.nan) if value is None else value for value in values]
+            return np.array(rows, np.float32).reshape(self.num_envs, *shape)
+        except (TypeError, ValueError) as error:
+            raise EnvError(
+                f"info[{key!r}] cannot be kept ({error}); it must be a number, or an array of "
+                "one shape that is there from the first step"
+            ) from error
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"num_envs": self.num_envs, "seed": self.seed, "running": None}
+        state |= {"rng": self._rng.bit_generator.state, "episodes_begun": self._episodes_begun}
+        if self._view is not None:
+            self._require_open()
+            state["running"] = {
+                "obs": self._view.obs,
+                "mask": self._view.mask,
+                "episode_id": self._episode_id,
+                "episode_step": self._episode_step,
+                "episode_return": self._episode_return,
+                "steps_taken": self.steps_taken,
+                "info_shapes": self._info_shapes,
+                "envs": self._backend.save(),
+            }
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the environments, or warn once and start new episodes."""
+        if state["num_envs"] != self.num_envs:
+            raise ValueError(f"it had {state['num_envs']} environments, not {self.num_envs}")
+        self.forget()
+        self.seed, self._episodes_begun = state["seed"], state["episodes_begun"]
+        self._rng.bit_generator.state = state["rng"]
+        if (running := state["running"]) is None:
+            return
+        self._require_open()
+        self._info_shapes = dict(running["info_shapes"])
+        if reason := self._backend.restore(running["envs"], running["obs"]):
+            warnings.warn(
+                f"this resume is not exact, and starts new episodes. In {reason}. Make it depend "
+                "only on its seed and actions, or give it state_dict and load_state_dict",
+                RlweaveWarning,
+                stacklevel=2,
+            )
+            self.reset(self._episodes_begun)
+            return
+        self._view = View([leaf.copy() for leaf in running["obs"]], running["mask"])
+        self._episode_id, self._episode_step = running["episode_id"], running["episode_step"]
+        self._episode_return = running["episode_return"].copy()
+        self.steps_taken = running["steps_taken"]
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise EnvError(
+                "the environments are closed, as they are after a task's `with` block; use them "
+                "inside the block, or build new ones"
+            )
+
+    def close(self) -> None:
+        """Close the environments and end any workers. A second call does nothing."""
+        if not self._closed:
+            self._closed = True
+            self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

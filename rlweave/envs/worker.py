@@ -1,0 +1,60 @@
+"""The program that a worker process runs: it serves calls to its own `LocalEnvs`."""
+
+import faulthandler
+import mmap
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from rlweave.envs.local import LocalEnvs
+from rlweave.framework.errors import EnvError, RlweaveError
+
+# A shared file starts with the index of the busy environment. After that comes the traceback of
+# a crash or a hang, which the process could not send by itself.
+HEADER_BYTES = 8
+
+
+def serve(channel: int, report: int, parent: int) -> None:
+    # The parent decides when to stop: on a signal it still has an iteration to finish.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    faulthandler.enable(report, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, report, all_threads=False)
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    busy: Any = memoryview(mmap.mmap(report, HEADER_BYTES)).cast("q")
+    connection = Connection(channel)
+    envs: Any = None
+    factory: Any = None
+    with suppress(EOFError, ConnectionError):  # the parent has closed its end
+        while True:
+            method, arguments = connection.recv()
+            try:
+                if method == "load":
+                    factory, reply = pickle.loads(arguments[0]), None
+                elif method == "build":
+                    envs = LocalEnvs(factory, arguments[0], busy=busy, **arguments[1])
+                    reply = envs.observations.space, envs.actions.space
+                else:
+                    reply = getattr(envs, method)(*arguments)
+                message = pickle.dumps((reply, None))
+            except BaseException as error:
+                failure: RlweaveError = EnvError(f"environment {busy[0]} failed: {error!r}")
+                failure = error if isinstance(error, RlweaveError) else failure
+                failure.add_note("".join(traceback.format_exception(error.__cause__ or error)))
+                message = pickle.dumps((None, failure))
+            connection.send_bytes(message)
+    if envs is not None:
+        envs.close()
+
+
+def _exit_with(parent: int) -> None:
+    """Leave no orphan, even one whose environment hangs."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

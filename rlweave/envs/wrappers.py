@@ -1,0 +1,61 @@
+"""Bundled wrappers, and wrappers given as text."""
+
+import ast
+import functools
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rlweave.framework.errors import ConfigError, suggest
+
+
+class SelectObservation(gym.ObservationWrapper):
+    """Keeps only these `indices` of a Box observation. [0, 2] hides CartPole's velocities."""
+
+    def __init__(self, env: gym.Env, indices: Sequence[int]) -> None:
+        super().__init__(env)
+        space: Any = env.observation_space
+        self._indices = list(indices)
+        self.observation_space = gym.spaces.Box(
+            space.low[self._indices], space.high[self._indices], dtype=space.dtype
+        )
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return observation[self._indices]
+
+
+def parse_wrapper(text: str, *, vector: bool = False) -> Callable[[Any], Any]:
+    """Read `Name`, `Name(size=4)` or `module:Name(…)`. Arguments are literals, never code.
+
+    A bare name is one of `gymnasium.wrappers`, or of `gymnasium.wrappers.vector`.
+    """
+    name, bracket, rest = (part.strip() for part in text.partition("("))
+    try:
+        call: Any = ast.parse(f"f({rest if bracket else ')'}", mode="eval").body
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
+            raise ValueError
+        args = [ast.literal_eval(arg) for arg in call.args]
+        kwargs: Any = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
+    except (SyntaxError, ValueError):
+        raise ConfigError(
+            f"cannot read the wrapper {text!r}; write it like FrameStackObservation(stack_size=4), "
+            "with Python literals as arguments"
+        ) from None
+    stock = gym.wrappers.vector if vector else gym.wrappers
+    if name.isidentifier() and name not in stock.__all__:
+        raise ConfigError(
+            f"{stock.__name__} has no {name} (write your own as module:Name); "
+            f"{suggest(name, stock.__all__)}"
+        )
+    try:
+        wrapper = getattr(stock, name) if name.isidentifier() else pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"cannot import the wrapper {name!r}: {error}") from error
+    return functools.partial(_wrap, wrapper, args, kwargs)
+
+
+def _wrap(wrapper: Any, args: list[Any], kwargs: dict[str, Any], env: Any) -> Any:
+    return wrapper(env, *args, **kwargs)

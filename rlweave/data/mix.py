@@ -1,0 +1,89 @@
+"""Batches drawn from several buffers. `data_fetcher` takes a mix where it takes a buffer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rlweave.data.rows import joined
+from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
+from rlweave.framework.errors import ConfigError
+from rlweave.framework.options import NonNegative, check
+
+
+class NamedMix:
+    """A full batch from each buffer, under its name: `batch.normal`, `batch.failures`.
+
+    To update priorities, the learner returns `priority` as a tree with the same names.
+    """
+
+    def __init__(self, buffers: Mapping[str, Any]) -> None:
+        if not buffers:
+            raise ConfigError("a mix needs at least one buffer")
+        self.buffers = dict(buffers)
+
+    def is_ready(self, size: int) -> bool:
+        return all(len(buffer) >= size for buffer in self.buffers.values())
+
+    def sample(self, batch_size: int, **options: Any) -> Batch:
+        return as_batch({k: _sample(b, batch_size, options) for k, b in self.buffers.items()})
+
+    def slots_of(self, batch: Any) -> dict[str, Any] | None:
+        parts = as_dict(batch).items()
+        return {name: part["slot"] for name, part in parts if "slot" in part} or None
+
+    def update_priorities(self, slots: Mapping[str, Any], priorities: Any) -> None:
+        priorities = as_dict(priorities)
+        if not isinstance(priorities, dict):
+            raise ConfigError("with a NamedMix the learner must give its priorities by name")
+        for name in slots.keys() & priorities.keys():
+            self.buffers[name].update_priorities(slots[name], priorities[name])
+
+
+class WeightedMix:
+    """One batch whose rows come from the buffers in fixed shares, in the order given.
+
+    `source` holds the place of each row's buffer.
+    """
+
+    def __init__(self, buffers: Mapping[str, Any], weights: Mapping[str, float]) -> None:
+        if buffers.keys() != weights.keys() or not any(weights.values()):
+            raise ConfigError("a WeightedMix needs a weight for each buffer's name, not all 0")
+        self.buffers = dict(buffers)
+        shares = np.array([check(f"the weight of {k}", weights[k], NonNegative) for k in buffers])
+        self._ends = shares.cumsum() / shares.sum()
+
+    def _parts(self, total: int) -> list[tuple[int, Any, int]]:
+        sizes = np.diff(np.rint(self._ends * total), prepend=0).astype(int).tolist()
+        return [(k, b, sizes[k]) for k, b in enumerate(self.buffers.values()) if sizes[k]]
+
+    def is_ready(self, size: int) -> bool:
+        """Whether every buffer holds its share of `size`."""
+        shares = np.diff(self._ends, prepend=0)
+        pairs = zip(self.buffers.values(), shares, strict=True)
+        return all(len(buffer) >= max(round(share * size), share > 0) for buffer, share in pairs)
+
+    def sample(self, batch_size: int, **options: Any) -> Batch:
+        parts = [
+            {**as_arrays(_sample(buffer, size, options)), "source": np.full(size, source)}
+            for source, buffer, size in self._parts(batch_size)
+        ]
+        if any("slot" in part for part in parts):
+            for part in parts:
+                part.setdefault("slot", np.full(len(part["source"]), -1))
+                part.setdefault("weight", np.ones(len(part["source"]), np.float32))
+        return as_batch(joined(parts))
+
+    def slots_of(self, batch: Any) -> Any:
+        return as_dict(batch).get("slot")
+
+    def update_priorities(self, slots: Any, priorities: Any) -> None:
+        start = 0
+        for _, buffer, size in self._parts(len(slots)):
+            rows, start = slice(start, start + size), start + size
+            if hasattr(buffer, "update_priorities"):
+                buffer.update_priorities(slots[rows], priorities[rows])
+
+
+def _sample(buffer: Any, size: int, options: dict[str, Any]) -> Batch:
+    return buffer.sample(size, **(options if hasattr(buffer, "update_priorities") else {}))

@@ -1,0 +1,101 @@
+"""Proportional prioritised replay (Schaul et al., ICLR 2016)."""
+
+from typing import Any
+
+import numpy as np
+
+from rlweave.data.replay import ReplayBuffer
+from rlweave.framework.batch import Batch, as_arrays, as_batch
+from rlweave.framework.errors import ConfigError, NonFiniteError
+from rlweave.framework.options import Fraction, NonNegative, check
+
+_FLOOR = 1e-6  # added to every priority, so that no transition is lost for good
+_FAN_OUT = 16  # a wide tree has few levels, and each level costs a few NumPy calls
+
+
+class SumTree:
+    """Finds slots in proportion to their masses, in O(log n) and a whole batch at once."""
+
+    def __init__(self, capacity: int) -> None:
+        self._levels: list[np.ndarray] = []  # leaves first; one row for each parent
+        while not self._levels or capacity > 1:
+            capacity = -(-capacity // _FAN_OUT)
+            self._levels.append(np.zeros((capacity, _FAN_OUT)))
+        self.masses = self._levels[0].reshape(-1)
+
+    def set(self, slots: np.ndarray, masses: Any) -> None:
+        for level in self._levels:
+            level.reshape(-1)[slots] = masses
+            slots = slots // _FAN_OUT
+            masses = level[slots].sum(axis=1)  # summed afresh, so rounding never builds up
+
+    def find(self, fractions: np.ndarray) -> np.ndarray:
+        """The slots at these fractions, in [0, 1), of the total mass."""
+        nodes, rows = np.zeros(len(fractions), np.int64), np.arange(len(fractions))
+        targets = fractions * self._levels[-1].sum()
+        for level in reversed(self._levels):
+            children = level[nodes]
+            ends = children.cumsum(axis=1)
+            # Rounding must not carry a target past the last child that has any mass.
+            targets = np.minimum(targets, np.nextafter(ends[:, -1], 0))
+            child = (ends > targets[:, None]).argmax(axis=1)
+            targets = np.maximum(targets - ends[rows, child] + children[rows, child], 0)
+            nodes = nodes * _FAN_OUT + child
+        return nodes
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """Samples in proportion to priority ** alpha. New transitions get the highest so far.
+
+    A sample also has `slot`, for `update_priorities`, and `weight`: the importance weight
+    (N·P) ** -beta, divided by the batch's largest.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        n_step: int = 1,
+        seed: int = 0,
+    ) -> None:
+        self.alpha, self.beta = check("alpha", alpha, NonNegative), check("beta", beta, Fraction)
+        super().__init__(capacity, n_step=n_step, seed=seed)
+
+    def clear(self) -> None:
+        super().clear()
+        self._tree, self._highest = SumTree(self.capacity), 1.0
+
+    def _on_write(self, slots: slice) -> None:
+        self._tree.set(np.arange(slots.start, slots.stop), self._highest)
+
+    def sample(self, batch_size: int, beta: float | None = None) -> Batch:
+        self._require_data()
+        # One draw from each of `batch_size` equal strata.
+        slots = self._tree.find((np.arange(batch_size) + self._rng.random(batch_size)) / batch_size)
+        masses = self._tree.masses[slots]
+        weight = (masses.min() / masses) ** (self.beta if beta is None else beta)
+        return as_batch({**self._read(slots), "slot": slots, "weight": weight.astype(np.float32)})
+
+    def slots_of(self, batch: Any) -> Any:
+        return batch["slot"]
+
+    def update_priorities(self, slots: Any, priorities: Any) -> None:
+        slots, priorities = as_arrays(slots), as_arrays(priorities).astype(np.float64)
+        if priorities.shape != slots.shape or not 0 <= slots.min() <= slots.max() < len(self):
+            raise ConfigError("update_priorities takes a sample's `slot` and a priority for each")
+        if not np.isfinite(priorities).all():
+            raise NonFiniteError("a priority is not finite; the learner has diverged")
+        masses = (np.abs(priorities) + _FLOOR) ** self.alpha
+        self._tree.set(slots, masses)
+        self._highest = max(self._highest, float(masses.max()))
+
+    def state_dict(self) -> dict[str, Any]:
+        masses = self._tree.masses[: len(self)]
+        return {**super().state_dict(), "masses": masses, "highest": self._highest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._tree.set(np.arange(len(self)), state["masses"])
+        self._highest = state["highest"]

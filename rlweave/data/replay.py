@@ -1,0 +1,170 @@
+"""The uniform replay buffer."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from rlweave.data.columns import (
+    ArrayColumn,
+    FrameColumn,
+    FramePool,
+    frame_axis,
+    frame_bytes,
+    load_frames,
+    save_frames,
+)
+from rlweave.data.links import Successors
+from rlweave.data.rows import real_rows, require_same_fields
+from rlweave.framework.batch import Batch, as_batch
+from rlweave.framework.errors import ConfigError
+from rlweave.framework.options import Count, Natural, check
+from rlweave.framework.tree import Path, unflatten
+
+# In an n-step sample these come from the last transition; all else comes from the first.
+_FROM_THE_LAST = frozenset({"next_obs", "next_action_mask", "terminated", "truncated"})
+
+
+class ReplayBuffer:
+    """A ring of the newest `capacity` transitions, sampled uniformly with replacement.
+
+    It keeps whatever fields it is given, and allocates at the first push. With `n_step` above 1,
+    a sample's `reward` is [batch, n_step], padded with zeros, and `steps` says how many are real.
+    The policy does the discounting, so γ is set in one place.
+    """
+
+    def __init__(self, capacity: int, *, n_step: int = 1, seed: int = 0) -> None:
+        self.capacity = check("capacity", capacity, Count)
+        self.n_step = check("n_step", n_step, Count)
+        self._rng = np.random.default_rng([check("seed", seed, Natural), 2])
+        self._require_room(32)  # the least that a slot takes, whatever is pushed later
+        self.clear()
+
+    def __len__(self) -> int:
+        return min(self._pushed, self.capacity)
+
+    def clear(self) -> None:
+        self._pushed = 0
+        self._columns: dict[Path, Any] = {}
+        self._successors = Successors(self.capacity) if self.n_step > 1 else None
+
+    def push(self, data: Any) -> None:
+        """Add trajectories [time, env], a list of episodes, or a flat batch."""
+        rows = real_rows(data)
+        lengths = {len(column) for column in rows.values()}
+        if len(lengths) > 1:
+            raise ConfigError(f"the pushed fields have {sorted(lengths)} rows; they must agree")
+        if not (count := sum(lengths)):
+            return
+        if not self._columns:
+            self._allocate(rows)
+        require_same_fields(self._columns, rows)
+        for path, column in self._columns.items():
+            if rows[path].shape[1:] != column.shape:
+                raise ConfigError(
+                    f"{'.'.join(path)} has shape {rows[path].shape[1:]}, but this buffer holds "
+                    f"{column.shape}; use another buffer for other data"
+                )
+        if self._successors:
+            ended = rows["terminated",] | rows["truncated",]
+            self._successors.add(self._pushed, rows["episode_id",], rows["episode_step",], ended)
+        done = 0
+        while done < count:
+            start = (self._pushed + done) % self.capacity
+            # Short runs let the frame pool see obs and next_obs close together.
+            run = min(count - done, self.capacity - start, 256)
+            slots = slice(start, start + run)
+            for path, column in self._columns.items():
+                column.write(slots, rows[path] if run == count else rows[path][done : done + run])
+            self._on_write(slots)
+            done += run
+        self._pushed += count
+
+    def _on_write(self, slots: slice) -> None:
+        """A hook for buffers that keep something more for each slot."""
+
+    def _allocate(self, rows: dict[Path, np.ndarray]) -> None:
+        needed = {"reward", "terminated", "truncated", "episode_id", "episode_step"}
+        if self.n_step > 1 and (missing := needed - {path[0] for path in rows}):
+            raise ConfigError(f"n-step returns need {', '.join(sorted(missing))} in the data")
+        axes = {path: frame_axis(example) for path, example in rows.items()}
+        self._require_room(sum(_slot_bytes(path, rows[path], axis) for path, axis in axes.items()))
+        pool = FramePool()
+        self._columns = {
+            path: ArrayColumn(self.capacity, rows[path])
+            if axis is None
+            else FrameColumn(self.capacity, rows[path].shape[1:], axis, pool)
+            for path, axis in axes.items()
+        }
+
+    def _require_room(self, slot_bytes: int) -> None:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if slot_bytes * self.capacity > memory:
+            raise ConfigError(
+                f"a buffer of {self.capacity:,} transitions needs at least "
+                f"{slot_bytes * self.capacity / 1e9:,.1f} GB, and this machine has "
+                f"{memory / 1e9:,.1f} GB; lower its capacity"
+            )
+
+    def sample(self, batch_size: int) -> Batch:
+        self._require_data()
+        return as_batch(self._read(self._rng.integers(len(self), size=batch_size)))
+
+    def __getitem__(self, slots: Any) -> Batch:
+        """The transitions in these slots, as `sample` would give them."""
+        self._require_data()
+        return as_batch(self._read(np.atleast_1d(np.arange(len(self))[slots])))
+
+    def _require_data(self) -> None:
+        if not self._pushed:
+            raise ConfigError("the buffer is empty; push to it before sampling")
+
+    def _read(self, slots: np.ndarray) -> dict[str, Any]:
+        if not self._successors:
+            return unflatten([(path, col.read(slots)) for path, col in self._columns.items()])
+        paths, steps = self._successors.follow(slots, self.n_step)
+        where = {**dict.fromkeys(_FROM_THE_LAST, paths[:, -1]), "reward": paths}
+        batch = unflatten((p, col.read(where.get(p[0], slots))) for p, col in self._columns.items())
+        batch["reward"] *= np.arange(self.n_step) < steps[:, None]
+        batch["steps"] = steps
+        return batch
+
+    def _frame_columns(self) -> list[FrameColumn]:
+        return [column for column in self._columns.values() if isinstance(column, FrameColumn)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only the filled slots."""
+        size, nothing = len(self), np.zeros(0, np.int64)
+        return {
+            "settings": (type(self).__name__, self.capacity, self.n_step),
+            "pushed": self._pushed,
+            "rng": self._rng.bit_generator.state,
+            "columns": {
+                path: column.save(size) if isinstance(column, ArrayColumn) else column.read(nothing)
+                for path, column in self._columns.items()
+            },
+            "frames": save_frames(self._frame_columns(), size),
+            "successors": self._successors and self._successors.save(size),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        settings = (type(self).__name__, self.capacity, self.n_step)
+        if tuple(state["settings"]) != settings:
+            raise ValueError(f"kind, capacity and n_step were {state['settings']}, not {settings}")
+        self.clear()
+        self._pushed, self._rng.bit_generator.state = state["pushed"], state["rng"]
+        if state["columns"]:
+            self._allocate(state["columns"])
+        for path, column in self._columns.items():
+            if isinstance(column, ArrayColumn):
+                column.write(slice(len(self)), state["columns"][path])
+        load_frames(self._frame_columns(), len(self), state["frames"])
+        if self._successors:
+            self._successors.load(state["successors"])
+
+
+def _slot_bytes(path: Path, example: np.ndarray, axis: int | None) -> int:
+    if axis is None:
+        return int(np.prod(example.shape[1:])) * example.itemsize
+    # A step brings one new frame, which obs and next_obs share.
+    return 0 if path[0] == "next_obs" else frame_bytes(example, axis)

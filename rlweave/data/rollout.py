@@ -1,0 +1,119 @@
+"""Storage for the transitions of one collection."""
+
+from typing import Any
+
+import numpy as np
+
+from rlweave.data.rows import require_same_fields
+from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
+from rlweave.framework.errors import ConfigError
+from rlweave.framework.options import Count, check
+from rlweave.framework.tree import Path, Tree, flatten, map_leaves, unflatten
+
+
+class RolloutStorage:
+    """Arrays [time, env], allocated at the first step. They double if `steps` is too few."""
+
+    def __init__(self, steps: int = 128) -> None:
+        self._capacity, self._length = check("steps", steps, Count), 0
+        self._columns: dict[Path, np.ndarray] = {}
+        self._whole: Tree = None  # the same memory as tensors
+
+    def __len__(self) -> int:
+        return self._length
+
+    def clear(self) -> None:
+        self._length = 0
+
+    def append(self, transition: Any) -> None:
+        """Copy in one step: a dict of arrays, or a Batch, with a row for each environment."""
+        step = flatten(transition if type(transition) is dict else as_arrays(transition))
+        time, columns = self._length, self._columns
+        if not columns or time == self._capacity:
+            columns = self._grow(step)
+        if len(step) != len(columns):
+            require_same_fields(columns, step)
+        try:
+            for path, value in step.items():
+                columns[path][time] = value
+        except (KeyError, ValueError) as error:
+            require_same_fields(columns, step)
+            raise ConfigError(f"{'.'.join(path)} has changed its shape: {error}") from error
+        self._length = time + 1
+
+    def _grow(self, step: dict[Path, Any]) -> dict[Path, np.ndarray]:
+        if self._columns:
+            self._capacity *= 2
+            self._columns = {k: np.concatenate([v, v]) for k, v in self._columns.items()}
+        else:
+            arrays = {path: np.asarray(value) for path, value in step.items()}
+            self._columns = {
+                path: np.empty((self._capacity, *array.shape), array.dtype)
+                for path, array in arrays.items()
+            }
+        self._whole = as_dict(as_batch(unflatten(self._columns.items())))
+        return self._columns
+
+    def trajectories(self) -> Batch:
+        """What has been appended. It shares this storage, so it is good until the next append."""
+        if self._length == self._capacity:
+            return as_batch(self._whole)
+        return as_batch(map_leaves(lambda leaf: leaf[: self._length], self._whole or {}))
+
+    def last(self) -> Batch:
+        """The newest step, [env]. Changing its tensors in place changes what is stored."""
+        return as_batch(map_leaves(lambda leaf: leaf[self._length - 1], self._whole))
+
+
+class EpisodeStorage:
+    """Cuts trajectories into whole episodes, and keeps the beginnings of unfinished ones."""
+
+    def __init__(self) -> None:
+        self._begun: dict[int, list[Tree]] = {}  # by environment, in pieces
+        self._whole: list[Tree] = []
+
+    def __len__(self) -> int:
+        """The number of whole episodes."""
+        return len(self._whole)
+
+    def add(self, trajectories: Any) -> None:
+        data = as_arrays(trajectories)
+        ended = data["terminated"] | data["truncated"]
+        # Episodes are queued in the order in which they ended.
+        starts = dict.fromkeys(range(ended.shape[1]), 0)
+        for time, env in np.argwhere(ended).tolist():
+            self._extend(data, env, starts[env], time + 1)
+            starts[env] = time + 1
+            if pieces := self._begun.pop(env, None):
+                episode = map_leaves(lambda *parts: np.concatenate(parts), *pieces)
+                episode["truncated"][-1] |= data["truncated"][time, env]  # a worker's failure
+                self._whole.append(episode)
+        for env, start in starts.items():
+            self._extend(data, env, start, len(ended))
+
+    def _extend(self, data: Tree, env: int, start: int, stop: int) -> None:
+        times = start + np.flatnonzero(data["valid"][start:stop, env])
+        if not len(times):
+            return
+        piece = map_leaves(lambda leaf: leaf[times, env], data)
+        before = self._begun.pop(env, [])
+        # Another collector on the same environments may have taken a part of this episode.
+        if piece["episode_step"][0] == 0:
+            self._begun[env] = [piece]
+        elif before and (before[-1]["episode_id"][-1], before[-1]["episode_step"][-1] + 1) == (
+            piece["episode_id"][0],
+            piece["episode_step"][0],
+        ):
+            self._begun[env] = [*before, piece]
+
+    def take(self, count: int) -> list[Batch]:
+        """Remove and return up to `count` of the oldest whole episodes."""
+        taken, self._whole = self._whole[:count], self._whole[count:]
+        return [as_batch(episode) for episode in taken]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"begun": self._begun, "whole": self._whole}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._begun = dict(state["begun"])
+        self._whole = [map_leaves(np.copy, episode) for episode in state["whole"]]

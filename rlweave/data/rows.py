@@ -1,0 +1,42 @@
+"""Turns any form of collected data into one table of real transitions."""
+
+from typing import Any
+
+import numpy as np
+
+from rlweave.framework.batch import as_arrays
+from rlweave.framework.errors import ConfigError
+from rlweave.framework.tree import Path, Tree, flatten, map_leaves
+
+
+def real_rows(data: Any) -> dict[Path, np.ndarray]:
+    """The columns of trajectories [time, env], a list of episodes or a flat batch, in time order.
+
+    Rows that are not `valid` are left out, and so is that field.
+    """
+    columns = flatten(joined(data) if isinstance(data, list | tuple) else as_arrays(data))
+    valid = columns.pop(("valid",), None)
+    if valid is not None and np.count_nonzero(valid) < valid.size:
+        return {path: column[valid] for path, column in columns.items()}
+    marker = columns.get(("terminated",)) if valid is None else valid
+    if marker is None or marker.ndim == 1:
+        return columns
+    rows = marker.size
+    return {path: column.reshape(rows, *column.shape[2:]) for path, column in columns.items()}
+
+
+def joined(batches: Any) -> Tree:
+    """Batches with the same fields, one after the other, as arrays."""
+    trees = [as_arrays(batch) for batch in batches]
+    for tree in trees[1:]:
+        require_same_fields(flatten(trees[0]), flatten(tree))
+    return map_leaves(lambda *parts: np.concatenate(parts), *trees) if trees else {}
+
+
+def require_same_fields(before: Any, now: Any) -> None:
+    if before.keys() != now.keys():
+        odd = sorted(".".join(path) for path in before.keys() ^ now.keys())
+        raise ConfigError(
+            f"some transitions have {', '.join(odd)} and others do not; data that is stored or "
+            "mixed together needs the same fields"
+        )

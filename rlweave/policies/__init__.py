@@ -1,0 +1,26 @@
+"""One file for each algorithm, and the networks, maths and update step that they share."""
+
+from rlweave.policies.base import Policy
+from rlweave.policies.dqn import DQNOptions, DQNPolicy
+from rlweave.policies.loading import load_policy
+from rlweave.policies.options import PolicyOptions
+from rlweave.policies.pg import PGOptions, PGPolicy
+from rlweave.policies.ppo import PPOOptions, PPOPolicy
+from rlweave.policies.sac import SACOptions, SACPolicy
+from rlweave.policies.td3 import TD3Options, TD3Policy
+
+__all__ = [
+    "DQNOptions",
+    "DQNPolicy",
+    "PGOptions",
+    "PGPolicy",
+    "PPOOptions",
+    "PPOPolicy",
+    "Policy",
+    "PolicyOptions",
+    "SACOptions",
+    "SACPolicy",
+    "TD3Options",
+    "TD3Policy",
+    "load_policy",
+]

@@ -1,0 +1,131 @@
+"""A stochastic actor with an optional value function: the network behind PG and PPO."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlweave.framework.errors import ConfigError
+from rlweave.framework.options import Count, NonNegative
+from rlweave.framework.tree import Tree, map_leaves
+from rlweave.policies.base import Choice, ExtraLoss, Policy
+from rlweave.policies.distributions import ActionDistribution
+from rlweave.policies.networks import LSTM, orthogonal
+from rlweave.policies.options import Activation, PolicyOptions
+
+_ROWS_AT_ONCE = 2048  # bounds the memory that valuing a long rollout of images takes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticOptions(PolicyOptions):
+    hidden_sizes: tuple[Count, ...] = (64, 64)
+    """Widths of the hidden layers, in the actor and in the critic."""
+    activation: Activation = "tanh"
+    """What follows each hidden layer."""
+    value_weight: NonNegative = 0.5
+    """The weight of the value loss."""
+    entropy_weight: NonNegative = 0.0
+    """The weight of the entropy bonus."""
+    initial_log_std: float = 0.0
+    """For Box actions, where the action range is [-1, 1]."""
+
+
+Opts = TypeVar("Opts", bound=ActorCriticOptions)
+
+
+class ActorCritic(Policy[Opts]):
+    """One encoder and an optional LSTM, then separate networks for the actor and the critic.
+
+    It learns from its own sample, which it stores in the inference output. Clipping, or a
+    middleware that replaces the action, is then a part of the environment.
+    """
+
+    def build(
+        self,
+        encoder: nn.Module | None,
+        actor: nn.Module | None,
+        critic: nn.Module | None,
+        extra_loss: ExtraLoss | None,
+        *,
+        has_critic: bool = True,
+        lstm_size: int | None = None,
+    ) -> None:
+        layout = self.layout
+        self.noise_size, self.state_size = layout.logits + layout.reals, 2 * (lstm_size or 0)
+        with self.building():
+            self.encoder, width = self.make_encoder(encoder)
+            self.lstm = LSTM(width, lstm_size) if lstm_size else None
+            width += lstm_size or 0  # the heads see the features beside the memory
+            self.actor = self.make_head("actor", actor, width, self.noise_size)
+            self.critic = self.make_head("critic", critic, width, 1) if has_critic else None
+            for head, given, gain in ((self.actor, actor, 0.01), (self.critic, critic, 1.0)):
+                if head is not None and given is None:
+                    orthogonal(head, gain)
+            log_std = torch.full((layout.reals,), self.options.initial_log_std)
+            self.log_std = nn.Parameter(log_std) if layout.reals else None
+            self.extra_loss = extra_loss
+        self.entropy_weight = self.dial("entropy_weight", self.options.entropy_weight)
+        self.optimizer = self.make_optimizer(self)
+
+    def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+        noise, logits = np.empty((rows, self.noise_size), np.float32), self.layout.logits
+        if logits:
+            noise[:, :logits] = rng.gumbel(size=(rows, logits))
+        if logits < self.noise_size:
+            noise[:, logits:] = rng.standard_normal((rows, self.noise_size - logits))
+        return noise
+
+    def _features(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        features = self.encoder(self.prepare(obs))
+        if self.lstm is None:
+            return features, None
+        memory, state = self.lstm(features, state)
+        return torch.cat([features, memory], 1), state
+
+    def _distribution(self, features: Tensor, mask: Tensor | None) -> ActionDistribution:
+        return ActionDistribution(self.layout, self.actor(features), self.log_std, mask)
+
+    def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
+        features, next_state = self._features(obs, state)
+        distribution = self._distribution(features, mask)
+        sample = distribution.sample(noise)
+        output = {**sample, "log_prob": distribution.log_prob(sample)}
+        if state is not None:
+            output["state"] = state
+        return self.layout.to_action(**sample), output, next_state
+
+    def assess(self, batch: dict[str, Any]) -> tuple[ActionDistribution, Tensor | None]:
+        """The action distributions and values of a flat minibatch, with gradients."""
+        features = self.encoder(self.prepare(batch["obs"]))
+        if self.lstm is not None:
+            if "sequences" not in batch:
+                raise ConfigError(
+                    "a recurrent policy needs sequences; set epochs(sequence_length=…)"
+                )
+            rows = batch["sequences"]
+            state = batch["inference_output"]["state"][rows[:, 0]]
+            is_first = batch["episode_step"].view_as(rows) == 0
+            memory = self.lstm.unroll(features.unflatten(0, rows.shape), state, is_first)
+            features = torch.cat([features, memory.flatten(0, 1)], 1)
+        value = None if self.critic is None else self.critic(features).squeeze(1)
+        return self._distribution(features, batch.get("action_mask")), value
+
+    @torch.no_grad()
+    def values(self, transitions: Any) -> tuple[Tensor, Tensor] | None:
+        """V(obs) and V(next_obs), shaped like `reward`; `None` without a critic."""
+        if self.critic is None:
+            return None
+        data = self.on_device(transitions)
+        reward, state = data["reward"], data.get("inference_output", {}).get("state")
+        wanted = {"obs": data["obs"], "next_obs": data["next_obs"]}
+        wanted |= {} if state is None else {"state": state}
+        chunks = map_leaves(lambda x: x.flatten(0, reward.dim() - 1).split(_ROWS_AT_ONCE), wanted)
+        values, next_values = [], []
+        for k in range(-(-reward.numel() // _ROWS_AT_ONCE)):
+            chunk = map_leaves(lambda parts, k=k: parts[k], chunks)
+            features, next_state = self._features(chunk["obs"], chunk.get("state"))
+            values.append(self.critic(features))
+            next_values.append(self.critic(self._features(chunk["next_obs"], next_state)[0]))
+        return torch.cat(values).view_as(reward).cpu(), torch.cat(next_values).view_as(reward).cpu()

@@ -1,0 +1,311 @@
+"""What the stock policies share: acting, the update step and saving. It knows no algorithm."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from rlweave.envs.spaces import Codec, space_to_data
+from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
+from rlweave.framework.errors import ConfigError, RlweaveWarning, StateError, suggest
+from rlweave.framework.options import Natural, check
+from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
+from rlweave.policies.acting import ArrayFunction, Player, Progress
+from rlweave.policies.actions import ActionLayout
+from rlweave.policies.compiling import CompiledUpdate
+from rlweave.policies.lowering import is_stock
+from rlweave.policies.networks import mlp, output_width
+from rlweave.policies.observations import Encoder, Preprocessor
+from rlweave.policies.optimizer import Dial, Optimizer, Target
+from rlweave.policies.options import PolicyOptions
+
+ExtraLoss: TypeAlias = Callable[[Any, dict[str, Any]], Tensor]
+Choice: TypeAlias = tuple[Tree, dict[str, Tensor], Tensor | None]
+Opts = TypeVar("Opts", bound=PolicyOptions)
+
+
+class Policy(nn.Module, Generic[Opts]):
+    """A base for policies. A subclass builds networks and writes three methods:
+
+    `draw_noise` and `choose` to act, and `update` to learn. The last two are plain PyTorch on
+    nested dicts of tensors, and draw no random numbers themselves.
+    """
+
+    reads: ClassVar[tuple[str, ...]] = ()  # estimated fields of a batch, for the wiring check
+    noise_size: int
+    state_size = 0  # of the recurrent state
+    masked: Tensor
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        defaults: Opts,
+        *,
+        seed: int = 0,
+        device: str | torch.device = "cpu",
+        compile: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.options: Opts = defaults.merged(options)
+        self.gamma, self.seed = self.options.gamma, check("seed", seed, Natural)
+        self.device = _usable_device(device)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observations = Codec(observation_space)
+        self.actions = Codec(action_space, is_action=True)
+        self.prepare = Preprocessor(self.observations, self.options.normalize_observations)
+        self.layout = ActionLayout(self.actions)
+        self.progress = Progress(Player(seed, stream=3))
+        self.rng = self.progress.player.rng
+        self.register_buffer("masked", torch.tensor(False))  # whether it has been given masks
+        self.dials: dict[str, Dial] = {}
+        self._defaults: dict[str, float] = {}
+        self._normalizers = self.prepare.normalizers()
+        self._users_modules: list[nn.Module] = []
+        self._players = {"collect": self.progress.player, "act": Player(seed, stream=4)}
+        self._choose = ArrayFunction(self.choose, self.device, self._is_stock)
+        self._update = CompiledUpdate(self.update, self.device) if compile else self.update
+
+    # Building
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Make networks inside this block, and optimisers and targets after it.
+
+        Their weights depend on `seed` alone, and torch's global generator is left as it was.
+        """
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed)
+            yield
+        super().to(self.device)
+
+    def make_encoder(self, given: nn.Module | None) -> tuple[nn.Module, int]:
+        """The user's encoder or the default one, and the width of its features."""
+        encoder = Encoder(self.prepare) if given is None else self._adopt(given)
+        return encoder, output_width("encoder", encoder, self.prepare.dummy())
+
+    def make_head(self, name: str, given: nn.Module | None, inputs: int, outputs: int) -> Any:
+        """The user's network, checked, or else an MLP."""
+        if given is None:
+            return mlp(inputs, self.options.hidden_sizes, outputs, self.options.activation)
+        output_width(name, given, torch.zeros(2, inputs), outputs)
+        return self._adopt(given)
+
+    def _adopt(self, module: nn.Module) -> nn.Module:
+        self._users_modules.append(module)
+        return module
+
+    def dial(self, name: str, default: float) -> Dial:
+        """A number in the update that `learn(batch, name=…)` may set, as schedules do."""
+        self._defaults[name] = default
+        return self.dials.setdefault(name, Dial(default, self.device))
+
+    def make_optimizer(self, *parts: Any, rate: str = "learning_rate") -> Optimizer:
+        """An optimiser for the modules and parameters among `parts`, at the option `rate`."""
+        rate = "learning_rate" if getattr(self.options, rate) is None else rate
+        modules = [part for part in parts if isinstance(part, nn.Module)]
+        loose = [part for part in parts if isinstance(part, Tensor)]
+        weights = [*(p for module in modules for p in module.parameters()), *loose]
+        return Optimizer(weights, self.options, self.dial(rate, getattr(self.options, rate)))
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        # Optimisers and targets hold on to the tensors that they were built with.
+        if self.masked.float().to(*args, **kwargs).type() != self.masked.float().type():
+            raise ConfigError(
+                "a policy cannot move; build it with device=…, and copy_from this one"
+            )
+        return self
+
+    # Acting
+
+    def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+        """Exploration noise, float32 [rows, noise_size]. Keywords are `collect_kwargs`."""
+        raise NotImplementedError
+
+    def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
+        """The action, what else to store, and the next state. Zero noise gives the best action."""
+        raise NotImplementedError
+
+    def collect(
+        self, obs: Any, action_mask: Any = None, deterministic: bool = False, **exploration: Any
+    ) -> tuple[Any, Batch]:
+        """Actions for a batch of observations, and the inference output."""
+        obs, player, progress = as_arrays(obs), self._players["collect"], self.progress
+        if action_mask is not None:
+            action_mask = as_arrays(action_mask)
+            self.masked.fill_(True)
+        # The normaliser changes only here, at the first training step after an update. So a
+        # collection and the updates on it see the same one.
+        if progress.refreshed_at != progress.updates and player is progress.player:
+            progress.refreshed_at = progress.updates
+            for path, normalizer in self._normalizers:
+                normalizer.refresh(leaf_at(obs, path))
+        action, output = self._play(player, obs, action_mask, deterministic, exploration)
+        return as_batch(action), as_batch(output)
+
+    def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """The action for one raw observation, as the environment takes it.
+
+        A recurrent policy remembers between calls; call `reset()` when an episode begins.
+        """
+        if action_mask is None and self.layout.choices and isinstance(obs, dict) and self.masked:
+            action_mask = obs.get("action_mask")
+        if action_mask is not None:
+            action_mask = self.actions.flat_mask(action_mask)[None]
+            if not action_mask.any():
+                raise ConfigError("the action mask leaves no legal action")
+        elif self.masked:
+            message = 'this policy learned with masks; pass action_mask=info["action_mask"] to act'
+            warnings.warn(message, RlweaveWarning, stacklevel=2)
+        rows = self.observations.to_tree([leaf[None] for leaf in self.observations.read(obs)])
+        action, _ = self._play(self._players["act"], rows, action_mask, deterministic, {})
+        return self.actions.to_values(self.actions.from_tree(action))[0]
+
+    def _play(
+        self, player: Player, obs: Tree, mask: Any, deterministic: bool, exploration: dict[str, Any]
+    ) -> tuple[Tree, dict[str, Any]]:
+        first = first_leaf(obs)
+        rows = len(first)
+        if deterministic:
+            noise = np.zeros((rows, self.noise_size), np.float32)
+        else:
+            noise = self.draw_noise(player.rng, rows, **exploration)
+        state = player.state_for(rows, self.state_size) if self.state_size else None
+        signature = first.shape, first.dtype, mask is None
+        action, output, player.state = self._choose(signature, obs, noise, mask, state)
+        return action, output
+
+    def _is_stock(self) -> bool:
+        own = [module for name, module in self.named_modules() if not name.startswith("extra_")]
+        return all(map(is_stock, own))
+
+    def reset(self, finished: Any = None) -> None:
+        """Clear the recurrent state of `act`, or of the environments flagged in `finished`."""
+        if finished is None:
+            self._players["act"].state = None
+        else:
+            self._players["collect"].clear(np.asarray(finished))
+
+    def observe(self, obs: Tree, valid: np.ndarray | None = None) -> None:
+        """Count training observations, as arrays, towards the normaliser's next statistics."""
+        for path, normalizer in self._normalizers:
+            rows = leaf_at(obs, path)
+            normalizer.moments.add(rows if valid is None else rows[valid])
+
+    @contextmanager
+    def evaluating(self, seed: int) -> Iterator[None]:
+        """Inside this block `collect` changes nothing that training depends on."""
+        before, self._players["collect"] = self._players["collect"], Player(seed, stream=5)
+        try:
+            yield
+        finally:
+            self._players["collect"] = before
+
+    # Learning
+
+    def update_inputs(self, rows: int) -> tuple[Any, ...]:
+        """Draw noise and set dials for the next update. Returns its arguments after the batch."""
+        return ()
+
+    def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
+        """One update. Returns numbers to log and, for prioritised replay, `priority` [batch]."""
+        raise NotImplementedError
+
+    def learn(self, batch: Any, **scheduled: float) -> Batch:
+        """Update once. Keywords, such as `learning_rate`, hold for this call only."""
+        for name in scheduled.keys() - self.dials.keys():
+            raise ConfigError(f"{name!r} cannot be scheduled; {suggest(name, self.dials)}")
+        for name, dial in self.dials.items():
+            dial.set(scheduled.get(name, self._defaults[name]))
+        batch = self.on_device(batch)
+        inputs = self.update_inputs(len(first_leaf(batch["obs"])))
+        if self._users_modules:
+            self._set_training(True)
+        try:
+            output = self._update(batch, *inputs)
+        finally:
+            if self._users_modules:
+                self._set_training(False)
+        self.progress.updates += 1
+        return as_batch(output)
+
+    def _set_training(self, training: bool) -> None:
+        """Batch norm and dropout train in updates, but never while acting or in a target."""
+        for name, child in self.named_children():
+            if not isinstance(child, Target | Optimizer) and not name.startswith("extra_"):
+                child.train(training)
+
+    def on_device(self, batch: Any) -> Tree:
+        """A Batch or tensor as a plain tree on the policy's device."""
+        tree = as_dict(batch)
+        return tree if self.device.type == "cpu" else map_leaves(lambda x: x.to(self.device), tree)
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard normal noise from the policy's own generator."""
+        return torch.from_numpy(self.rng.standard_normal(shape, np.float32)).to(self.device)
+
+    def reset_optimizers(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Optimizer):
+                module.reset()
+
+    # Copying and saving
+
+    def weights(self) -> dict[str, Tensor]:
+        """The `state_dict` without optimisers and generators: networks, targets, normaliser."""
+        modules = self.named_modules(remove_duplicate=False)
+        left_out = tuple(f"{name}." for name, m in modules if isinstance(m, Optimizer | Progress))
+        return {key: x for key, x in self.state_dict().items() if not key.startswith(left_out)}
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        """Load `weights` in place. Nothing changes if they do not fit."""
+        own = self.weights()
+        for key in sorted(own.keys() | weights.keys()):
+            shapes = [list(side[key].shape) if key in side else "absent" for side in (weights, own)]
+            # An extra loss's parameters are not needed to act.
+            if shapes[0] != shapes[1] and not (key.startswith("extra_") and "absent" in shapes):
+                raise StateError(
+                    f"{key} is {shapes[0]} in the weights and {shapes[1]} in this policy; "
+                    "build it with the same spaces, options and networks"
+                )
+        self.load_state_dict(weights, strict=False)
+
+    def copy_from(self, other: "Policy[Any]") -> None:
+        """Take another policy's weights, in place. Optimisers and generators stay."""
+        self.load_weights(other.weights())
+
+    def snapshot(self) -> dict[str, Any]:
+        """Everything that `load_policy` needs, as tensors and plain data."""
+        is_custom = bool(self._users_modules) or not type(self).__module__.startswith("rlweave.")
+        return {
+            "policy": None if is_custom else type(self).__name__,
+            "options": self.options.to_dict(),
+            "seed": self.seed,
+            "observation_space": space_to_data(self.observation_space),
+            "action_space": space_to_data(self.action_space),
+            "weights": {key: x.to("cpu", copy=True) for key, x in self.weights().items()},
+        }
+
+
+def _usable_device(name: str | torch.device) -> torch.device:
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ConfigError(f"cannot use the device {str(name)!r} ({reason}); use 'cpu'") from error
+
+
+def with_extra(loss: Tensor, extra: ExtraLoss | None, policy: Any, batch: Any) -> Tensor:
+    """`loss` plus the user's term, if there is one."""
+    if extra is None:
+        return loss
+    term = extra(policy, batch)
+    if not isinstance(term, Tensor) or term.dim():
+        raise ConfigError("an extra loss must return a scalar tensor; take its mean")
+    return loss + term

@@ -1,0 +1,65 @@
+"""Action distributions. Noise is an argument, so every path draws the same random numbers."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rlweave.policies.actions import ActionLayout
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class ActionDistribution:
+    """Independent categoricals for an action's choices, and normals for its reals.
+
+    A sample is a dict with `choice` [batch, choices] and `real` [batch, reals], where they exist.
+    """
+
+    def __init__(
+        self, layout: ActionLayout, output: Tensor, log_std: Tensor | None, mask: Tensor | None
+    ) -> None:
+        self.layout, self.log_std = layout, log_std
+        self.log_probs: Tensor | None = None  # [batch, choices, widest]
+        self.mean: Tensor | None = None  # [batch, reals]
+        if layout.choices:
+            logits = output[:, : layout.logits] if layout.reals else output
+            self.log_probs = layout.by_choice(logits, mask).log_softmax(2)
+        if layout.reals:
+            self.mean = output[:, layout.logits :] if layout.choices else output
+
+    def sample(self, noise: Tensor) -> dict[str, Tensor]:
+        """`noise` is Gumbel for each logit, then normal for each real. Zeros give the mode."""
+        sample, layout = {}, self.layout
+        if self.log_probs is not None:
+            gumbel = layout.by_choice(noise[:, : layout.logits], None)
+            sample["choice"] = (self.log_probs + gumbel).argmax(2)
+        if self.mean is not None and self.log_std is not None:
+            sample["real"] = self.mean + self.log_std.exp() * noise[:, layout.logits :]
+        return sample
+
+    def log_prob(self, sample: dict[str, Tensor]) -> Tensor:
+        terms = []
+        if self.log_probs is not None:
+            terms.append(self.log_probs.gather(2, sample["choice"].unsqueeze(2)).sum((1, 2)))
+        if self.mean is not None and self.log_std is not None:
+            z = (sample["real"] - self.mean) * (-self.log_std).exp()
+            terms.append((z * z * -0.5 - (self.log_std + _HALF_LOG_2PI)).sum(1))
+        return sum(terms[1:], terms[0])
+
+    def entropy(self) -> Tensor:
+        terms = []
+        if self.log_probs is not None:
+            terms.append(-(self.log_probs.exp() * self.log_probs).sum((1, 2)))
+        if self.mean is not None and self.log_std is not None:
+            terms.append((self.log_std + (0.5 + _HALF_LOG_2PI)).sum().expand(len(self.mean)))
+        return sum(terms[1:], terms[0])
+
+
+def squashed_normal(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """tanh(mean + std·noise), and its log-density (Haarnoja et al., ICML 2018, appendix C)."""
+    raw = mean + log_std.exp() * noise
+    # log(1 − tanh²x), in a form that stays finite where tanh rounds to 1.
+    squash = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
+    return torch.tanh(raw), (-0.5 * noise * noise - _HALF_LOG_2PI - log_std - squash).sum(1)

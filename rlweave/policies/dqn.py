@@ -1,0 +1,108 @@
+"""DQN (Mnih et al., Nature 2015), with double Q-learning (van Hasselt et al., AAAI 2016)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from rlweave.framework.options import Count, Fraction, Positive
+from rlweave.framework.tree import Tree
+from rlweave.policies.actions import require_one_discrete
+from rlweave.policies.base import Choice, ExtraLoss, Policy, with_extra
+from rlweave.policies.losses import td_loss
+from rlweave.policies.networks import Dueling
+from rlweave.policies.optimizer import Target
+from rlweave.policies.options import PolicyOptions
+from rlweave.policies.returns import n_step_target
+
+_DROWNING = np.float32(1e30)  # noise of this size leaves nothing of the Q-values
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNOptions(PolicyOptions):
+    max_grad_norm: Positive | None = 10.0
+    """Scale the gradient down to this norm."""
+    double: bool = True
+    """Choose the next action with the online network, and value it with the target."""
+    dueling: bool = False
+    """Split the last layer into a state value and advantages."""
+    huber: bool = True
+    """Use Huber's loss, not the squared error."""
+    target_period: Count = 250
+    """Updates between two changes of the target network."""
+    tau: Fraction = 1.0
+    """How far the target moves each time; 1 copies."""
+
+
+class DQNPolicy(Policy[DQNOptions]):
+    """Takes `seed`, `device`, `compile` and the fields of `DQNOptions` as keywords.
+
+    `critic` gives one value for each action; with `dueling`, the state's value comes first.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        encoder: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        extra_loss: ExtraLoss | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, DQNOptions(), **options)
+        require_one_discrete(self.actions, "DQN")
+        self.noise_size, dueling = self.layout.logits, self.options.dueling
+        with self.building():
+            encoder, width = self.make_encoder(encoder)
+            head = self.make_head("critic", critic, width, self.noise_size + dueling)
+            self.critic = nn.Sequential(encoder, head, *[Dueling()] * dueling)
+            self.extra_loss = extra_loss
+        self.target = Target(self.critic, self.device)
+        self.optimizer = self.make_optimizer(self.critic, extra_loss)
+
+    def q_values(self, obs: Any) -> Tensor:
+        """[batch, actions], with gradients."""
+        return self.critic(self.prepare(obs))
+
+    def draw_noise(self, rng: np.random.Generator, rows: int, epsilon: float = 0.05) -> np.ndarray:
+        draws = rng.random((rows, self.noise_size + 1), np.float32)
+        return draws[:, 1:] * ((draws[:, :1] < epsilon) * _DROWNING)
+
+    def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
+        return self.layout.to_action(_best(self.q_values(obs) + noise, mask)), {}, None
+
+    def update_inputs(self, rows: int) -> tuple[Any, ...]:
+        is_due = (self.progress.updates + 1) % self.options.target_period == 0
+        self.target.rate.set(self.options.tau * is_due)
+        return ()
+
+    def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
+        with torch.no_grad():
+            next_obs = self.prepare(batch["next_obs"])
+            next_q = self.target(next_obs)
+            chooser = self.critic(next_obs) if self.options.double else next_q
+            next_value = next_q.gather(1, _best(chooser, batch.get("next_action_mask"))).squeeze(1)
+            target = n_step_target(
+                batch["reward"], next_value, batch["terminated"], self.gamma, batch.get("steps")
+            )
+        taken = self.layout.choice_of(batch["action"])
+        q = self.q_values(batch["obs"]).gather(1, taken).squeeze(1)
+        loss = td_loss(q, target, batch.get("weight"), self.options.huber)
+        loss = with_extra(loss, self.extra_loss, self, batch)
+        grad_norm = self.optimizer.minimize(loss)
+        self.target.follow()
+        q = q.detach()
+        return {
+            "loss": loss.detach(),
+            "q": q.mean(),
+            "grad_norm": grad_norm,
+            "priority": (q - target).abs(),
+        }
+
+
+def _best(q: Tensor, mask: Tensor | None) -> Tensor:
+    return (q if mask is None else torch.where(mask, q, -torch.inf)).argmax(1, keepdim=True)

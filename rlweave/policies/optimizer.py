@@ -1,0 +1,142 @@
+"""The parts of an update that change weights, in a form that compiles with the rest of it."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlweave.policies.options import PolicyOptions
+
+_BETA1, _BETA2 = 0.9, 0.999
+
+
+class Dial:
+    """A number that may change between updates. As a tensor it causes no recompiling."""
+
+    def __init__(self, value: float, device: torch.device) -> None:
+        self.value, self.tensor = value, torch.tensor(float(value), device=device)
+
+    def set(self, value: float) -> None:
+        if value != self.value:
+            self.value = value
+            self.tensor.fill_(value)
+
+
+class Optimizer(nn.Module):
+    """Adam (Kingma and Ba, 2015) or RAdam (Liu et al., 2020), with gradients and clipping."""
+
+    step: Tensor
+
+    def __init__(self, parameters: Iterable[Tensor], options: PolicyOptions, rate: Dial) -> None:
+        super().__init__()
+        self.trained = [p for p in dict.fromkeys(parameters) if p.requires_grad]
+        self.options, self.rate = options, rate
+        self.means = [torch.zeros_like(p) for p in self.trained]
+        self.squares = [torch.zeros_like(p) for p in self.trained]
+        self.register_buffer("step", torch.zeros_like(rate.tensor))
+        for k in range(len(self.trained)):
+            self.register_buffer(f"mean_{k}", self.means[k])
+            self.register_buffer(f"square_{k}", self.squares[k])
+        # For eager updates: one vector for the whole gradient, and a view of it per parameter.
+        sizes = [p.numel() for p in self.trained]
+        self._flat = rate.tensor.new_zeros(sum(sizes))
+        self._views = [
+            v.view(p.shape) for v, p in zip(self._flat.split(sizes), self.trained, strict=True)
+        ]
+        self._can_fuse = options.optimizer == "adam" and all(
+            p.is_contiguous() for p in self.trained
+        )
+
+    def minimize(self, loss: Tensor) -> Tensor:
+        """Take one step down the loss. Returns the gradient's norm, before it is scaled down."""
+        grads = torch.autograd.grad(loss, self.trained, allow_unused=True, materialize_grads=True)
+        with torch.no_grad():
+            self.step.add_(1)
+            if self._can_fuse and not torch.compiler.is_compiling():
+                return self._fused_step(grads)
+            return self._plain_step(grads)
+
+    def _plain_step(self, grads: Sequence[Tensor]) -> Tensor:
+        if (limit := self.options.max_grad_value) is not None:
+            grads = [grad.clamp(-limit, limit) for grad in grads]
+        norm = torch.stack([(grad * grad).sum() for grad in grads]).sum().sqrt()
+        if (limit := self.options.max_grad_norm) is not None:
+            shrink = (limit / norm).clamp(max=1.0)
+            grads = [grad * shrink for grad in grads]
+        adaptive, plain, epsilon = self._step_sizes()
+        for k, weight in enumerate(self.trained):
+            mean, square = self.means[k], self.squares[k]
+            mean.add_((grads[k] - mean) * (1 - _BETA1))
+            square.add_((grads[k] * grads[k] - square) * (1 - _BETA2))
+            weight.sub_(mean * (adaptive / (square.sqrt() + epsilon) + plain))
+        return norm
+
+    def _step_sizes(self) -> tuple[Tensor, Any, Any]:
+        """a, b and ε in Δ = −m·(a / (√v + ε) + b). In float64, as 1 − β^t nearly cancels."""
+        t, epsilon = self.step.double(), self.options.adam_epsilon
+        rate, fill = self.rate.tensor / (1 - _BETA1**t), 1 - _BETA2**t
+        if self.options.optimizer == "adam":
+            return (rate * fill.sqrt()).float(), 0.0, (epsilon * fill.sqrt()).float()
+        most = 2 / (1 - _BETA2) - 1
+        rho = most - 2 * t * (1 - fill) / fill
+        rectifier = ((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho)).abs().sqrt()
+        # Until the variance estimate can be trusted, RAdam is SGD with momentum.
+        adaptive = torch.where(rho > 5, rate * rectifier * fill.sqrt(), 0.0)
+        return adaptive.float(), torch.where(rho > 5, 0.0, rate).float(), epsilon
+
+    def _fused_step(self, grads: Sequence[Tensor]) -> Tensor:
+        """The same step in a handful of calls: an eager update's cost is mostly dispatch."""
+        flat, options = self._flat, self.options
+        torch._foreach_copy_(self._views, list(grads))
+        if options.max_grad_value is not None:
+            flat.clamp_(-options.max_grad_value, options.max_grad_value)
+        norm = flat.dot(flat).sqrt_()
+        if options.max_grad_norm is not None:
+            flat.mul_((options.max_grad_norm / norm).clamp_(max=1.0))
+        torch._fused_adam_(
+            self.trained,
+            self._views,
+            self.means,
+            self.squares,
+            [],
+            [self.step] * len(grads),
+            lr=self.rate.value,
+            beta1=_BETA1,
+            beta2=_BETA2,
+            weight_decay=0.0,
+            eps=options.adam_epsilon,
+            amsgrad=False,
+            maximize=False,
+        )
+        return norm
+
+    def reset(self) -> None:
+        for buffer in self.buffers():
+            buffer.zero_()
+
+
+class Target(nn.Module):
+    """A copy of a network that follows it slowly. Call it like the network."""
+
+    def __init__(self, source: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(source).requires_grad_(False).eval()
+        self.rate = Dial(0.0, device)  # the share of the gap that `follow` closes
+        self._sources, self._copies = _float_state(source), _float_state(self.network)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.network(*inputs)
+
+    def follow(self) -> None:
+        with torch.no_grad():
+            if torch.compiler.is_compiling():
+                for k, weight in enumerate(self._copies):
+                    weight.lerp_(self._sources[k], self.rate.tensor)
+            elif self.rate.value:
+                torch._foreach_lerp_(self._copies, self._sources, self.rate.value)
+
+
+def _float_state(network: nn.Module) -> list[Tensor]:
+    return [t for t in (*network.parameters(), *network.buffers()) if t.is_floating_point()]

@@ -1,0 +1,69 @@
+"""REINFORCE (Williams, Machine Learning 1992)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium import Space
+from torch import Tensor, nn
+
+from rlweave.framework.options import NonNegative, Positive
+from rlweave.policies.actor_critic import ActorCritic, ActorCriticOptions
+from rlweave.policies.base import ExtraLoss, with_extra
+from rlweave.policies.losses import policy_gradient_loss, standardized, value_loss, weighted_mean
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGOptions(ActorCriticOptions):
+    learning_rate: NonNegative = 1e-3
+    """The optimiser's step size, unless a schedule gives one."""
+    entropy_weight: NonNegative = 0.01
+    """The weight of the entropy bonus."""
+    max_grad_norm: Positive | None = 5.0
+    """Scale the gradient down to this norm."""
+    normalize_returns: bool = False
+    """Standardise the returns (less the baseline) in each minibatch."""
+    baseline: bool = False
+    """Learn a value function and subtract it from the returns."""
+
+
+class PGPolicy(ActorCritic[PGOptions]):
+    """Takes `seed`, `device`, `compile` and the fields of `PGOptions` as keywords."""
+
+    reads = ("advantage", "returns")
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        encoder: nn.Module | None = None,
+        actor: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        extra_loss: ExtraLoss | None = None,
+        **options: Any,
+    ) -> None:
+        defaults = PGOptions(baseline=critic is not None)
+        super().__init__(observation_space, action_space, defaults, **options)
+        self.build(encoder, actor, critic, extra_loss, has_critic=self.options.baseline)
+
+    def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
+        weight, advantage = batch.get("weight"), batch["advantage"]
+        if self.options.normalize_returns:
+            advantage = standardized(advantage, weight)
+        distribution, value = self.assess(batch)
+        log_prob = distribution.log_prob(batch["inference_output"])
+        terms = {
+            "policy_loss": policy_gradient_loss(log_prob, advantage, weight),
+            "entropy_loss": -weighted_mean(distribution.entropy(), weight),
+        }
+        loss = terms["policy_loss"] + self.entropy_weight.tensor * terms["entropy_loss"]
+        if value is not None:
+            terms["value_loss"] = value_loss(value, batch["returns"], weight)
+            loss = loss + self.options.value_weight * terms["value_loss"]
+        terms["loss"] = with_extra(loss, self.extra_loss, self, batch)
+        return {
+            "grad_norm": self.optimizer.minimize(terms["loss"]),
+            **{name: term.detach() for name, term in terms.items()},
+            "max_abs_return": batch["returns"].abs().max(),
+            "learning_rate": self.optimizer.rate.tensor.clone(),
+        }

@@ -1,0 +1,155 @@
+"""Acting in environments and keeping what happened."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlweave.data import EpisodeStorage, RolloutStorage
+from rlweave.envs import EnvManager
+from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator, middleware
+from rlweave.framework.batch import as_arrays, as_batch
+from rlweave.framework.dispatch import Chain
+from rlweave.framework.options import Natural, check
+from rlweave.framework.schedules import one_unit
+
+TRANSITION_FIELDS = (
+    *("obs", "action", "reward", "next_obs", "terminated", "truncated", "valid"),
+    *("episode_id", "episode_step", "train_iter"),
+    *("inference_output.*", "action_mask", "next_action_mask", "info.*"),  # where there are any
+)
+
+
+def require_manager(env: Any) -> None:
+    if not isinstance(env, EnvManager):
+        raise ConfigError(
+            f"env must come from rlweave.envs.make_env, not be a {type(env).__name__}; "
+            "the arguments are (policy, env)"
+        )
+
+
+def mask_keywords(env: EnvManager) -> dict[str, Any]:
+    mask = env.action_mask
+    return {} if mask is None else {"action_mask": as_batch(mask)}
+
+
+def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middleware:
+    """Ask the policy for an action in each environment.
+
+    Until `env_step` reaches `random_steps`, uniformly random legal actions replace its choice.
+    The policy still runs, so that its state and its output's fields stay the same throughout.
+    """
+    require_manager(env)
+    random_steps = check("random_steps", random_steps, Natural)
+    reset = getattr(policy, "reset", None)
+
+    @middleware(
+        reads="collect_kwargs",
+        writes=("obs.*", "action.*", "inference_output.*"),
+        uses={"policy": policy, "env": env},
+    )
+    def inferencer(ctx: OnlineRLContext) -> None:
+        if reset and not env.steps_taken:  # the manager has just begun new episodes
+            reset(np.ones(env.num_envs, bool))
+        ctx.obs = obs = as_batch(env.obs)
+        action, ctx.inference_output = policy.collect(
+            obs, **mask_keywords(env), **ctx.collect_kwargs
+        )
+        ctx.action = as_batch(env.random_action()) if ctx.env_step < random_steps else action
+
+    return inferencer
+
+
+def rolloutor(
+    policy: Any, env: EnvManager, transitions: Any, *, info_keys: Sequence[str] = ()
+) -> Middleware:
+    """Run `ctx.action`, and append the step to `transitions`, such as a `RolloutStorage`."""
+    require_manager(env)
+    info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+    reset, observe = getattr(policy, "reset", None), getattr(policy, "observe", None)
+
+    @middleware(
+        reads=("obs", "action", "inference_output"),
+        writes=("env_step", "env_episode", "metrics"),
+        uses={"policy": policy, "env": env, "transitions": transitions},
+    )
+    def rolloutor(ctx: OnlineRLContext) -> None:
+        if ctx.action is None:
+            return
+        obs, action = as_arrays(ctx.obs), as_arrays(ctx.action)
+        transition, count, ended, returns, lengths = env.step(action, info_keys)
+        transition["obs"], transition["action"] = obs, action
+        transition["train_iter"] = np.array([ctx.train_iter]).repeat(env.num_envs)
+        if ctx.inference_output is not None:
+            transition["inference_output"] = as_arrays(ctx.inference_output)
+        transitions.append(transition)
+        ctx.env_step += count
+        all_real = count == env.num_envs
+        if observe:
+            observe(obs, None if all_real else transition["valid"])
+        if ended is not None:
+            ctx.env_episode += len(ended)
+            ctx.metrics.add("episode/return", returns)
+            ctx.metrics.add("episode/length", lengths)
+        if reset and (ended is not None or not all_real):
+            # A phantom step belongs to no episode, so it must leave no memory either.
+            reset(transition["terminated"] | transition["truncated"] | ~transition["valid"])
+
+    return rolloutor
+
+
+def collector(
+    policy: Any,
+    env: EnvManager,
+    *,
+    steps: int | None = None,
+    episodes: int | None = None,
+    random_steps: int = 0,
+    before_step: Middleware | Iterable[Middleware] = (),
+    after_step: Middleware | Iterable[Middleware] = (),
+    info_keys: Sequence[str] = (),
+    transitions: RolloutStorage | None = None,
+) -> Middleware:
+    """Repeat the inferencer and the rolloutor, for `trajectories` or for whole `episodes`.
+
+    Args:
+        steps: Steps in each environment.
+        episodes: Whole episodes in all. Unfinished and surplus ones wait for the next call.
+        random_steps: The `env_step` up to which actions are random.
+        before_step: Middleware that run before each step. They may replace `ctx.action`.
+        after_step: Middleware that run after it.
+        info_keys: Entries of `info` to keep, under `info`.
+        transitions: Storage of your own, for `after_step` to read with `transitions.last()`.
+    """
+    unit, count = one_unit("collector", steps=steps, episodes=episodes)
+    storage = RolloutStorage(steps or 128) if transitions is None else transitions
+    one_step = (
+        inferencer(policy, env, random_steps=random_steps),
+        *([before_step] if callable(before_step) else before_step),
+        rolloutor(policy, env, storage, info_keys=info_keys),
+        *([after_step] if callable(after_step) else after_step),
+    )
+    whole = EpisodeStorage() if episodes else None
+
+    @combinator(
+        *one_step,
+        writes=[f"{'episodes' if episodes else 'trajectories'}.{x}" for x in TRANSITION_FIELDS],
+        uses={"episodes": whole},
+        detail=f"{unit}={count}",
+    )
+    def collector(ctx: OnlineRLContext, run: Chain) -> None:
+        storage.clear()
+        if whole is None:
+            for _ in range(count):
+                run(ctx)
+            ctx.trajectories = storage.trajectories()
+            return
+        while len(whole) < count:
+            enough = ctx.env_episode + count - len(whole)
+            while ctx.env_episode < enough:
+                run(ctx)
+            whole.add(storage.trajectories())
+            storage.clear()
+        ctx.episodes = whole.take(count)
+
+    return collector

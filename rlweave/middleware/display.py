@@ -1,0 +1,103 @@
+"""What a person sees of a run: a progress bar on a terminal, plain lines elsewhere, and log.txt."""
+
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rlweave.framework import Context
+
+_BAR_SECONDS, _LINE_SECONDS = 0.2, 5.0
+_UNITS = {"env_step": "steps", "train_iter": "updates", "iteration": "iterations"}
+
+
+class Display:
+    def __init__(self, path: Path, console: bool) -> None:
+        self._path, self._console = path, console
+        self._text: logging.Logger | None = None
+        self._bar: Any = None
+        self._latest: dict[str, float] = {}
+        self._limits: dict[str, int] = {}
+        self._marks: deque[tuple[float, dict[str, int]]] = deque(maxlen=50)
+        self._next_mark = self._next_line = 0.0
+
+    @contextmanager
+    def shown(self, ctx: Context) -> Iterator[None]:
+        from ditk.logging import LoggingFileHandler
+
+        # A logger of its own, outside the process's tree of loggers, so that runs stay apart.
+        self._text = logging.Logger("rlweave")
+        self._marks.clear()
+        self._next_line = 0.0
+        ctx.defer(lambda task: setattr(self, "_limits", task.limits))
+        with ExitStack() as stack:
+            file = stack.enter_context(closing(LoggingFileHandler(self._path, encoding="utf-8")))
+            file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+            self._text.addHandler(file)
+            if self._console and sys.stderr.isatty():
+                self._bar = stack.enter_context(_progress_bar())
+            elif self._console:
+                self._text.addHandler(logging.StreamHandler(sys.stderr))
+            try:
+                yield
+                self._next_mark = self._next_line = 0.0
+                self.tick(ctx)
+            finally:
+                self._text = self._bar = None
+
+    def update(self, row: dict[str, float]) -> None:
+        self._latest.update(row)
+
+    def tick(self, ctx: Context) -> None:
+        now = time.monotonic()
+        if now < self._next_mark or self._text is None:
+            return
+        self._next_mark = now + _BAR_SECONDS
+        counts = {name: getattr(ctx, name) for name in _UNITS if hasattr(ctx, name)}
+        self._marks.append((now, counts))
+        # Follow the limit that is nearest to being reached.
+        shares = {name: counts[name] / max(limit, 1) for name, limit in self._limits.items()}
+        unit = max(shares, key=lambda name: shares[name], default=next(iter(counts)))
+        done, total = counts[unit], self._limits.get(unit)
+        status = self._status(unit, done, total)
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=status)
+            self._bar.refresh()
+        if now >= self._next_line:
+            self._next_line = now + _LINE_SECONDS
+            self._text.info(status)
+
+    def _status(self, unit: str, done: int, total: int | None) -> str:
+        parts = [f"{done:,}{f'/{total:,}' if total else ''} {_UNITS[unit]}"]
+        for label, name in (("return", "episode/return_mean"), ("eval", "eval/return_mean")):
+            if (value := self._latest.get(name)) is not None:
+                parts.append(f"{label} {value:,.{0 if abs(value) >= 100 else 2}f}")
+        (then, before), now = self._marks[0], self._marks[-1][0]
+        if done > before[unit]:
+            speed = (done - before[unit]) / (now - then)
+            parts.append(f"{speed:,.{0 if speed >= 10 else 2}f}/s")
+            if total and done < total:
+                parts.append(f"{timedelta(seconds=round((total - done) / speed))} left")
+        return "  ".join(parts)
+
+
+def _progress_bar() -> Any:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+    from rich.table import Column
+
+    status = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+    bar = Progress(
+        BarColumn(bar_width=24),
+        status,
+        console=Console(stderr=True),
+        auto_refresh=False,
+        redirect_stdout=sys.stdout.isatty(),  # or piped prints would land on standard error
+    )
+    bar.add_task("starting", total=None)
+    return bar

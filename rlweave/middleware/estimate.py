@@ -1,0 +1,66 @@
+"""Adds returns and advantages to collected data."""
+
+from typing import Any
+
+from rlweave.framework import ConfigError, Middleware, OnlineRLContext, middleware
+from rlweave.framework.batch import as_dict
+from rlweave.framework.options import Fraction, check
+from rlweave.policies.returns import discounted_returns, gae
+
+
+def _discount(policy: Any, gamma: float | None) -> float:
+    gamma = getattr(policy, "gamma", None) if gamma is None else gamma
+    if gamma is None:
+        raise ConfigError("the estimator needs a discount; pass gamma=, or a policy that has one")
+    return check("gamma", gamma, Fraction)
+
+
+def gae_estimator(
+    policy: Any, *, gae_lambda: float = 0.95, gamma: float | None = None
+) -> Middleware:
+    """Add `advantage`, `returns` (the critic's target) and `value` to the trajectories.
+
+    Values come from `policy.values`, and the discount from `policy.gamma` unless it is given.
+    """
+    discount, gae_lambda = _discount(policy, gamma), check("gae_lambda", gae_lambda, Fraction)
+
+    @middleware(
+        reads="trajectories",
+        writes=("trajectories.advantage", "trajectories.returns", "trajectories.value"),
+        uses={"policy": policy},
+    )
+    def gae_estimator(ctx: OnlineRLContext) -> None:
+        if ctx.trajectories is None:
+            return
+        data = as_dict(ctx.trajectories)
+        if (values := policy.values(data)) is None:
+            raise ConfigError("GAE needs a critic; set baseline=True, or use monte_carlo_estimator")
+        ends = data["terminated"], data["truncated"]
+        advantage = gae(data["reward"], *values, *ends, discount, gae_lambda, data.get("valid"))
+        ctx.trajectories.advantage = advantage
+        ctx.trajectories.returns = advantage + values[0]
+        ctx.trajectories.value = values[0]
+
+    return gae_estimator
+
+
+def monte_carlo_estimator(policy: Any = None, *, gamma: float | None = None) -> Middleware:
+    """Add discounted `returns` and `advantage` to each episode.
+
+    If the policy has a critic, the advantage is the return less its value, and a truncated
+    episode's return goes on with the value of its last observation. If not, they are equal.
+    """
+    discount, critic = _discount(policy, gamma), getattr(policy, "values", lambda data: None)
+
+    @middleware(
+        reads="episodes", writes=("episodes.returns", "episodes.advantage"), uses={"policy": policy}
+    )
+    def monte_carlo_estimator(ctx: OnlineRLContext) -> None:
+        for episode in ctx.episodes or ():
+            data = as_dict(episode)
+            value, next_value = critic(data) or (0.0, [0.0])
+            bootstrap = 0.0 if data["terminated"][-1] else float(next_value[-1])
+            episode.returns = discounted_returns(data["reward"], discount, bootstrap)
+            episode.advantage = episode.returns - value
+
+    return monte_carlo_estimator

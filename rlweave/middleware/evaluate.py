@@ -1,0 +1,97 @@
+"""Scores a policy on environments of its own."""
+
+import warnings
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from rlweave.envs import EnvManager
+from rlweave.framework import ConfigError, Middleware, RlweaveWarning, middleware
+from rlweave.framework.batch import as_arrays, as_batch
+from rlweave.framework.options import Count, check
+from rlweave.middleware.collect import mask_keywords, require_manager
+from rlweave.policies.loading import take_snapshot
+
+
+def evaluator(
+    policy: Any,
+    env: EnvManager,
+    episodes: int = 10,
+    *,
+    stop_value: float | None = None,
+    deterministic: bool = True,
+    max_episode_steps: int = 30_000,
+) -> Middleware:
+    """Play `episodes` episodes, from the same seeds each time, and leave training untouched.
+
+    The environments play equal shares, so short episodes do not crowd out long ones.
+
+    Args:
+        stop_value: Stop the run once the mean return reaches this.
+        deterministic: Take the best action; if false, explore as in training.
+        max_episode_steps: Cut off an episode that is still going, with a warning.
+    """
+    require_manager(env)
+    episodes = check("episodes", episodes, Count)
+    stop_value = check("stop_value", stop_value, float | None)
+    limit = check("max_episode_steps", max_episode_steps, Count)
+    evaluating = getattr(policy, "evaluating", lambda seed: nullcontext())
+
+    @middleware(
+        writes=("eval_value", "eval_output.*", "best_eval_value", "best_policy", "metrics"),
+        uses={"policy": policy, "eval_env": env},
+        detail=f"episodes={episodes}",
+    )
+    def evaluator(ctx: Any) -> None:
+        if env.steps_taken:
+            raise ConfigError(
+                "the evaluator would reset environments that are in use; give it its own make_env"
+            )
+        try:
+            with evaluating(env.seed):
+                rounds = [
+                    _play(policy, env, number, episodes - first, deterministic, limit)
+                    for number, first in enumerate(range(0, episodes, env.num_envs))
+                ]
+        finally:
+            env.forget()
+        returns, lengths = map(np.concatenate, zip(*rounds, strict=True))
+        ctx.eval_value = float(returns.mean())
+        ctx.eval_output = as_batch({"returns": returns, "lengths": lengths})
+        ctx.metrics.add("eval/return", returns)
+        ctx.metrics.add("eval/length", lengths)
+        if ctx.eval_value >= ctx.best_eval_value:
+            # Taken now: by the time it is saved, a later middleware may have trained it.
+            ctx.best_eval_value, ctx.best_policy = ctx.eval_value, take_snapshot(policy)
+        if stop_value is not None and ctx.eval_value >= stop_value:
+            ctx.stop()
+
+    return evaluator
+
+
+def _play(
+    policy: Any, env: EnvManager, number: int, most: int, deterministic: bool, limit: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The return and length of one episode in each of the first `most` environments."""
+    env.reset(number)
+    if hasattr(policy, "reset"):
+        policy.reset(np.ones(env.num_envs, bool))
+    playing = np.arange(env.num_envs) < most
+    returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
+    for _ in range(limit):
+        obs = as_batch(env.obs)
+        action, _ = policy.collect(obs, **mask_keywords(env), deterministic=deterministic)
+        step = env.step(as_arrays(action))
+        returns += step.transition["reward"] * playing
+        lengths += step.transition["valid"] & playing
+        if step.ended is not None and step.returns is not None:
+            counted = playing[step.ended]
+            returns[step.ended[counted]] = step.returns[counted]  # summed in float64
+            playing[step.ended] = False
+            if not playing.any():
+                break
+    else:
+        message = f"an evaluation episode was cut off at {limit} steps; give it a time limit"
+        warnings.warn(message, RlweaveWarning, stacklevel=2)
+    return returns[:most], lengths[:most]

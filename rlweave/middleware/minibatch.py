@@ -1,0 +1,101 @@
+"""Feeds collected data to a learner in shuffled minibatches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlweave.data.rows import real_rows
+from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator
+from rlweave.framework.batch import Batch, as_arrays, as_batch
+from rlweave.framework.dispatch import Chain
+from rlweave.framework.options import Count, Natural, check
+from rlweave.framework.tree import Path, flatten, unflatten
+
+
+class _Shuffler:
+    def __init__(self, seed: int) -> None:
+        self.rng = np.random.default_rng([seed, 6])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state = state["rng"]
+
+
+def epochs(
+    *steps: Middleware,
+    times: int = 1,
+    batch_size: int,
+    sequence_length: int | None = None,
+    seed: int = 0,
+) -> Middleware:
+    """Go `times` through the trajectories or episodes, running `steps` on each minibatch.
+
+    Every real transition is used once a pass. Minibatches all have `batch_size` rows: a short
+    one is padded, and its `weight` is 0 there.
+
+    With `sequence_length`, as a recurrent policy needs, the rows are runs of consecutive steps.
+    `sequences` [sequence, time] then holds their row numbers.
+    """
+    times, batch_size = check("times", times, Count), check("batch_size", batch_size, Count)
+    length = check("sequence_length", sequence_length, Count | None)
+    if batch_size % (length or 1):
+        raise ConfigError(f"batch_size {batch_size} must be a multiple of sequence_length {length}")
+    shuffler = _Shuffler(check("seed", seed, Natural))
+    extra = {"sequences": torch.arange(batch_size).view(-1, length)} if length else {}
+
+    @combinator(
+        *steps,
+        reads="trajectories" if length else "trajectories|episodes",
+        gives={"train_data": "trajectories|episodes", "train_data.weight": ""},
+        uses={"shuffler": shuffler},
+        detail=f"times={times}, batch_size={batch_size}",
+    )
+    def epochs(ctx: OnlineRLContext, run: Chain) -> None:
+        ctx.train_data = None
+        data = ctx.episodes if ctx.trajectories is None else ctx.trajectories
+        if data is None or not len(data):
+            return
+        columns, groups = _sequences(data, length) if length else _single_rows(data)
+        for _ in range(times):
+            order = groups[shuffler.rng.permutation(len(groups))].ravel()
+            for ctx.train_data in _minibatches(columns, order, batch_size, extra):
+                run(ctx)
+
+    return epochs
+
+
+_Table = tuple[dict[Path, np.ndarray], np.ndarray]  # columns, and groups of their rows (-1: none)
+
+
+def _single_rows(data: Any) -> _Table:
+    columns = real_rows(data)
+    return columns, np.arange(len(next(iter(columns.values()))))
+
+
+def _sequences(trajectories: Any, length: int) -> _Table:
+    columns = flatten(as_arrays(trajectories))
+    valid = columns[("valid",)]
+    rows = np.arange(valid.size).reshape(valid.shape).T
+    groups = np.pad(rows, [(0, 0), (0, -len(valid) % length)], constant_values=-1).reshape(
+        -1, length
+    )
+    flat = {path: column.reshape(valid.size, *column.shape[2:]) for path, column in columns.items()}
+    return flat, groups[(valid.ravel()[groups] & (groups >= 0)).any(axis=1)]
+
+
+def _minibatches(
+    columns: dict[Path, np.ndarray], order: np.ndarray, size: int, extra: dict[str, Any]
+) -> Iterator[Batch]:
+    if not len(order):
+        return
+    order = np.concatenate([order, np.full(-len(order) % size, -1)])
+    shuffled = {path: column.take(order, axis=0) for path, column in columns.items()}
+    weight = (order >= 0) * shuffled.pop(("valid",), True) * shuffled.get(("weight",), 1)
+    shuffled["weight",] = weight.astype(np.float32)
+    for start in range(0, len(order), size):
+        rows = [(path, column[start : start + size]) for path, column in shuffled.items()]
+        yield as_batch({**unflatten(rows), **extra})

@@ -1,0 +1,56 @@
+"""Runs a learner's update."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from rlweave.framework import ConfigError, Middleware, NonFiniteError, middleware
+from rlweave.framework.batch import as_dict
+
+
+def trainer(learner: Any, *, name: str | None = None, counts: bool = True) -> Middleware:
+    """Call `learner.learn(ctx.train_data, **ctx.train_kwargs)`, and log the numbers it returns.
+
+    Args:
+        learner: Anything with `learn`. Its `reads`, if it has them, name fields of the batch
+            for the wiring check.
+        name: Prefixes its metrics, in place of "train".
+        counts: Whether its updates advance `train_iter`.
+    """
+    if not callable(getattr(learner, "learn", None)):
+        raise ConfigError(
+            f"trainer needs an object with learn(batch), not {type(learner).__name__}"
+        )
+    prefix = f"{name or 'train'}/"
+    fields = [f"train_data.{field}" for field in getattr(learner, "reads", ())]
+
+    @middleware(
+        reads=("train_data", *fields, "train_kwargs"),
+        writes=("train_output.*", *["train_iter"] * counts, "metrics"),
+        uses={name or "learner": learner},
+        detail=name or "",
+    )
+    def trainer(ctx: Any) -> None:
+        if ctx.train_data is None:
+            ctx.train_output = None
+            return
+        ctx.train_output = output = learner.learn(ctx.train_data, **ctx.train_kwargs)
+        for key, value in ({} if output is None else as_dict(output)).items():
+            if isinstance(value, Tensor):
+                value = None if value.ndim else value.item()
+            if isinstance(value, float | int):
+                if not math.isfinite(value):
+                    raise _diverged(ctx, prefix + key, value)
+                ctx.metrics.add(prefix + key, value)
+        ctx.train_iter += counts
+
+    return trainer
+
+
+def _diverged(ctx: Any, field: str, value: float) -> NonFiniteError:
+    step = f" (env_step {ctx.env_step})" if hasattr(ctx, "env_step") else ""
+    return NonFiniteError(
+        f"{field} is {value} in update {ctx.train_iter + 1}{step}; lower the learning rate, clip "
+        "gradients, or scale the observations and rewards"
+    )

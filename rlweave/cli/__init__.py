@@ -1,0 +1,71 @@
+"""The `rlweave` command. A subcommand's module loads only when it runs, so `--help` is quick."""
+
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from rlweave.framework.errors import ConfigError, EnvError, RlweaveError, RlweaveWarning, suggest
+
+# Each command's module, which has `main(arguments)`, and its line in the help.
+_COMMANDS = {
+    "train": ("train", "RECIPE --env ID   train with pg, ppo, dqn, td3 or sac"),
+    "resume": ("resume", "DIR               go on with a run, exactly where it was"),
+    "eval": ("evaluate", "DIR               score a run's policy, or film it"),
+    "plot": ("plot", "DIR…              draw learning curves"),
+    "export": ("export", "DIR               write a run's policy as ONNX"),
+    "describe": ("describe", "RECIPE | DIR      show a pipeline, with its reads and writes"),
+    "script": ("script", "RECIPE            print a recipe as a script to edit"),
+}
+_HELP = "\n".join(
+    [
+        "usage: rlweave COMMAND …\n",
+        *(f"  {name:9}{line}" for name, (_, line) in _COMMANDS.items()),
+        "\nFor a command's options: rlweave train ppo --help, rlweave eval --help, and so on.",
+    ]
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line. Returns 0, 2 for bad input, 1 for a failure, or 130 after Ctrl-C."""
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print(_HELP)
+        return 0
+    if command == "--version":
+        print(import_module("importlib.metadata").version("rlweave"))
+        return 0
+    # For `--env module:Id`. Last, so that a user's files never hide an installed package.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    usual_format = warnings.formatwarning
+
+    def format_warning(message: Any, category: Any, *rest: Any, **named: Any) -> str:
+        if issubclass(category, RlweaveWarning):
+            return f"rlweave: warning: {message}\n"
+        return usual_format(message, category, *rest, **named)
+
+    warnings.formatwarning = format_warning
+    try:
+        if command not in _COMMANDS:
+            raise ConfigError(f"unknown command {command!r}; {suggest(command, _COMMANDS)}")
+        import_module(f"rlweave.cli.{_COMMANDS[command][0]}").main(arguments)
+    except RlweaveError as error:
+        print(f"{_environments_traceback(error)}rlweave: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        warnings.formatwarning = usual_format
+    return 0
+
+
+def _environments_traceback(error: RlweaveError) -> str:
+    """A fault inside an environment comes with its traceback. Bad input never does."""
+    if not isinstance(error, EnvError):
+        return ""
+    cause = traceback.format_exception(error.__cause__) if error.__cause__ else []
+    return "".join([*cause, *getattr(error, "__notes__", [])])

@@ -1,0 +1,47 @@
+"""`rlweave train`."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlweave.cli import runs
+from rlweave.cli.flags import RecipeFlags, parse_recipe
+from rlweave.framework import RlweaveError
+from rlweave.framework.checkpoints import locked
+from rlweave.recipes import save_config
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainFlags(RecipeFlags):
+    run_dir: Path | None = None
+    """Where to save the run; by default a new folder under runs/."""
+    overwrite: bool = False
+    """Delete the run that is already in that folder."""
+    profile: bool = False
+    """At the end, print the time that each middleware took."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    config, flags = parse_recipe(TrainFlags, "train", arguments)
+    inside = flags.run_dir or Path("runs")
+    absent = [path for path in (inside, *inside.parents) if not path.exists()]
+    with ExitStack() as stack:
+        folder = flags.run_dir or runs.default_folder(config)
+        stack.callback(_remove_empty, absent if flags.run_dir else [folder, *absent])
+        task = stack.enter_context(runs.build_task(config, folder, profile=flags.profile))
+        stack.enter_context(locked(folder, "run"))
+        runs.claim(folder, flags.overwrite)
+        try:
+            save_config(config, folder / runs.CONFIG)
+            runs.save_versions(folder)
+            runs.run_task(task, config, folder)
+        except RlweaveError:
+            runs.discard_if_empty(folder, task)
+            raise
+
+
+def _remove_empty(folders: list[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()

@@ -1,0 +1,22 @@
+"""Ready pipelines. Each is a typed config and one function that returns a Task."""
+
+from rlweave.recipes.catalog import RECIPES, Recipe
+from rlweave.recipes.common import (
+    OffPolicyConfig,
+    RunConfig,
+    replay_updates,
+    reporting,
+)
+from rlweave.recipes.configs import load_config, preset_config, save_config
+
+__all__ = [
+    "RECIPES",
+    "OffPolicyConfig",
+    "Recipe",
+    "RunConfig",
+    "load_config",
+    "preset_config",
+    "replay_updates",
+    "reporting",
+    "save_config",
+]

@@ -1,0 +1,38 @@
+"""The recipes by name. One that is listed here gets its commands and the resume tests."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from rlweave.framework import ConfigError, Task
+from rlweave.framework.errors import suggest
+from rlweave.recipes import dqn, pg, ppo, sac, td3
+from rlweave.recipes.common import RunConfig
+
+
+class Recipe(NamedTuple):
+    config: type[RunConfig]
+    build: Callable[[Any, Path], Task[Any]]
+    example_env: str  # a small environment that it can train on
+
+
+RECIPES: Mapping[str, Recipe] = MappingProxyType(
+    {
+        "pg": Recipe(pg.PGConfig, pg.build, "CartPole-v1"),
+        "ppo": Recipe(ppo.PPOConfig, ppo.build, "CartPole-v1"),
+        "dqn": Recipe(dqn.DQNConfig, dqn.build, "CartPole-v1"),
+        "td3": Recipe(td3.TD3Config, td3.build, "Pendulum-v1"),
+        "sac": Recipe(sac.SACConfig, sac.build, "Pendulum-v1"),
+    }
+)
+
+
+def find_recipe(name: Any) -> Recipe:
+    if not isinstance(name, str) or name not in RECIPES:
+        raise ConfigError(f"unknown recipe {name!r}; {suggest(str(name), RECIPES)}")
+    return RECIPES[name]
+
+
+def recipe_name(config: RunConfig) -> str:
+    return next(name for name, recipe in RECIPES.items() if recipe.config is type(config))

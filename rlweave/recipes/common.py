@@ -1,0 +1,178 @@
+"""What recipes share: the settings of any run, and the parts of a pipeline that follow them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlweave.data import PrioritizedReplayBuffer, ReplayBuffer
+from rlweave.envs import EnvManager, make_env
+from rlweave.envs.make import Vectorizer
+from rlweave.framework import Middleware, every, linear, repeat
+from rlweave.framework.options import Count, Fraction, Natural, NonNegative, Options, Positive
+from rlweave.middleware import (
+    checkpointer,
+    data_fetcher,
+    data_pusher,
+    evaluator,
+    logger,
+    reward_clipper,
+    train_schedule,
+    trainer,
+    wandb_sink,
+)
+from rlweave.policies import PolicyOptions
+
+# Far from the seeds that people train with, so that no evaluation episode is a training one.
+EVAL_SEED_OFFSET = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Options):
+    env: str
+    """A Gymnasium id, or module:Id for one that your module registers."""
+    seed: Natural = 0
+    """Seeds the environments, the weights and all sampling."""
+    max_env_steps: Natural | None = 100_000
+    """Stop at this total of transitions. No schedule depends on it."""
+    max_train_iters: Natural | None = None
+    """Stop at this total of updates."""
+    stop_value: float | None = None
+    """Stop once an evaluation reaches this mean return."""
+    num_envs: Count = 1
+    """Environments to collect from."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the environment: key=value …, or one JSON object."""
+    wrappers: tuple[str, ...] = ()
+    """Wrappers, inner first, such as 'FrameStackObservation(4)' or 'module:Name'."""
+    vector: Vectorizer = "separate"
+    """Separate environments, Gymnasium's native vector version, or EnvPool's."""
+    env_workers: Natural = 0
+    """Processes to step the environments in; 0 uses this one."""
+    env_timeout: Positive | None = 120.0
+    """Seconds that a worker may take to answer."""
+    env_restart: bool = False
+    """Replace a worker that fails, and count its episodes as truncated."""
+    mask_key: str | None = "action_mask"
+    """The observation key or info key of the action mask; None ignores masks."""
+    reward_clip: Positive | None = None
+    """Clip the rewards that are learned from to this size."""
+    decay_env_steps: Count | None = None
+    """Lower the learning rate (and PPO's clip range) in a straight line over this many steps."""
+    decay_to: Fraction = 0.0
+    """The share that is left after that."""
+    compile: bool = False
+    """Compile the whole update."""
+    device: str = "cpu"
+    """Where the networks live, such as cpu or cuda."""
+    threads: Count = 1
+    """Threads for torch."""
+    eval_env_steps: Count | None = 10_000
+    """Steps between evaluations; None turns them off."""
+    eval_episodes: Count = 10
+    """Episodes in each evaluation."""
+    eval_envs: Count = 10
+    """The most environments to evaluate in."""
+    log_env_steps: Count = 1_000
+    """Steps between rows of the log."""
+    checkpoint_env_steps: Count = 50_000
+    """Steps between checkpoints."""
+    keep_checkpoints: Count = 2
+    """How many full checkpoints to keep."""
+    snapshots: bool = False
+    """Also keep the policy of every checkpoint."""
+    wandb_project: str | None = None
+    """Log to this Weights & Biases project too."""
+    policy: PolicyOptions = field(default_factory=PolicyOptions)
+
+    def make_env(self, num_envs: int | None = None, seed: int | None = None) -> EnvManager:
+        """The training environments or, with arguments, others of the same kind."""
+        return make_env(
+            self.env,
+            num_envs or self.num_envs,
+            seed=self.seed if seed is None else seed,
+            env_kwargs=self.env_kwargs,
+            wrappers=self.wrappers,
+            vector=self.vector,
+            workers=min(self.env_workers, num_envs or self.env_workers),
+            timeout=self.env_timeout,
+            restart=self.env_restart,
+            mask_key=self.mask_key,
+        )
+
+    def policy_keywords(self) -> dict[str, Any]:
+        run = {"seed": self.seed, "device": self.device, "compile": self.compile}
+        return run | self.policy.to_dict()
+
+    def clipping(self) -> list[Middleware]:
+        """The reward clipper, if one is asked for."""
+        return [reward_clipper(self.reward_clip)] if self.reward_clip else []
+
+    def decay(self, *names: str) -> list[Middleware]:
+        """The schedule that lowers these options of the policy, if one is asked for."""
+        if self.decay_env_steps is None:
+            return []
+        starts = {name: getattr(self.policy, name) for name in names}
+        schedules = {
+            name: linear(start, start * self.decay_to, env_steps=self.decay_env_steps)
+            for name, start in starts.items()
+            if start is not None
+        }
+        return [train_schedule(**schedules)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(RunConfig):
+    collect_steps: Count = 8
+    """Steps in each environment between two rounds of updates."""
+    updates: Count = 8
+    """Updates in each round."""
+    batch_size: Count = 256
+    """Transitions in each update."""
+    random_steps: Natural = 1_000
+    """Steps of random actions before learning starts."""
+    buffer_size: Count = 1_000_000
+    """Transitions that the replay buffer holds."""
+    n_step: Count = 1
+    """Rewards in each target."""
+    prioritized: bool = False
+    """Sample transitions by their errors."""
+    priority_alpha: NonNegative = 0.6
+    """How strongly priorities count."""
+    priority_beta: Fraction = 0.4
+    """The first exponent of the importance weights."""
+    priority_beta_env_steps: Count = 100_000
+    """Steps over which that exponent rises to 1."""
+
+
+def replay_updates(config: OffPolicyConfig, policy: Any) -> list[Middleware]:
+    """Push what was collected into a new buffer, then run a round of updates from it."""
+    shared = {"n_step": config.n_step, "seed": config.seed}
+    buffer, beta = ReplayBuffer(config.buffer_size, **shared), None
+    if config.prioritized:
+        buffer = PrioritizedReplayBuffer(config.buffer_size, alpha=config.priority_alpha, **shared)
+        beta = linear(config.priority_beta, 1.0, env_steps=config.priority_beta_env_steps)
+    least = max(config.batch_size, min(config.random_steps, config.buffer_size))
+    fetcher = data_fetcher(buffer, config.batch_size, min_size=least, beta=beta)
+    return [data_pusher(buffer), repeat(fetcher, trainer(policy), times=config.updates)]
+
+
+def reporting(config: RunConfig, policy: Any, run_dir: Path) -> list[Middleware]:
+    """The evaluator, the logger and the checkpointer."""
+    steps, sinks = [], []
+    if config.eval_env_steps:
+        count = min(config.eval_envs, config.eval_episodes)
+        env = config.make_env(count, seed=config.seed + EVAL_SEED_OFFSET)
+        evaluate = evaluator(policy, env, config.eval_episodes, stop_value=config.stop_value)
+        steps.append(every(evaluate, env_steps=config.eval_env_steps))
+    if config.wandb_project:
+        sinks.append(wandb_sink(run_dir, project=config.wandb_project, config=config.to_dict()))
+    return [
+        *steps,
+        logger(run_dir, env_steps=config.log_env_steps, sinks=sinks),
+        checkpointer(
+            run_dir,
+            env_steps=config.checkpoint_env_steps,
+            keep=config.keep_checkpoints,
+            snapshots=config.snapshots,
+        ),
+    ]

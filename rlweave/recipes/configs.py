@@ -1,0 +1,113 @@
+"""Configs as TOML: the bundled presets, and the files that users write and runs save."""
+
+import fnmatch
+import json
+import os
+import tomllib
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from rlweave.framework import ConfigError
+from rlweave.framework.errors import suggest
+from rlweave.framework.files import replacing
+from rlweave.framework.options import check
+from rlweave.recipes.catalog import find_recipe, recipe_name
+from rlweave.recipes.common import RunConfig
+
+_MOST_BYTES = 1 << 20
+
+
+def presets(recipe: str) -> dict[str, dict[str, Any]]:
+    """A recipe's presets, by environment id (which may hold a `*`) or by a name of their own."""
+    find_recipe(recipe)
+    file = resources.files("rlweave.recipes") / "presets" / f"{recipe}.toml"
+    return tomllib.loads(file.read_text(encoding="utf-8"))
+
+
+def preset_config(recipe: str, env: str | None = None, preset: str | None = None) -> RunConfig:
+    """The recipe's defaults under a preset: the named one, `env`'s if it has one, or "none"."""
+    known = presets(recipe)
+    if preset is None:
+        matches = [key for key in known if fnmatch.fnmatchcase(env or "", key)]
+        preset = matches[0] if matches else "none"
+    if preset not in (*known, "none"):
+        raise ConfigError(f"{recipe} has no preset {preset!r}; {suggest(preset, [*known, 'none'])}")
+    values = known.get(preset, {})
+    env = env or values.get("env") or (preset if values and "*" not in preset else None)
+    if env is None:
+        example = find_recipe(recipe).example_env
+        raise ConfigError(f"no environment is given; add, for example, --env {example}")
+    return find_recipe(recipe).config(env=env).merged({**values, "env": env})
+
+
+def load_config(
+    path: str | os.PathLike[str],
+    recipe: str | None = None,
+    env: str | None = None,
+    preset: str | None = None,
+) -> RunConfig:
+    """A config file laid over its preset. The arguments beat the file's own entries."""
+    try:
+        values = _read(Path(path))
+        named = values.pop("recipe", recipe)
+        if named is None:
+            raise ConfigError('it names no recipe; add a first line such as recipe = "ppo"')
+        if recipe not in (None, named):
+            raise ConfigError(f"it is for the recipe {named!r}, not {recipe!r}; leave one out")
+        own = {key: check(key, values.pop(key), str) for key in ("env", "preset") if key in values}
+        config = preset_config(named, env or own.get("env"), preset or own.get("preset"))
+        return config.merged(values)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise ConfigError("it is over 1 MB, which no config is; give a config.toml")
+        text = data.decode(json.detect_encoding(data))
+        return _with_plain_keys(tomllib.loads("\n".join(text.splitlines())))
+    except OSError as error:
+        raise ConfigError(f"{error.strerror}; give the path of a config.toml") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError("it is not Unicode text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(
+            f"{error}. It must be TOML: key = value, each key once, with text in straight quotes, "
+            "true and false in lower case, and numbers like 100_000, 0.5 or 3e-4"
+        ) from error
+
+
+def _with_plain_keys(table: dict[str, Any]) -> dict[str, Any]:
+    """Accept keys spelt as their flags are: learning-rate for learning_rate."""
+    plain = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name in plain:
+            raise ConfigError(f"{name} is given twice; keep one")
+        is_options = isinstance(value, dict) and name != "env_kwargs"
+        plain[name] = _with_plain_keys(value) if is_options else value
+    # TOML has no null, so a keyword that is None is spelt "None".
+    if isinstance(plain.get("env_kwargs"), dict):
+        plain["env_kwargs"] = _replaced(plain["env_kwargs"], "None", None)
+    return plain
+
+
+def _replaced(value: Any, old: Any, new: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _replaced(item, old, new) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_replaced(item, old, new) for item in value]
+    return new if value == old else value
+
+
+def save_config(config: RunConfig, path: str | os.PathLike[str]) -> None:
+    """Write every value, so that the file repeats the run even if a preset changes."""
+    values = {"recipe": recipe_name(config), **_replaced(config.to_dict(), None, "None")}
+    with replacing(Path(path)) as file:
+        tomli_w.dump(values, file)

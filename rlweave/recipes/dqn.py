@@ -1,0 +1,42 @@
+"""DQN: ε-greedy collection into a replay buffer, for Discrete actions."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlweave import OnlineRLContext, Task
+from rlweave.framework.options import Count, Fraction
+from rlweave.middleware import collector, epsilon_greedy
+from rlweave.policies import DQNOptions, DQNPolicy
+from rlweave.recipes.common import OffPolicyConfig, replay_updates, reporting
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(OffPolicyConfig):
+    updates: Count = 2
+    """Updates in each round."""
+    batch_size: Count = 64
+    """Transitions in each update."""
+    buffer_size: Count = 100_000
+    """Transitions that the replay buffer holds."""
+    epsilon_start: Fraction = 1.0
+    """The first chance of a random action."""
+    epsilon_end: Fraction = 0.05
+    """The last one."""
+    epsilon_env_steps: Count = 20_000
+    """Steps from the first to the last."""
+    policy: DQNOptions = field(default_factory=DQNOptions)
+
+
+def build(config: DQNConfig, run_dir: Path) -> Task[OnlineRLContext]:
+    env = config.make_env()
+    policy = DQNPolicy(env.observation_space, env.action_space, **config.policy_keywords())
+    return Task(OnlineRLContext()).use(
+        epsilon_greedy(
+            config.epsilon_start, config.epsilon_end, env_steps=config.epsilon_env_steps
+        ),
+        collector(policy, env, steps=config.collect_steps, random_steps=config.random_steps),
+        *config.clipping(),
+        *config.decay("learning_rate"),
+        *replay_updates(config, policy),
+        *reporting(config, policy, run_dir),
+    )

@@ -1,0 +1,49 @@
+"""PPO: a rollout, GAE, then several epochs of clipped updates."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlweave import OnlineRLContext, Task
+from rlweave.framework.options import Count, Fraction
+from rlweave.middleware import collector, epochs, gae_estimator, reward_normalizer, trainer
+from rlweave.policies import PPOOptions, PPOPolicy
+from rlweave.recipes.common import RunConfig, reporting
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(RunConfig):
+    num_envs: Count = 8
+    """Environments to collect from."""
+    collect_steps: Count = 128
+    """Steps in each environment for one rollout."""
+    batch_size: Count = 128
+    """Transitions in each update."""
+    epochs: Count = 10
+    """Passes through each rollout."""
+    gae_lambda: Fraction = 0.95
+    """From one-step targets (0) to Monte Carlo returns (1)."""
+    normalize_rewards: bool = False
+    """Divide rewards by the running deviation of the discounted return."""
+    sequence_length: Count = 16
+    """With --policy.lstm-size, the steps that a gradient flows back through."""
+    policy: PPOOptions = field(default_factory=PPOOptions)
+
+
+def build(config: PPOConfig, run_dir: Path) -> Task[OnlineRLContext]:
+    env = config.make_env()
+    policy = PPOPolicy(env.observation_space, env.action_space, **config.policy_keywords())
+    return Task(OnlineRLContext()).use(
+        collector(policy, env, steps=config.collect_steps),
+        *config.clipping(),
+        *([reward_normalizer(policy.gamma)] if config.normalize_rewards else []),
+        gae_estimator(policy, gae_lambda=config.gae_lambda),
+        *config.decay("learning_rate", "clip_range"),
+        epochs(
+            trainer(policy),
+            times=config.epochs,
+            batch_size=config.batch_size,
+            sequence_length=config.sequence_length if config.policy.lstm_size else None,
+            seed=config.seed,
+        ),
+        *reporting(config, policy, run_dir),
+    )

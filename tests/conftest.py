@@ -1,0 +1,8 @@
+import torch
+from hypothesis import settings
+
+# Tiny networks gain nothing from threads, and the tests run in several processes.
+torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")

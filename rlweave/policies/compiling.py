@@ -5,6 +5,7 @@ import shutil
 import sys
 import warnings
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ class CompiledUpdate:
         return output
 
     def _compile(self) -> Callable[..., Any]:
+        with (
+            warnings.catch_warnings()
+        ):  # Inductor loads this, and it uses deprecated parts of torch
+            warnings.simplefilter("ignore", DeprecationWarning)
+            import_module("torch.utils.mkldnn")
         on_cuda = self._device.type == "cuda"
         return torch.compile(
             self._update,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlweave.framework.errors import ConfigError, import_extra
+from rlweave.framework.files import replacing
 from rlweave.middleware.logfiles import step_of
 
 
@@ -23,7 +24,8 @@ class _WandbSink:
     def _start(self) -> Any:
         marker = self._folder / "wandb-id.txt"
         if not marker.exists():
-            marker.write_text(uuid.uuid4().hex[:16])
+            with replacing(marker) as file:
+                file.write(uuid.uuid4().hex[:16].encode())
         defaults = {"id": marker.read_text(), "name": self._folder.name, "dir": self._folder}
         try:
             return self._wandb.init(
@@ -31,8 +33,8 @@ class _WandbSink:
             )
         except self._wandb.Error as error:
             raise ConfigError(
-                f"Weights & Biases did not start ({error}); run `wandb login`, or set "
-                "WANDB_MODE=offline"
+                f"Weights & Biases did not start ({error}); check the project's name, and run "
+                "`wandb login` or set WANDB_MODE=offline"
             ) from error
 
     def close(self) -> None:

@@ -1,8 +1,12 @@
 """Configs as TOML: the bundled presets, and the files that users write and runs save."""
 
+import dataclasses
+import difflib
 import fnmatch
+import io
 import json
 import os
+import re
 import tomllib
 from importlib import resources
 from pathlib import Path
@@ -53,15 +57,29 @@ def load_config(
     try:
         values = _read(Path(path))
         named = values.pop("recipe", recipe)
+        for key in sorted(values.keys() - {"preset"}):
+            if difflib.get_close_matches(key.lower(), ["recipe", "preset"], cutoff=0.75):
+                raise ConfigError(f"unknown option {key!r}; {suggest(key, ['recipe', 'preset'])}")
         if named is None:
             raise ConfigError('it names no recipe; add a first line such as recipe = "ppo"')
+        kind = find_recipe(named).config
         if recipe not in (None, named):
             raise ConfigError(f"it is for the recipe {named!r}, not {recipe!r}; leave one out")
         own = {key: check(key, values.pop(key), str) for key in ("env", "preset") if key in values}
+        _check_entries(kind(env=""), values)  # first, or a misspelt `env` would only be missed
         config = preset_config(named, env or own.get("env"), preset or own.get("preset"))
         return config.merged(values)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
+
+
+def _check_entries(defaults: RunConfig, values: dict[str, Any]) -> None:
+    outer = {"recipe", "preset", *(field.name for field in dataclasses.fields(defaults))}
+    inner = values.get("policy")
+    for key in inner if isinstance(inner, dict) else ():
+        if key in outer and not hasattr(defaults.policy, key):
+            raise ConfigError(f"{key} is not an option of the policy; move it above [policy]")
+    defaults.merged(values)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -70,17 +88,27 @@ def _read(path: Path) -> dict[str, Any]:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise ConfigError("it is over 1 MB, which no config is; give a config.toml")
-        text = data.decode(json.detect_encoding(data))
-        return _with_plain_keys(tomllib.loads("\n".join(text.splitlines())))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        return _with_plain_keys(tomllib.loads(text))
     except OSError as error:
         raise ConfigError(f"{error.strerror}; give the path of a config.toml") from error
     except UnicodeDecodeError as error:
         raise ConfigError("it is not Unicode text; save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(
-            f"{error}. It must be TOML: key = value, each key once, with text in straight quotes, "
-            "true and false in lower case, and numbers like 100_000, 0.5 or 3e-4"
-        ) from error
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1 if place else -1]
+        # Escapes show up what cannot be seen, such as a no-break space.
+        shown = f" in {line[:80]!r}" if line else ""
+        raise ConfigError(f"{error}{shown}; {_toml_advice(line)}") from error
+
+
+def _toml_advice(line: str) -> str:
+    if "\\" in line:
+        return "put text with backslashes in single quotes"
+    return (
+        "it must be TOML: key = value, each key once, with plain spaces, text in straight quotes, "
+        "true and false in lower case, and numbers like 100_000, 0.5 or 3e-4"
+    )
 
 
 def _with_plain_keys(table: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,121 @@
+import fnmatch
+
+import gymnasium as gym
+import pytest
+
+from rlweave.framework import ConfigError
+from rlweave.recipes import RECIPES, load_config, preset_config, save_config
+from rlweave.recipes.configs import presets
+
+CLEAN = """\
+recipe = "ppo"
+env = "CartPole-v1"
+# première tentative
+max_env_steps = 20000
+
+[policy]
+learning_rate = 0.002
+hidden_sizes = [32, 32]
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, **arguments):
+        path = tmp_path / "config.toml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(path, **arguments)
+
+    return load
+
+
+@pytest.mark.parametrize(("recipe", "name"), [(r, name) for r in RECIPES for name in presets(r)])
+def test_every_preset_loads_and_survives_saving(tmp_path, recipe, name):
+    values = presets(recipe)[name]
+    config = preset_config(recipe, values.get("env", name.replace("*", "4")), name)
+    assert config.max_env_steps == values["max_env_steps"]
+    assert name.startswith("ALE/") or fnmatch.filter(gym.registry, values.get("env", name))
+    save_config(config, tmp_path / "config.toml")
+    assert load_config(tmp_path / "config.toml") == config
+
+
+def test_a_file_is_laid_over_its_preset(load):
+    config = load(CLEAN)
+    assert (config.max_env_steps, config.policy.learning_rate) == (20000, 0.002)
+    assert (config.policy.hidden_sizes, config.policy.gamma) == ((32, 32), 0.98)
+    assert load('preset = "none"\n' + CLEAN).policy.gamma == 0.99
+    assert load(CLEAN, env="Acrobot-v1").env == "Acrobot-v1"
+
+
+def test_a_pattern_finds_its_preset():
+    assert preset_config("dqn", "ALE/Pong-v5").reward_clip == 1
+    assert preset_config("dqn", "Acrobot-v1") == RECIPES["dqn"].config(env="Acrobot-v1")
+
+
+SAME = {
+    "windows": CLEAN.replace("\n", "\r\n"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
+    "notepad": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "powershell": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "no last line end": CLEAN.rstrip(),
+    "spaces and comments": CLEAN.replace("\n", "  # why \n \n\t"),
+    "a line separator in a comment": CLEAN.replace("première ", "première\u2028"),
+    "keys like flags": CLEAN.replace("_", "-"),
+    "dotted keys": CLEAN.replace("[policy]\n", "policy.").replace("hidden", "policy.hidden"),
+    "exponents": CLEAN.replace("20000", "2e4").replace("0.002", "2e-3"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_it_reads_like_a_clean_file(load, name):
+    assert load(SAME[name]) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("max_env_steps", "max_env_step", "'max_env_step'; did you mean 'max_env_steps'?"),
+        ("learning_rate", "lerning_rate", "did you mean 'policy.learning_rate'?"),
+        ("[policy]", "", "'learning_rate'; did you mean 'policy.learning_rate'?"),
+        ("[policy]", "[Policy]", "did you mean 'policy'?"),
+        ("[policy]", "[policy]\nseed = 1", "seed is not an option of the policy; move it above"),
+        ("recipe =", "recipie =", "'recipie'; did you mean 'recipe'?"),
+        ("env =", "Env =", "'Env'; did you mean 'env'?"),
+        ('"ppo"', '"PPO"', "did you mean 'ppo'?"),
+        ('recipe = "ppo"', "", "names no recipe"),
+        ('env = "CartPole-v1"', "", "no environment is given"),
+        ("20000", '"20000"', "max_env_steps must be a finite number, not '20000'"),
+        ("20000", "-1", "max_env_steps must be at least 0"),
+        ("20000", "20,000", "in 'max_env_steps = 20,000'"),
+        ("20000", "1\nmax-env-steps = 2", "max_env_steps is given twice"),
+        ("[32, 32]", "32", "must be a list, such as [32]"),
+        ('"ppo"', "“ppo”", "straight quotes"),
+        ("env =", "env\xa0=", r"in 'env\xa0="),
+        ("recipe", "```toml\nrecipe", "in '```toml'"),
+        ("[policy]", '[env_kwargs]\npath = "C:\\Users"', "backslashes in single quotes"),
+    ],
+)
+def test_a_mistake_is_named_with_its_mend(load, old, new, message):
+    with pytest.raises(ConfigError, match=r"config\.toml: ") as caught:
+        load(CLEAN.replace(old, new, 1))
+    assert message in str(caught.value)
+
+
+def test_files_that_are_not_configs(load, tmp_path):
+    with pytest.raises(ConfigError, match="save it as UTF-8"):
+        load(CLEAN.encode("cp1252"))
+    with pytest.raises(ConfigError, match="over 1 MB"):
+        load("#" * 2_000_000)
+    with pytest.raises(ConfigError, match="for the recipe 'ppo', not 'dqn'"):
+        load(CLEAN, recipe="dqn")
+    with pytest.raises(ConfigError, match=r"give the path of a config\.toml"):
+        load_config(tmp_path)
+
+
+def test_none_and_users_text_survive_saving(tmp_path):
+    keywords = {"a-b": {"c": [None, 1]}, "text": 'C:\\new "é"\u2028\r\n', "off": None}
+    changes = {"env_kwargs": keywords, "decay_env_steps": None, "mask_key": None}
+    config = preset_config("ppo", "CartPole-v1").merged(changes)
+    save_config(config, tmp_path / "config.toml")
+    assert load_config(tmp_path / "config.toml") == config

@@ -1,14 +1,19 @@
 """`rlweave eval`."""
 
 import json
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tyro
 
 from rlweave.cli import runs
 from rlweave.cli.flags import parse
+from rlweave.cli.video import filmed_env
+from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, OnlineRLContext, tune_process
 from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware import evaluator
@@ -33,8 +38,14 @@ class EvalFlags:
     """Explore as in training, instead of taking the best action."""
     env: str | None = None
     """Another environment, or the one for a run that has no config.toml."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the environment, laid over the run's."""
+    wrappers: tuple[str, ...] = ()
+    """Wrappers, inner first, in place of the run's."""
     json: bool = False
     """Print one JSON object."""
+    video: Path | None = None
+    """Film the first episode into this .mp4 or .gif file."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -43,32 +54,66 @@ def main(arguments: Sequence[str]) -> None:
     seed = check("seed", flags.seed, Natural) + 2 * EVAL_SEED_OFFSET
     tune_process()
     policy, config = load_policy(flags.dir, best=flags.best), _config(flags)
-    with runs.unbuildable_as_bad_input():
-        env = config.make_env(min(episodes, config.eval_envs), seed)
-    with env:
-        for kind in ("observation_space", "action_space"):
-            if getattr(env, kind) != getattr(policy, kind):
-                raise ConfigError(
-                    f"the policy's {kind} is {getattr(policy, kind)}, but {config.env} has "
-                    f"{getattr(env, kind)}; use the environment that it was trained on"
-                )
+    count = min(episodes, config.eval_envs)
+
+    def play(env: EnvManager, episodes: int) -> Any:
+        _require_same_spaces(policy, env, config.env)
         ctx = OnlineRLContext()
         evaluator(policy, env, episodes, deterministic=not flags.sample)(ctx)
-    returns, lengths = ctx.eval_output.returns.numpy(), ctx.eval_output.lengths.numpy()
-    if flags.json:
+        return ctx.eval_output
+
+    scores = filmed = None
+    if flags.video:
+        # A vector environment cannot be filmed, so a separate one plays an extra episode.
+        is_scored = config.vector == "separate"
+        with filmed_env(config, count if is_scored else 1, seed, flags.video) as env:
+            filmed = play(env, episodes if is_scored else 1)
+        scores = filmed if is_scored else None
+    if scores is None:
+        with runs.unbuildable_as_bad_input():
+            env = config.make_env(count, seed)
+        with env:
+            scores = play(env, episodes)
+    _report(scores.returns.numpy(), scores.lengths.numpy(), flags.json)
+    if filmed is not None:
+        which = "the first episode" if filmed is scores else "an episode that is not scored"
+        facts = f"return {float(filmed.returns[0]):.2f}, {int(filmed.lengths[0]):,} steps"
+        print(f"wrote {flags.video}: {which} ({facts})", file=sys.stderr)
+
+
+def _report(returns: np.ndarray, lengths: np.ndarray, as_json: bool) -> None:
+    if as_json:
         summary = {"mean_return": returns.mean(), "std_return": returns.std()}
         print(json.dumps({**summary, "returns": returns.tolist(), "lengths": lengths.tolist()}))
     else:
+        episodes = f"{len(returns):,} episode{'s' * (len(returns) > 1)}"
         print(
-            f"mean return {returns.mean():.2f} ± {returns.std():.2f} over {episodes} episodes "
+            f"mean return {returns.mean():.2f} ± {returns.std():.2f} over {episodes} "
             f"(from {returns.min():.2f} to {returns.max():.2f}; mean length {lengths.mean():.0f})"
         )
+
+
+def _require_same_spaces(policy: Any, env: EnvManager, name: str) -> None:
+    for kind in ("observation_space", "action_space"):
+        if getattr(env, kind) != getattr(policy, kind):
+            ours, theirs = (" ".join(str(getattr(x, kind)).split()) for x in (policy, env))
+            raise ConfigError(
+                f"the policy's {kind} is {ours}, but {name} has {theirs}; use the environment, "
+                "--env-kwargs and --wrappers that it was trained with"
+            )
 
 
 def _config(flags: EvalFlags) -> RunConfig:
     if (flags.dir / runs.CONFIG).is_file():
         config = runs.stored_config(flags.dir)
-        return config.merged({"env": flags.env or config.env})
-    if flags.env is None:
+    elif flags.env is None:
         raise ConfigError(f"{flags.dir} has no {runs.CONFIG} to name its environment; add --env ID")
-    return RunConfig(env=flags.env)
+    else:
+        config = RunConfig(env=flags.env)
+    return config.merged(
+        {
+            "env": flags.env or config.env,
+            "env_kwargs": config.env_kwargs | flags.env_kwargs,
+            "wrappers": flags.wrappers or config.wrappers,
+        }
+    )

@@ -5,10 +5,11 @@ import ast
 import dataclasses
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, TypeVar, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Any, NoReturn, TypeVar, Union, get_args, get_origin
 
 import tyro
 
@@ -21,7 +22,43 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any)
     """Fill a dataclass from the command line. Its docstrings are the help."""
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(_keywords_rule)
+    registry.primitive_rule(_number_rule)
     return tyro.cli(kind, prog=f"rlweave {command}", args=arguments, registry=registry, **options)
+
+
+def output_file(flag: str, path: Path, endings: Collection[str]) -> Path:
+    """Check a file to write. Asking for its ending also protects files of other kinds."""
+    if path.suffix.lower() not in endings or path.is_dir():
+        raise ConfigError(f"{flag} must be a file that ends in {' or '.join(endings)}, not {path}")
+    return path
+
+
+def _number_rule(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
+    """Numbers as a config file takes them: 1e6 is a whole number, and none may be lower-case."""
+    kinds = get_args(info.type) if get_origin(info.type) in (Union, UnionType) else (info.type,)
+    kind = get_args(kinds[0])[0] if get_origin(kinds[0]) is Annotated else kinds[0]
+    if kind not in (int, float):
+        return None
+    is_optional = NoneType in kinds
+
+    def read(words: list[str]) -> Any:
+        if is_optional and words[0].lower() == "none":
+            return None
+        with suppress(ValueError):
+            return kind(words[0])
+        with suppress(ValueError):
+            if float(words[0]).is_integer():
+                return int(float(words[0]))
+        wanted = "a whole number, such as 64 or 1e6" if kind is int else "a number, such as 3e-4"
+        raise ValueError(f"{words[0]!r} is not {wanted}")
+
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=kind.__name__.upper() + "|None" * is_optional,
+        instance_from_str=read,
+        is_instance=lambda value: isinstance(value, int | float) or (is_optional and value is None),
+        str_from_instance=lambda value: [str(value)],
+    )
 
 
 def _keywords_rule(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
@@ -97,9 +134,11 @@ def parse_recipe(
     if early.config:
         start = load_config(early.config, name, early.env, early.preset)
     elif name is None:
-        usage = f"rlweave {command} RECIPE --env ID, where RECIPE is one of {', '.join(RECIPES)}"
+        forms = {"train": "RECIPE --env ID", "describe": "DIR, or rlweave describe RECIPE"}
+        form = forms.get(command, "RECIPE")
+        usage = f"rlweave {command} {form}, where RECIPE is one of {', '.join(RECIPES)}"
         if not wants_help:
-            raise ConfigError(f"no recipe is given; run {usage}")
+            raise ConfigError(f"the recipe comes first; run {usage}")
         print(f"usage: {usage}\n\nFor a recipe's options: rlweave {command} ppo --help")
         sys.exit(0)
     elif early.env or early.preset or (needs_env and not wants_help):

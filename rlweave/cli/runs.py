@@ -5,7 +5,6 @@ import json
 import platform
 import re
 import shlex
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,15 +12,18 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rlweave.framework import CheckpointError, ConfigError, EnvError, Task, tune_process
+from rlweave.framework import ConfigError, EnvError, Task, tune_process
 from rlweave.framework.checkpoints import list_checkpoints, locked
 from rlweave.framework.files import replacing
 from rlweave.recipes import RECIPES, RunConfig, load_config
 from rlweave.recipes.catalog import recipe_name
 
 CONFIG, VERSIONS = "config.toml", "versions.json"
-_CONTENTS = (CONFIG, VERSIONS, "metrics.jsonl", "log.txt", "wandb-id.txt")
-_FOLDERS = ("tensorboard", "checkpoints", "policies")
+_CONTENTS = (
+    *(CONFIG, VERSIONS, "metrics.jsonl", "log.txt", "wandb-id.txt"),
+    *("tensorboard/events.out.tfevents.0", "checkpoints/iteration-*", "policies/iteration-*.pt"),
+    *("policies/latest.pt", "policies/best.pt"),
+)
 _LIBRARIES = ("rlweave", "torch", "numpy", "gymnasium", "mujoco", "Box2D", "ale-py", "envpool")
 
 
@@ -34,6 +36,13 @@ def build_task(config: RunConfig, folder: Path, *, profile: bool = False) -> Tas
         task = RECIPES[recipe_name(config)].build(config, folder)
     task.check()
     return Task(task.ctx, profile=True).use(*task.steps) if profile else task
+
+
+def describe(config: RunConfig) -> str:
+    """The pipeline as a tree. It is built here on the CPU, wherever it is meant to run."""
+    here = {"device": "cpu", "compile": False, "env_workers": 0, "env_restart": False}
+    with build_task(config.merged(here), Path("runs") / run_name(config)) as task:
+        return task.describe()
 
 
 @contextmanager
@@ -61,18 +70,26 @@ def _quoted(folder: Path) -> str:
     return shlex.quote(str(folder))
 
 
-def stored_config(folder: Path) -> RunConfig:
+def config_path(folder: Path) -> Path:
     if not (folder / CONFIG).is_file():
         raise ConfigError(
             f"there is no {CONFIG} in {folder}; give a folder that `rlweave train` made"
         )
-    return load_config(folder / CONFIG)
+    return folder / CONFIG
+
+
+def stored_config(folder: Path) -> RunConfig:
+    return load_config(config_path(folder))
+
+
+def run_name(config: RunConfig) -> str:
+    env = re.sub(r"[^\w.-]+", "-", config.env)
+    return f"{recipe_name(config)}-{env}-seed{config.seed}"
 
 
 def default_folder(config: RunConfig) -> Path:
     """Make a new folder under runs/. Jobs that start together get different ones."""
-    env = re.sub(r"[^\w.-]+", "-", config.env)
-    stem = f"{recipe_name(config)}-{env}-seed{config.seed}"
+    stem = run_name(config)
     for number in itertools.count(1):
         folder = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
         try:
@@ -87,10 +104,10 @@ def default_folder(config: RunConfig) -> Path:
 
 def claim(folder: Path, overwrite: bool) -> None:
     """Make sure that the folder holds no run. Only a run's own files are ever deleted."""
-    if not any((folder / name).exists() for name in (*_CONTENTS, *_FOLDERS)):
+    if not _run_files(folder):
         return
     if not overwrite:
-        raise CheckpointError(
+        raise ConfigError(
             f"{folder} already holds a run; go on with it by `rlweave resume {_quoted(folder)}`, "
             "choose another --run-dir, or add --overwrite"
         )
@@ -98,11 +115,16 @@ def claim(folder: Path, overwrite: bool) -> None:
         _delete_run(folder)
 
 
+def _run_files(folder: Path) -> list[Path]:
+    return [path for pattern in _CONTENTS for path in folder.glob(pattern) if path.is_file()]
+
+
 def _delete_run(folder: Path) -> None:
-    for name in _FOLDERS:
-        shutil.rmtree(folder / name, ignore_errors=True)
-    for name in _CONTENTS:
-        (folder / name).unlink(missing_ok=True)
+    for path in _run_files(folder):
+        path.unlink()
+    for name in ("tensorboard", "checkpoints", "policies"):
+        with suppress(OSError):  # a user's own files keep it
+            (folder / name).rmdir()
 
 
 def discard_if_empty(folder: Path, task: Task[Any]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlweave.cli import runs
 from rlweave.cli.flags import RecipeFlags, parse_recipe
-from rlweave.framework import RlweaveError
+from rlweave.framework import ConfigError
 from rlweave.framework.checkpoints import locked
 from rlweave.recipes import save_config
 
@@ -26,6 +26,9 @@ def main(arguments: Sequence[str]) -> None:
     config, flags = parse_recipe(TrainFlags, "train", arguments)
     inside = flags.run_dir or Path("runs")
     absent = [path for path in (inside, *inside.parents) if not path.exists()]
+    for path in (inside, *inside.parents):
+        if path.is_file():
+            raise ConfigError(f"{path} is a file, so no run can go there; give --run-dir a folder")
     with ExitStack() as stack:
         folder = flags.run_dir or runs.default_folder(config)
         stack.callback(_remove_empty, absent if flags.run_dir else [folder, *absent])
@@ -36,7 +39,7 @@ def main(arguments: Sequence[str]) -> None:
             save_config(config, folder / runs.CONFIG)
             runs.save_versions(folder)
             runs.run_task(task, config, folder)
-        except RlweaveError:
+        except Exception:
             runs.discard_if_empty(folder, task)
             raise
 

@@ -1,0 +1,160 @@
+"""Reads runs' logs, groups the runs of one config, and averages their curves."""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlweave.cli.runs import CONFIG
+from rlweave.framework import ConfigError, RlweaveWarning
+from rlweave.framework.tree import flatten
+from rlweave.recipes import load_config
+from rlweave.recipes.catalog import recipe_name
+
+METRICS = "metrics.jsonl"
+# Settings that change how long a run is, where it runs or what it reports, but not how it learns.
+_INCIDENTAL = (
+    *("seed", "max_env_steps", "max_train_iters", "stop_value"),
+    *("env_workers", "env_timeout", "env_restart", "compile", "device", "threads"),
+    *("eval_env_steps", "eval_episodes", "eval_envs", "log_env_steps", "wandb_project"),
+    *("checkpoint_env_steps", "keep_checkpoints", "snapshots"),
+)
+_SEED_IN_A_NAME = re.compile(r"(^|[-_ /\\])seed[-_= ]?\d+", re.IGNORECASE)
+_MOST_POINTS = 1_000
+
+Curve = tuple[np.ndarray, np.ndarray]
+
+
+class Run(NamedTuple):
+    folder: Path
+    rows: list[dict[str, Any]]
+    settings: dict[str, Any]  # those that shape learning; none for a hand-built run
+
+    def curve(self, x: str, y: str) -> Curve:
+        """The rows that have both numbers, in order of `x`. Of two at one `x`, the later counts."""
+        points = {
+            row[x]: row[y] for row in self.rows if _is_number(row.get(x)) and _is_number(row.get(y))
+        }
+        xs, ys = np.array(sorted(points.items()), float).reshape(-1, 2).T
+        return xs, ys
+
+
+class Band(NamedTuple):
+    x: np.ndarray
+    mean: np.ndarray
+    error: np.ndarray  # half of the mean's 95% confidence interval; NaN with only one run
+    count: np.ndarray  # the runs that reach each x
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and bool(np.isfinite(float(value)))
+
+
+def find_runs(paths: Sequence[Path]) -> list[Run]:
+    """The runs in and under these folders, each once. Files that a glob caught are passed over."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        found = [path] if path.name == METRICS and path.is_file() else sorted(path.rglob(METRICS))
+        if not path.exists():
+            raise ConfigError(f"there is no folder {path}; give a run's folder, or its parent")
+        folders |= {file.parent.resolve(): file.parent for file in found}
+    if not folders:
+        names = ", ".join(map(str, paths))
+        raise ConfigError(f"there is no {METRICS} in {names}; give a run's folder, or its parent")
+    return [Run(folder, _rows(folder / METRICS), _settings(folder)) for folder in folders.values()]
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    try:
+        lines = path.read_bytes().rstrip().splitlines()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            row = json.loads(line.strip() or "{}")
+        except ValueError:
+            row = None
+        if isinstance(row, dict):
+            rows.append(row)
+        elif number < len(lines):  # the last one may be being written
+            raise ConfigError(f"line {number} of {path} is not a JSON object; mend or delete it")
+    return rows
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).is_file():
+        return {}
+    try:
+        config = load_config(folder / CONFIG)
+    except ConfigError as error:
+        warnings.warn(f"{error}. The run is named by its folder", RlweaveWarning, stacklevel=2)
+        return {}
+    flat = {".".join(path): value for path, value in flatten(config.to_dict()).items()}
+    return {"recipe": recipe_name(config)} | {k: v for k, v in flat.items() if k not in _INCIDENTAL}
+
+
+def by_environment(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """Returns of different environments share no scale. Hand-built runs join a sole one."""
+    names = {run.settings["env"] for run in runs if run.settings}
+    unknown = next(iter(names)) if len(names) == 1 else ""
+    panels: dict[str, list[Run]] = {}
+    for run in runs:
+        panels.setdefault(run.settings.get("env", unknown), []).append(run)
+    return panels
+
+
+def grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """The runs by label: the recipe and the settings that differ, or else the folder's name."""
+    stems = {run.folder: _SEED_IN_A_NAME.sub("", os.path.abspath(run.folder)) for run in runs}
+    parents = [os.path.dirname(stems[run.folder]) for run in runs if not run.settings]
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        if run.settings:
+            label = _label(run.settings, [other.settings for other in runs])
+        else:
+            label = os.path.relpath(stems[run.folder], os.path.commonpath(parents))
+            label += "/" * any(label == other.settings.get("recipe") for other in runs)
+        groups.setdefault(label, []).append(run)
+    return groups
+
+
+def _label(settings: dict[str, Any], everyones: list[dict[str, Any]]) -> str:
+    peers = [other for other in everyones if other.get("recipe") == settings["recipe"]]
+    differing = [
+        f"{key.removeprefix('policy.')}={_shown(value)}"
+        for key, value in settings.items()
+        if any(key not in peer or peer[key] != value for peer in peers)
+    ]
+    return ", ".join([settings["recipe"], *differing])
+
+
+def _shown(value: Any) -> str:
+    return f"[{','.join(map(_shown, value))}]" if isinstance(value, list | tuple) else str(value)
+
+
+def smoothed(curve: Curve, width: float) -> Curve:
+    """The mean over a centred window. It narrows near the start, where curves rise fastest."""
+    x, y = curve
+    reach = np.minimum(width / 2, x - x[0])
+    first, last = np.searchsorted(x, x - reach, "left"), np.searchsorted(x, x + reach, "right")
+    sums = np.concatenate([[0.0], y.cumsum()])
+    return x, (sums[last] - sums[first]) / (last - first)
+
+
+def band(curves: Sequence[Curve]) -> Band:
+    """The mean across runs, with Student's t interval. No curve is extended past its ends."""
+    from scipy.special import stdtrit
+
+    x = np.unique(np.concatenate([xs for xs, _ in curves]))
+    x = x[np.linspace(0, len(x) - 1, min(len(x), _MOST_POINTS)).round().astype(int)]
+    values = np.array([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves])
+    count, mean = np.isfinite(values).sum(0), np.nanmean(values, 0)
+    freedom = np.where(count > 1, count - 1, np.nan)
+    variance = np.nansum((values - mean) ** 2, 0) / freedom
+    return Band(x, mean, stdtrit(freedom, 0.975) * np.sqrt(variance / count), count)

@@ -1,0 +1,141 @@
+"""`rlweave plot`."""
+
+import math
+import textwrap
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tyro
+
+from rlweave.cli.curves import Band, Run, band, by_environment, find_runs, grouped, smoothed
+from rlweave.cli.flags import output_file, parse
+from rlweave.framework import ConfigError, RlweaveWarning
+from rlweave.framework.errors import suggest
+from rlweave.framework.files import replacing
+from rlweave.framework.options import Fraction, check
+
+_AXES = {"env_step": "environment steps", "train_iter": "updates", "iteration": "iterations"}
+_RETURNS = {"episode/return_mean": "training return", "eval/return_mean": "evaluation return"}
+# Names and settings are users' text, in which $ and _ mean nothing.
+_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
+
+
+@dataclass(frozen=True)
+class PlotFlags:
+    """Draw learning curves. Runs of one config become their mean and its 95% confidence band."""
+
+    dirs: tyro.conf.Positional[tuple[Path, ...]]
+    """Runs' folders, or folders that hold runs."""
+    output: Path = Path("curves.png")
+    """The .png, .svg or .pdf file to write."""
+    metric: str | None = None
+    """A name in metrics.jsonl, such as eval/return or train/loss; by default episode/return."""
+    smooth: float = 0.05
+    """The width of the moving mean, as a share of the x-axis; 0 turns it off."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = parse(PlotFlags, "plot", arguments)
+    path = output_file("--output", flags.output, [".png", ".svg", ".pdf"])
+    smooth = check("smooth", flags.smooth, Fraction)
+    if not flags.dirs:
+        raise ConfigError("no folder is given; run, for example, rlweave plot runs")
+    runs = find_runs(flags.dirs)
+    metric = _metric(runs, flags.metric)
+    shown = [run for run in runs if _has(run, metric)]
+    if left_out := [str(run.folder) for run in runs if not _has(run, metric)]:
+        message = f"there is no {metric} in {', '.join(left_out)}"
+        warnings.warn(message, RlweaveWarning, stacklevel=2)
+
+    import matplotlib
+
+    with matplotlib.rc_context(_STYLE), replacing(path) as file:
+        draw(shown, metric, smooth).savefig(file, format=path.suffix[1:].lower(), dpi=150)
+    print(f"wrote {path}: {metric} of {_counted(shown)}")
+
+
+def _has(run: Run, metric: str) -> bool:
+    return any(len(run.curve(x, metric)[0]) for x in _AXES)
+
+
+def _metric(runs: Sequence[Run], asked: str | None) -> str:
+    for name in _RETURNS if asked is None else (asked, f"{asked}_mean", f"train/{asked}"):
+        if any(_has(run, name) for run in runs):
+            return name
+    known = sorted({k for run in runs for row in run.rows for k in row if row[k] is not None})
+    if not known:
+        raise ConfigError("these runs have logged nothing yet; let them train for longer")
+    if asked is None:
+        raise ConfigError(f"no episode has ended yet; for --metric, choose from {', '.join(known)}")
+    raise ConfigError(f"no run has logged {asked!r}; {suggest(asked, known)}")
+
+
+def _counted(runs: Sequence[Run]) -> str:
+    return f"{len(runs)} run{'s' * (len(runs) > 1)}"
+
+
+def draw(runs: Sequence[Run], metric: str, smooth: float) -> Any:
+    """A figure with a panel for each environment. It needs no backend and no pyplot."""
+    from matplotlib.figure import Figure
+
+    panels = {env: grouped(members) for env, members in by_environment(runs).items()}
+    labels = list(dict.fromkeys(label for groups in panels.values() for label in groups))
+    columns = math.ceil(math.sqrt(len(panels)))
+    rows = math.ceil(len(panels) / columns)
+    legend_lines = max(sum(len(k) // 70 + 1 for k in groups) for groups in panels.values())
+    size = 6.8 * columns, (4.2 + 0.19 * legend_lines) * rows
+    figure = Figure(figsize=size, layout="constrained")
+    for place, (env, groups) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        axes.set(title=env, ylabel=_RETURNS.get(metric, metric))
+        _draw_panel(axes, groups, labels, metric, smooth)
+    return figure
+
+
+def _draw_panel(
+    axes: Any, groups: dict[str, list[Run]], labels: list[str], metric: str, smooth: float
+) -> None:
+    from matplotlib.ticker import EngFormatter
+
+    runs = [run for group in groups.values() for run in group]
+    x = next((x for x in _AXES if all(run.curve(x, metric)[0].any() for run in runs)), "iteration")
+    lines, names, values, is_ragged = [], [], [], False
+    for label, group in groups.items():
+        raw = [curve for run in group if len((curve := run.curve(x, metric))[0])]
+        if not raw:
+            raise ConfigError(f"{label} counts none of the other runs' steps; plot it apart")
+        width = smooth * max(xs[-1] for xs, _ in raw)
+        curves = [smoothed(curve, width) for curve in raw]
+        mean = band(curves)
+        lines.append(_draw_band(axes, mean, labels.index(label)))
+        is_ragged |= bool(mean.count[-1] < len(curves))
+        names.append(textwrap.fill(f"{label} ({_counted(group)})", 75, break_on_hyphens=False))
+        values += [ys for _, ys in curves]
+    # The band of two or three runs can be far wider than anything that happened.
+    low, high = np.concatenate(values).min(), np.concatenate(values).max()
+    margin = 0.06 * (high - low or 1.0)
+    axes.set(xlabel=_AXES[x], xlim=(0, None), ylim=(low - margin, high + margin))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.locator_params(axis="x", integer=True, nbins=7)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    note = "mean of runs, with its 95% confidence band" * (len(runs) > len(groups))
+    note += "; dotted after a run has ended" * is_ragged
+    below = {"loc": "upper left", "bbox_to_anchor": (0, -0.14), "alignment": "left"}
+    axes.legend(lines, names, title=note, title_fontsize=8, fontsize=9, frameon=False, **below)
+
+
+def _draw_band(axes: Any, curve: Band, number: int) -> Any:
+    """The mean is dotted after the first of its runs has ended."""
+    x, mean, error, count = curve
+    # Runs log their first episode at slightly different steps, which is not worth showing.
+    color, is_whole = f"C{number % 10}", count >= np.maximum.accumulate(count)
+    axes.fill_between(x, mean - error, mean + error, color=color, alpha=0.16, linewidth=0)
+    if not is_whole.all():
+        axes.plot(x, mean, color=color, linestyle=":", linewidth=1.2, marker="." * (len(x) < 30))
+    style = {"linestyle": ("-", "--", "-.")[number // 10 % 3], "marker": "." * (len(x) < 30)}
+    return axes.plot(x, np.where(is_whole, mean, np.nan), color=color, linewidth=1.8, **style)[0]

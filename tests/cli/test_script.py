@@ -1,0 +1,94 @@
+"""`rlweave describe` and `rlweave script`."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from rlweave.cli.script import script
+from rlweave.recipes import RECIPES, preset_config
+from tests.cli.test_train import logged, same_weights
+
+SMALL = {
+    "max_env_steps": 96,
+    "num_envs": 2,
+    "collect_steps": 8,
+    "collect_episodes": 2,
+    "epochs": 2,
+    "updates": 2,
+    "batch_size": 16,
+    "random_steps": 32,
+    "buffer_size": 500,
+    "reward_clip": 0.5,
+    "decay_env_steps": 200,
+    "eval_env_steps": 90,
+    "eval_episodes": 1,
+    "seed": 3,
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_script_trains_as_the_command_does(cli, recipe):
+    config = preset_config(recipe, RECIPES[recipe].example_env)
+    flags = [f"--{k.replace('_', '-')}={v}" for k, v in SMALL.items() if hasattr(config, k)]
+    flags += ["--env", config.env, "--policy.hidden-sizes", 16]
+    source = cli("script", recipe, *flags, "--run-dir", "scripted").out
+    assert not list(Path().iterdir())
+    for call in ("collector(", "trainer(", "evaluator(", "logger(", "reward_clipper("):
+        assert call in source
+    Path("train.py").write_text(source, encoding="utf-8")
+    runpy.run_path("train.py", run_name="__main__")
+    cli("train", recipe, *flags, "--run-dir", "trained")
+    assert logged("scripted") == logged("trained")
+    assert logged("trained")[-1]["train_iter"] > 0
+    assert same_weights("scripted", "trained")
+
+
+def test_only_settings_that_differ_are_written(cli):
+    source = cli("script", "sac", "--preset", "none", "--env", "Pendulum-v1", "--updates", 3).out
+    assert 'CONFIG = SACConfig(\n    env="Pendulum-v1",\n    updates=3,\n)' in source
+
+
+def test_users_text_stays_text():
+    text = 'a\'"""\\n\n{config.decay()} é\u2028'
+    keywords = {text: [text, None, float("inf"), {"x": True}], "path": "C:\\new"}
+    config = preset_config("pg", text).merged({"env_kwargs": keywords, "wrappers": [text]})
+    made = {"__name__": "script"}
+    exec(script(config, Path(text)), made)
+    assert (made["CONFIG"], made["RUN_DIR"]) == (config, Path(text))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_describe_shows_the_tree_and_makes_no_folder(cli, recipe):
+    tree = cli("describe", recipe).out
+    assert tree.startswith("Task(OnlineRLContext)\n")
+    assert tree.index("inferencer") < tree.index("reads train_data") < tree.index("checkpointer")
+    assert not list(Path().iterdir())
+
+
+def test_describe_follows_flags_and_needs_no_gpu(cli):
+    tree = cli(
+        "describe", "dqn", "--updates", 5, "--eval-env-steps", "None", "--device", "cuda"
+    ).out
+    assert "repeat(times=5)" in tree
+    assert "evaluator" not in tree
+
+
+def test_describe_reads_a_run_and_leaves_it_alone(cli, trained):
+    before = {path: path.stat().st_mtime_ns for path in trained.rglob("*")}
+    assert "collector(steps=16)" in cli("describe", trained).out
+    assert {path: path.stat().st_mtime_ns for path in trained.rglob("*")} == before
+
+
+def test_a_recipes_name_beats_a_folders(cli):
+    Path("ppo").mkdir()
+    assert "gae_estimator" in cli("describe", "ppo").out
+    assert "no config.toml in ppo" in cli("describe", "./ppo", code=2).err
+
+
+@pytest.mark.parametrize("command", ["describe", "script"])
+def test_bad_input(cli, command):
+    assert "did you mean 'ppo'?" in cli(command, "ppp", code=2).err
+    result = cli(command, "dqn", "--env", "Pendulum-v1", code=2)
+    assert "Discrete" in result.err
+    assert not result.out

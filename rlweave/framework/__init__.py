@@ -19,6 +19,7 @@ from rlweave.framework.errors import (
 from rlweave.framework.metrics import Metrics
 from rlweave.framework.process import tune_process
 from rlweave.framework.schedules import Cadence, exponential, linear
+from rlweave.framework.state import Record
 from rlweave.framework.task import Task
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ __all__ = [
     "NonFiniteError",
     "OfflineRLContext",
     "OnlineRLContext",
+    "Record",
     "RlweaveError",
     "RlweaveWarning",
     "StateError",

@@ -5,6 +5,7 @@ users' observations may have such keys. So the library works on `as_dict(batch)`
 """
 
 import warnings
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,7 +32,10 @@ def as_batch(tree: Tree) -> Any:
     """
     if type(tree) is dict:
         return Batch(create_storage(map_leaves(_tensor, tree)))
-    return tree if isinstance(tree, TreeValue) else _tensor(tree)
+    if isinstance(tree, TreeValue):
+        return tree
+    converted = _tensor(tree)
+    return Batch(create_storage(converted)) if type(converted) is dict else converted
 
 
 def as_dict(batch: Any) -> Tree:
@@ -51,7 +55,9 @@ def _tensor(leaf: Any) -> Any:
         return torch.from_numpy(leaf)
     if isinstance(leaf, torch.Tensor):
         return leaf
-    return as_dict(leaf) if isinstance(leaf, TreeValue) else torch.as_tensor(leaf)
+    if isinstance(leaf, TreeValue):
+        return as_dict(leaf)
+    return map_leaves(_tensor, dict(leaf)) if isinstance(leaf, Mapping) else torch.as_tensor(leaf)
 
 
 def _array(leaf: Any) -> Any:

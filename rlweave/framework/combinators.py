@@ -1,15 +1,20 @@
 """Middleware that decide when, and how often, other middleware run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlweave.framework.declare import Middleware, combinator, run_children
+from rlweave.framework.declare import Middleware, combinator, declaration_of, run_children
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Natural, check
 from rlweave.framework.schedules import COUNTERS, Cadence, one_unit
 from rlweave.framework.state import Record
+
+
+def _require_test(name: str, test: Any) -> None:
+    if not callable(test) or declaration_of(test).declared:
+        raise ConfigError(f"{name} must be a test of the context, such as lambda ctx: …")
 
 
 def chain(*steps: Middleware) -> Middleware:
@@ -25,12 +30,15 @@ def repeat(
     """Run `steps` a number of `times`, or `until` a test holds, which is tried after each pass."""
     if (times is None) == (until is None):
         raise ConfigError("repeat takes exactly one of times=, until=")
+    if until is not None:
+        _require_test("until", until)
     fixed = None if until or callable(times) else check("times", times, Natural)
 
     @combinator(*steps, detail="" if fixed is None else f"times={fixed}")
     def repeat(ctx: Any, run: Chain) -> None:
         if until is None:
-            for _ in range(times(ctx) if callable(times) else fixed):  # type: ignore[arg-type]
+            count: Any = check("times(ctx)", times(ctx), Natural) if callable(times) else fixed
+            for _ in range(count):
                 run(ctx)
             return
         run(ctx)
@@ -71,6 +79,7 @@ def every(
 
 def when(predicate: Callable[[Any], bool], *steps: Middleware) -> Middleware:
     """Run `steps` if `predicate(ctx)` holds."""
+    _require_test("the first argument of when", predicate)
 
     @combinator(*steps)
     def when(ctx: Any, run: Chain) -> None:
@@ -121,13 +130,29 @@ def phase(
     return Phase(declare(run_children), unit, length)
 
 
+class _Place(Record):
+    """The current phase's `index`, all `passes` so far, and the count at which it `began`."""
+
+    __slots__ = ("_stages",)
+
+    def __init__(self, stages: int) -> None:
+        super().__init__(index=0, passes=0, began=None)
+        self._stages = stages
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # After the last phase, nothing has begun.
+        if (reached := state["index"] + (state["began"] is not None)) > self._stages:
+            raise ValueError(f"it had reached phase {reached}, and this one has {self._stages}")
+        super().load_state_dict(state)
+
+
 def phases(*stages: Phase, cycle: bool = False) -> Middleware:
     """Run one pass of the current phase a call. After the last, start again or stop the run."""
     if not stages or not all(isinstance(stage, Phase) for stage in stages):
         raise ConfigError("phases takes one or more phase(…)")
     if any(stage.length == float("inf") for stage in stages[:-1]):
         raise ConfigError("only the last phase may be left without a length")
-    place = Record(index=0, passes=0, began=None)
+    place = _Place(len(stages))
 
     def count(ctx: Any) -> int:
         unit = stages[place.index].unit

@@ -81,6 +81,7 @@ class OfflineRLContext(_LearningContext):
     usual_writers: ClassVar[Mapping[str, str]] = {
         "train_data": "data_fetcher",
         "train_output": "trainer",
+        "train_output.priority": "trainer",
         "eval_value": "evaluator",
         "eval_output": "evaluator",
     }
@@ -115,17 +116,19 @@ class OnlineRLContext(_LearningContext):
 def field_names(cls: type[Context]) -> list[str]:
     if any(name not in cls.__dataclass_fields__ for name in inspect.get_annotations(cls)):
         raise WiringError(f"{cls.__name__} adds fields; decorate it with @dataclass(slots=True)")
-    return [f.name for f in dataclasses.fields(cls) if not f.name.startswith("_")]
+    return [f.name for f in dataclasses.fields(cls) if f.name not in ("_stopping", "_deferred")]
 
 
-@functools.cache
-def transient_fields(cls: type[Context]) -> dict[str, Any]:
+def _find_transient_fields(cls: type[Context]) -> dict[str, Any]:
     """Each transient field's factory, or `None`."""
     return {
         f.name: None if f.default_factory is dataclasses.MISSING else f.default_factory
         for f in dataclasses.fields(cls)
         if f.metadata.get("transient")
     }
+
+
+transient_fields: Callable[[type], dict[str, Any]] = functools.cache(_find_transient_fields)
 
 
 def kept_fields(cls: type[Context]) -> list[str]:

@@ -31,6 +31,7 @@ class Declaration:
     children: tuple[Middleware, ...] = ()
     gives: Mapping[str, str] = field(default_factory=dict)
     exclusive: bool = False
+    wraps: bool = False  # its one child's second half belongs to the chain around it
 
 
 def middleware(
@@ -61,6 +62,11 @@ def middleware(
     """
     if not isinstance(uses, Mapping | None):
         raise WiringError('uses takes names and objects, such as uses={"buffer": buffer}')
+    for key, used in (uses or {}).items():
+        if hasattr(type(used), "state_dict") and not hasattr(type(used), "load_state_dict"):
+            raise WiringError(
+                f"{key!r} would be saved but could not be resumed; give it load_state_dict"
+            )
 
     def declare(function: Any) -> Any:
         declaration = Declaration(
@@ -75,7 +81,7 @@ def middleware(
         )
         inner = declaration_of(function)
         if inner.declared:  # keep what it has already declared, as a child
-            return _assemble(replace(declaration, body=run_children, children=(function,)))
+            return _assemble(replace(declaration, body=_delegate, children=(function,), wraps=True))
         if not inspect.isfunction(function):  # a bound method takes no attributes
             function = functools.partial(function)
         function.declaration = declaration
@@ -113,6 +119,10 @@ def combinator(
 
 def run_children(ctx: Any, run: Chain) -> None:
     run(ctx)
+
+
+def _delegate(ctx: Any, run: Chain) -> Any:
+    return run.steps[0](ctx)
 
 
 def _assemble(declaration: Declaration) -> Middleware:
@@ -154,15 +164,19 @@ def require_callables(steps: Iterable[Any]) -> None:
             raise WiringError(
                 f"a middleware is a callable that takes the context, not a {type(step).__name__}"
             )
-        if inspect.isfunction(step):
-            signature = inspect.signature(step, follow_wrapped=False)
-            try:
-                signature.bind(None)
-            except TypeError:
-                raise WiringError(
-                    f"{step.__name__} must take the context alone; "
-                    f"if it is a factory, call it: {step.__name__}(…)"
-                ) from None
+        if not inspect.isfunction(step):
+            continue
+        name, signature = step.__name__, inspect.signature(step, follow_wrapped=False)
+        if inspect.iscoroutinefunction(step) or inspect.isasyncgenfunction(step):
+            raise WiringError(f"{name} is async, so it would never run; make it a plain function")
+        if signature.return_annotation == Middleware:
+            raise WiringError(f"{name} is a factory; call it: {name}(…)")
+        try:
+            signature.bind(None)
+        except TypeError:
+            raise WiringError(
+                f"{name} must take the context alone; if it is a factory, call it: {name}(…)"
+            ) from None
 
 
 def _names(names: Names) -> tuple[str, ...]:

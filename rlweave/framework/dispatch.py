@@ -39,7 +39,7 @@ def _finish(waiting: list[Generator[Any, None, Any]], error: BaseException | Non
             next(generator) if error is None else generator.throw(error)
             generator.close()
             name = getattr(generator, "__name__", "a middleware")
-            error = WiringError(f"{name} yielded twice; a middleware may yield only once")
+            raise WiringError(f"{name} yielded twice; a middleware may yield only once") from error
         except StopIteration:
             error = None
         except BaseException as raised:

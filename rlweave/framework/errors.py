@@ -60,5 +60,11 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest right one, or else all of them."""
     names = list(known)
-    nearest = difflib.get_close_matches(name.lower().replace("-", "_"), names, n=1)
-    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
+    by_plain = {_plain(each): each for each in names}
+    if nearest := difflib.get_close_matches(_plain(name), by_plain, n=1):
+        return f"did you mean {by_plain[nearest[0]]!r}?"
+    return f"choose from {', '.join(names)}"
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "_")

@@ -1,7 +1,7 @@
 """Versioned files of tensors and plain data: written atomically, read without running code."""
 
+import errno
 import os
-import pickle
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from rlweave.framework.errors import CheckpointError
 
 FORMAT_VERSION = 1
 _TAG = "__rlweave__"
+_DOS_DIRECTORY = 0x10  # torch reads a record with this flag as uninitialised memory
 
 
 class DamagedFileError(CheckpointError):
@@ -53,13 +54,16 @@ def write_file(path: Path, kind: str, content: Any) -> None:
 def read_file(path: Path, kind: str) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
-            if archive.testzip() is not None:
+            flagged = any(info.external_attr & _DOS_DIRECTORY for info in archive.infolist())
+            if flagged or archive.testzip() is not None:
                 raise zipfile.BadZipFile
         packed = torch.load(path, map_location="cpu", weights_only=True)
-        version, found = packed["format"], packed["kind"]
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, LookupError) as error:
+        version, found = int(packed["format"]), packed["kind"]
+    except MemoryError:
+        raise
+    except Exception as error:  # damage can surface in the zip, text or pickle decoder
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # a wild seek
+            raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
         raise DamagedFileError(f"{path} is cut off, damaged or not an rlweave file") from error
     if version > FORMAT_VERSION:
         raise CheckpointError(
@@ -72,6 +76,11 @@ def read_file(path: Path, kind: str) -> Any:
 
 
 def _pack(value: Any, where: str) -> Any:
+    # torch's safe loader reads neither of these two as pickle writes them.
+    if type(value) is bytes and not value:
+        return {_TAG: "bytes", "data": ""}
+    if type(value) is int and value.bit_length() > 2000:
+        return {_TAG: "int", "data": hex(value)}
     if value is None or type(value) in (bool, int, float, str, bytes):
         return value
     if isinstance(value, torch.Tensor):
@@ -79,14 +88,13 @@ def _pack(value: Any, where: str) -> Any:
         # Saving a view would save all of the tensor behind it.
         return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        tensor = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        tensor = torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
         return {_TAG: "array" if isinstance(value, np.ndarray) else "scalar", "data": tensor}
-    if isinstance(value, Batch):
+    if isinstance(value, Batch):  # type: ignore[misc]
         return {_TAG: "batch", "data": _pack(as_dict(value), where)}
     if isinstance(value, dict):
-        return {
-            _pack(k, f"a key of {where}"): _pack(v, f"{where}[{k!r}]") for k, v in value.items()
-        }
+        packed = {_pack_key(k, where): _pack(v, f"{where}[{k!r}]") for k, v in value.items()}
+        return {_TAG: "dict", "data": list(packed.items())} if _TAG in packed else packed
     if isinstance(value, list | tuple):
         items = [_pack(item, f"{where}[{i}]") for i, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
@@ -94,6 +102,16 @@ def _pack(value: Any, where: str) -> Any:
         f"cannot save {where}, a {type(value).__name__}; state may hold only tensors, arrays, "
         "numbers, text, None, and lists, tuples and dicts of them"
     )
+
+
+def _pack_key(key: Any, where: str) -> Any:
+    if isinstance(key, tuple):
+        return tuple(_pack_key(part, where) for part in key)
+    # A NumPy scalar hashes like the Python one, so lookups still find it.
+    packed = _pack(key.item() if isinstance(key, np.generic) else key, f"a key of {where}")
+    if isinstance(packed, dict):
+        raise CheckpointError(f"cannot save the key {key!r} of {where}; use text or a number")
+    return packed
 
 
 def _unpack(value: Any) -> Any:
@@ -107,5 +125,11 @@ def _unpack(value: Any) -> Any:
         case "scalar":
             return value["data"].numpy()[()]
         case "batch":
-            return as_batch(value["data"])
+            return as_batch(_unpack(value["data"]))
+        case "dict":
+            return dict(_unpack(value["data"]))
+        case "bytes":
+            return bytes.fromhex(value["data"])
+        case "int":
+            return int(value["data"], 16)
     return {k: _unpack(v) for k, v in value.items()}

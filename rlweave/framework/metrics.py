@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from rlweave.framework.errors import ConfigError
+
 
 class Summary(NamedTuple):
     n: int
@@ -20,9 +22,13 @@ class Metrics:
         self._running: dict[str, list[float]] = {}
 
     def add(self, name: str, value: Any) -> None:
-        """Record a number, or every element of an array or tensor."""
+        """Record a number, or every element of a list, array or tensor."""
         if type(value) is not float:
-            for item in value.reshape(-1).tolist() if hasattr(value, "reshape") else [value]:
+            if hasattr(value, "reshape"):
+                value = value.reshape(-1).tolist()
+            for item in value if isinstance(value, list | tuple) else [value]:
+                if not hasattr(item, "__float__"):
+                    raise ConfigError(f"the metric {name!r} takes numbers, not {item!r}")
                 self.add(name, float(item))
             return
         running = self._running.get(name)

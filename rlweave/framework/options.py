@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
 
@@ -69,10 +69,12 @@ def _number(name: str, value: Any, kind: type) -> Any:
     return kind(value)
 
 
-@functools.cache
-def _annotations(cls: type) -> dict[str, Any]:
+def _read_annotations(cls: type) -> dict[str, Any]:
     hints = get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+_annotations: Callable[[type], dict[str, Any]] = functools.cache(_read_annotations)
 
 
 @dataclass(frozen=True, kw_only=True)

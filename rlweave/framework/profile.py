@@ -32,7 +32,8 @@ class Profile:
             declaration = declaration_of(step)
             timing = Timing(label(declaration), depth)
             self.timings.append(timing)
-            if declaration.children:
+            # A user's wrapper carries its combinator's declaration, but cannot be rebuilt from it.
+            if declaration.children and not hasattr(step, "__wrapped__"):
                 step = with_children(step, self.instrument(declaration.children, depth + 1))
             timed.append(_timed(step, timing))
         return timed

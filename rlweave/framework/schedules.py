@@ -38,6 +38,7 @@ def _progress(owner: str, lengths: dict[str, int]) -> Schedule:
 def linear(start: float, end: float, **length: int) -> Schedule:
     """Go from `start` to `end` over `env_steps=`, `train_iters=`, `episodes=` or `iterations=`."""
     progress = _progress("linear", length)
+    start, end = check("start", start, float), check("end", end, float)
     return lambda ctx: end + (start - end) * (1.0 - progress(ctx))
 
 

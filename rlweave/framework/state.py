@@ -41,6 +41,8 @@ def gather(ctx: Context, objects: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def restore(ctx: Context, objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping) or not {"context", "objects"} <= state.keys():
+        raise StateError("this is not a task's state; pass what task.state_dict() returned")
     stateful = {name: used for name, used in objects.items() if _is_stateful(used)}
     require_same_names("context fields", state["context"], kept_fields(type(ctx)))
     require_same_names("objects", state["objects"], stateful)
@@ -66,7 +68,7 @@ def require_same_names(what: str, saved: Iterable[str], present: Iterable[str]) 
 def _load(name: str, target: Any, state: Any) -> None:
     try:
         target.load_state_dict(state)
-    except (StateError, RuntimeError, ValueError, KeyError) as error:
+    except (StateError, RuntimeError, ValueError, KeyError, TypeError) as error:
         raise StateError(f"the saved state of {name!r} does not fit: {error}") from error
 
 

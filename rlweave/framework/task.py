@@ -11,7 +11,7 @@ from rlweave.framework.context import Context, transient_fields
 from rlweave.framework.declare import Middleware, require_callables, walk
 from rlweave.framework.describe import describe
 from rlweave.framework.dispatch import Chain
-from rlweave.framework.errors import ConfigError, WiringError
+from rlweave.framework.errors import ConfigError, StateError, WiringError
 from rlweave.framework.options import Natural, check
 from rlweave.framework.profile import Profile
 from rlweave.framework.wiring import check_wiring
@@ -36,7 +36,7 @@ class Task(Generic[C]):
         self.steps: tuple[Middleware, ...] = ()
         self.limits: dict[str, int] = {}  # of the current run, by context field
         self._runnable: list[Middleware] = []
-        self._has_run = False
+        self._has_run = self._is_iterating = False
 
     def use(self, *steps: Middleware) -> Self:
         """Add middleware to the end of the chain."""
@@ -87,8 +87,11 @@ class Task(Generic[C]):
                     return
             if self._has_run:
                 ctx.reset()
-            self._has_run = True
-            chain(ctx)
+            self._has_run = self._is_iterating = True
+            try:
+                chain(ctx)
+            finally:
+                self._is_iterating = False
             ctx.iteration += 1
             self._settle()
 
@@ -119,12 +122,21 @@ class Task(Generic[C]):
 
     def state_dict(self, *, copy: bool = True) -> dict[str, Any]:
         """The whole run's state. With `copy=False` it is good only until the run goes on."""
+        self._require_between_iterations()
         gathered = state.gather(self.ctx, self.objects)
         return deepcopy(gathered) if copy else gathered
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Load, in place, the state of a pipeline that was built the same way."""
+        self._require_between_iterations()
         state.restore(self.ctx, self.objects, saved)
+
+    def _require_between_iterations(self) -> None:
+        if self._is_iterating:
+            raise StateError(
+                "a run's state is whole only between iterations; in a middleware, call "
+                "ctx.defer(lambda task: …)"
+            )
 
     def resume(self, path: str | os.PathLike[str], *, missing_ok: bool = False) -> Self:
         """Load the last whole checkpoint of a run folder, or one checkpoint file.

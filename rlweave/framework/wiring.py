@@ -15,7 +15,7 @@ def check_wiring(steps: Sequence[Middleware], ctx: Context, given: Iterable[str]
     fields = field_names(cls)
     for step in walk(steps):
         for name in "|".join((*step.reads, *step.reads_after, *step.writes)).split("|"):
-            root = name.partition(".")[0]
+            root = _root(name)
             if name and root not in fields:
                 raise WiringError(
                     f"{step.name} declares {root!r}, which is no field of {cls.__name__}; "
@@ -35,6 +35,19 @@ def _is_met(read: str, written: set[str]) -> bool:
     )
 
 
+def _root(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _roots_read(step: Declaration) -> set[str]:
+    return {_root(name) for read in step.reads for name in read.split("|")}
+
+
+def _reads_after(step: Declaration) -> tuple[str, ...]:
+    inner = _reads_after(declaration_of(step.children[0])) if step.wraps else ()
+    return step.reads_after + inner
+
+
 class _Checker:
     def __init__(self, steps: Sequence[Middleware], cls: type[Context]) -> None:
         self.unseen = list(walk(steps))
@@ -45,11 +58,12 @@ class _Checker:
         for step in declarations:
             written = self.one(step, written)
         for step in declarations:
-            for read in step.reads_after:
+            for read in _reads_after(step):
                 if not _is_met(read, written):
+                    mend = self.mend(read, f"into the chain of {step.name}")
                     raise WiringError(
-                        f"{step.name} reads {read} after its yield, but nothing in its chain "
-                        f"writes it; {self.mend(read, step)}"
+                        f"{step.name} reads {read.replace('|', ' or ')} after its yield, but "
+                        f"nothing in its chain writes it; {mend}"
                     )
         return written
 
@@ -59,9 +73,10 @@ class _Checker:
             return written | {_ANYTHING}
         for read in step.reads:
             if not _is_met(read, written):
+                mend = self.mend(read, f"before {step.name}")
                 raise WiringError(
                     f"{step.name} reads {read.replace('|', ' or ')}, which nothing before it "
-                    f"writes; {self.mend(read, step)}"
+                    f"writes; {mend}"
                 )
         for target, sources in step.gives.items():
             parts = [write.partition(".") for write in written]
@@ -69,15 +84,22 @@ class _Checker:
             written = written | {target, *(f"{target}.{leaf}" for leaf in leaves)}
         if step.exclusive:
             written = written.union(*[self.chain([child], written) for child in step.children])
+        elif step.wraps:
+            written = self.one(declaration_of(step.children[0]), written)
         else:
             written = self.chain(step.children, written)
-        return written | set(step.writes)
+        # Amending "trajectories or episodes" does not bring the absent one into being.
+        absent = {root for root in _roots_read(step) if not _is_met(root, written)}
+        return written | {w for w in step.writes if "." not in w or _root(w) not in absent}
 
-    def mend(self, read: str, reader: Declaration) -> str:
+    def mend(self, read: str, place: str) -> str:
         leaf = read.partition(".")[2]
         for later in self.unseen:
             passed_on = leaf and any(write.endswith(f".{leaf}") for write in later.writes)
-            if passed_on or _is_met(read, {*later.writes, *later.gives}):
-                return f"move {later.name} before {reader.name}"
-        usual = self.usual_writers.get(read.split("|")[0])
-        return f"add {usual}" if usual else f"add a middleware that declares writes={read!r}"
+            # One that needs the field itself cannot be the first to write it.
+            made = {write for write in later.writes if _root(write) not in _roots_read(later)}
+            if passed_on or _is_met(read, {*made, *later.gives}):
+                return f"move {later.name} {place}"
+        first = read.split("|")[0]
+        usual = self.usual_writers.get(first)
+        return f"add {usual}" if usual else f"add a middleware that declares writes={first!r}"

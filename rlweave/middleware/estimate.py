@@ -35,11 +35,14 @@ def gae_estimator(
         data = as_dict(ctx.trajectories)
         if (values := policy.values(data)) is None:
             raise ConfigError("GAE needs a critic; set baseline=True, or use monte_carlo_estimator")
+        value, next_value = values
         ends = data["terminated"], data["truncated"]
-        advantage = gae(data["reward"], *values, *ends, discount, gae_lambda, data.get("valid"))
+        advantage = gae(
+            data["reward"], value, next_value, *ends, discount, gae_lambda, data.get("valid")
+        )
         ctx.trajectories.advantage = advantage
-        ctx.trajectories.returns = advantage + values[0]
-        ctx.trajectories.value = values[0]
+        ctx.trajectories.returns = advantage + value
+        ctx.trajectories.value = value
 
     return gae_estimator
 

@@ -44,14 +44,15 @@ def data_fetcher(
             "training waits for; raise its capacity, or lower the batch size or the warm-up"
         )
     is_ready = getattr(buffer, "is_ready", lambda size: len(buffer) >= size)
-    has_priorities = hasattr(buffer, "update_priorities")
+    buffers = getattr(buffer, "buffers", {"buffer": buffer})
+    has_priorities = any(hasattr(part, "update_priorities") for part in buffers.values())
     if beta and not has_priorities:
         raise ConfigError("beta is for a PrioritizedReplayBuffer; leave it out for this buffer")
 
     @middleware(
         writes=("train_data.*", "train_output") if has_priorities else "train_data.*",
         reads_after="train_output.priority" if has_priorities else (),
-        uses=getattr(buffer, "buffers", {"buffer": buffer}),
+        uses=buffers,
         detail=f"batch_size={batch_size}",
     )
     def data_fetcher(ctx: Any) -> Iterator[None]:

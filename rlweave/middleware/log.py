@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from rlweave.framework import Context, Middleware, middleware
+from rlweave.framework import ConfigError, Context, Middleware, middleware
 from rlweave.framework.checkpoints import locked
 from rlweave.framework.metrics import Summary
 from rlweave.framework.options import Count, check
@@ -43,6 +43,9 @@ def logger(
         overwrite: Replace another run's logs in the folder.
     """
     periods = check("env_steps", env_steps, Count), check("train_iters", train_iters, Count)
+    spread = (spread,) if isinstance(spread, str) else tuple(spread)
+    if callable(sinks) or not all(map(callable, sinks)):
+        raise ConfigError("sinks must be a list of callables, each of which takes a row")
     log = _Log(Path(folder), periods, spread, sinks, console, overwrite)
 
     @middleware(
@@ -100,7 +103,7 @@ class _Log:
     def is_due(self, ctx: Any) -> bool:
         now = steps, updates = getattr(ctx, "env_step", 0), getattr(ctx, "train_iter", 0)
         before, self._seen = self._seen, now
-        if self._written is None or getattr(ctx, "eval_value", None) is not None:
+        if self._written is None or "eval/return" in ctx.metrics:
             return True
         if steps != before[0]:
             return steps // self._periods[0] > self._written[0] // self._periods[0]
@@ -140,7 +143,8 @@ class _Log:
             if name in self._spread:
                 row |= {f"{name}_{x}": getattr(summary, x) for x in ("mean", "std", "min", "max")}
             else:
-                row[name] = summary.mean
+                # A metric must not replace a total, which places the row on the x-axis.
+                row[f"metrics/{name}" if name in row else name] = summary.mean
         return row
 
     def state_dict(self) -> dict[str, Any]:

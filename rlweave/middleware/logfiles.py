@@ -31,6 +31,8 @@ class LogFiles:
             if rows and not self._overwrite:
                 raise folder_taken(self._folder)
             self._lengths, self._checksum = [0, 0], 0
+            if self._overwrite:
+                (self._folder / "log.txt").unlink(missing_ok=True)
         self._paths[1].parent.mkdir(parents=True, exist_ok=True)
         for k, path in enumerate(self._paths):
             path.touch()

@@ -6,7 +6,7 @@ from rlweave.framework.schedules import Schedule
 
 
 def _scheduler(name: str, field: str, schedules: dict[str, Schedule | float]) -> Middleware:
-    @middleware(writes=field, name=name, detail=", ".join(schedules))
+    @middleware(writes=(field, "metrics"), name=name, detail=", ".join(schedules))
     def schedule(ctx: Context) -> None:
         keywords = getattr(ctx, field)
         for key, value in schedules.items():

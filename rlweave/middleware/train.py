@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from rlweave.framework import ConfigError, Middleware, NonFiniteError, middleware
@@ -36,9 +37,14 @@ def trainer(learner: Any, *, name: str | None = None, counts: bool = True) -> Mi
             ctx.train_output = None
             return
         ctx.train_output = output = learner.learn(ctx.train_data, **ctx.train_kwargs)
-        for key, value in ({} if output is None else as_dict(output)).items():
+        numbers = {} if output is None else as_dict(output)
+        if not isinstance(numbers, dict):
+            raise ConfigError('learn must return None, a Batch or a dict, such as {"loss": loss}')
+        for key, value in numbers.items():
             if isinstance(value, Tensor):
                 value = None if value.ndim else value.item()
+            elif isinstance(value, np.generic):
+                value = value.item()
             if isinstance(value, float | int):
                 if not math.isfinite(value):
                     raise _diverged(ctx, prefix + key, value)

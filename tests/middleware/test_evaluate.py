@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from rlweave import OnlineRLContext, Task
+from rlweave.envs import make_env
+from rlweave.framework import ConfigError, RlweaveWarning
+from rlweave.middleware import collector, evaluator
+from rlweave.policies import PPOPolicy
+from rlweave.testing import FakePolicy, run_middleware
+from tests.middleware.helpers import scripted
+
+
+def test_environments_play_equal_shares_and_nothing_is_counted_as_training():
+    policy = FakePolicy()
+    ctx = run_middleware(evaluator(policy, scripted([1], [2, 2, 2]), episodes=5))
+    assert ctx.eval_output.returns.tolist() == [1, 6, 1, 6, 1]
+    assert ctx.eval_output.lengths.tolist() == [1, 3, 1, 3, 1]
+    assert ctx.eval_value == ctx.best_eval_value == ctx.metrics.summary()["eval/return"].mean == 3
+    assert (ctx.env_step, ctx.env_episode) == (0, 0)
+    assert policy.collect_calls == [{"deterministic": True}] * 7
+
+
+def test_a_worse_evaluation_leaves_the_best_alone():
+    ctx = run_middleware(evaluator(FakePolicy(), scripted([1])), best_eval_value=2)
+    assert (ctx.eval_value, ctx.best_eval_value, ctx.best_policy) == (1, 2, None)
+
+
+@pytest.mark.parametrize(("stop_value", "iterations"), [(3, 1), (3.1, 4), (None, 4)])
+def test_stop_value(stop_value, iterations):
+    step = evaluator(FakePolicy(), scripted([3]), episodes=1, stop_value=stop_value)
+    assert Task(OnlineRLContext()).use(step).run(max_iterations=4).iteration == iterations
+
+
+def test_each_evaluation_has_the_same_seeds_and_draws_nothing_from_training():
+    with make_env("CartPole-v1", 2) as env:
+        policy = PPOPolicy(env.observation_space, env.action_space, hidden_sizes=(16,))
+        before = policy.rng.bit_generator.state, torch.get_rng_state().tolist()
+        step = evaluator(policy, env, episodes=6, deterministic=False)
+        first, second = (run_middleware(step).eval_output.returns.tolist() for _ in range(2))
+    assert first == second and len(set(first)) > 2
+    assert (policy.rng.bit_generator.state, torch.get_rng_state().tolist()) == before
+
+
+def test_a_long_episode_is_cut_off():
+    step = evaluator(FakePolicy(), scripted([1] * 9), episodes=1, max_episode_steps=4)
+    with pytest.warns(RlweaveWarning, match="cut off at 4 steps"):
+        assert run_middleware(step).eval_value == 4
+
+
+def test_the_training_environments_are_refused():
+    policy, env = FakePolicy(), scripted([1, 1])
+    with pytest.raises(ConfigError, match="give it its own make_env"):
+        run_middleware(collector(policy, env, steps=1), then=evaluator(policy, env))

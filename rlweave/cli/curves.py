@@ -25,7 +25,7 @@ _INCIDENTAL = (
     *("checkpoint_env_steps", "keep_checkpoints", "snapshots"),
 )
 _SEED_IN_A_NAME = re.compile(r"(^|[-_ /\\])seed[-_= ]?\d+", re.IGNORECASE)
-_MOST_POINTS = 1_000
+_MOST_POINTS, _RESAMPLES = 1_000, 2_000
 
 Curve = tuple[np.ndarray, np.ndarray]
 
@@ -47,8 +47,9 @@ class Run(NamedTuple):
 class Band(NamedTuple):
     x: np.ndarray
     mean: np.ndarray
-    error: np.ndarray  # half of the mean's 95% confidence interval; NaN with only one run
-    count: np.ndarray  # the runs that reach each x
+    low: np.ndarray  # the ends of the mean's 95% confidence interval
+    high: np.ndarray
+    runs: np.ndarray  # how many reach each x
 
 
 def _is_number(value: Any) -> bool:
@@ -148,13 +149,14 @@ def smoothed(curve: Curve, width: float) -> Curve:
 
 
 def band(curves: Sequence[Curve]) -> Band:
-    """The mean across runs, with Student's t interval. No curve is extended past its ends."""
-    from scipy.special import stdtrit
-
+    """The mean across runs, with its percentile bootstrap interval. No curve is extended."""
     x = np.unique(np.concatenate([xs for xs, _ in curves]))
     x = x[np.linspace(0, len(x) - 1, min(len(x), _MOST_POINTS)).round().astype(int)]
     values = np.array([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves])
-    count, mean = np.isfinite(values).sum(0), np.nanmean(values, 0)
-    freedom = np.where(count > 1, count - 1, np.nan)
-    variance = np.nansum((values - mean) ** 2, 0) / freedom
-    return Band(x, mean, stdtrit(freedom, 0.975) * np.sqrt(variance / count), count)
+    present, ends = np.isfinite(values), np.empty((2, len(x)))
+    rng = np.random.default_rng(0)
+    for runs in np.unique(present.T, axis=0):
+        places, n = (runs == present.T).all(1), int(runs.sum())
+        means = rng.multinomial(n, np.full(n, 1 / n), _RESAMPLES) @ values[runs][:, places] / n
+        ends[:, places] = np.percentile(means, [2.5, 97.5], axis=0)
+    return Band(x, np.nanmean(values, 0), ends[0], ends[1], present.sum(0))

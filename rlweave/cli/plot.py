@@ -34,7 +34,7 @@ class PlotFlags:
     """The .png, .svg or .pdf file to write."""
     metric: str | None = None
     """A name in metrics.jsonl, such as eval/return or train/loss; by default episode/return."""
-    smooth: float = 0.05
+    smooth: float = 0.08
     """The width of the moving mean, as a share of the x-axis; 0 turns it off."""
 
 
@@ -103,7 +103,7 @@ def _draw_panel(
 
     runs = [run for group in groups.values() for run in group]
     x = next((x for x in _AXES if all(run.curve(x, metric)[0].any() for run in runs)), "iteration")
-    lines, names, values, is_ragged = [], [], [], False
+    lines, names, is_ragged = [], [], False
     for label, group in groups.items():
         raw = [curve for run in group if len((curve := run.curve(x, metric))[0])]
         if not raw:
@@ -112,18 +112,14 @@ def _draw_panel(
         curves = [smoothed(curve, width) for curve in raw]
         mean = band(curves)
         lines.append(_draw_band(axes, mean, labels.index(label)))
-        is_ragged |= bool(mean.count[-1] < len(curves))
+        is_ragged |= bool(mean.runs[-1] < len(curves))
         names.append(textwrap.fill(f"{label} ({_counted(group)})", 75, break_on_hyphens=False))
-        values += [ys for _, ys in curves]
-    # The band of two or three runs can be far wider than anything that happened.
-    low, high = np.concatenate(values).min(), np.concatenate(values).max()
-    margin = 0.06 * (high - low or 1.0)
-    axes.set(xlabel=_AXES[x], xlim=(0, None), ylim=(low - margin, high + margin))
+    axes.set(xlabel=_AXES[x], xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.locator_params(axis="x", integer=True, nbins=7)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    note = "mean of runs, with its 95% confidence band" * (len(runs) > len(groups))
+    note = "mean of runs, with its 95% bootstrap interval" * (len(runs) > len(groups))
     note += "; dotted after a run has ended" * is_ragged
     below = {"loc": "upper left", "bbox_to_anchor": (0, -0.14), "alignment": "left"}
     axes.legend(lines, names, title=note, title_fontsize=8, fontsize=9, frameon=False, **below)
@@ -131,10 +127,10 @@ def _draw_panel(
 
 def _draw_band(axes: Any, curve: Band, number: int) -> Any:
     """The mean is dotted after the first of its runs has ended."""
-    x, mean, error, count = curve
+    x, mean, low, high, count = curve
     # Runs log their first episode at slightly different steps, which is not worth showing.
     color, is_whole = f"C{number % 10}", count >= np.maximum.accumulate(count)
-    axes.fill_between(x, mean - error, mean + error, color=color, alpha=0.16, linewidth=0)
+    axes.fill_between(x, low, high, color=color, alpha=0.2, linewidth=0)
     if not is_whole.all():
         axes.plot(x, mean, color=color, linestyle=":", linewidth=1.2, marker="." * (len(x) < 30))
     style = {"linestyle": ("-", "--", "-.")[number // 10 % 3], "marker": "." * (len(x) < 30)}

@@ -71,7 +71,8 @@ def _test_shot(config: RunConfig, keywords: dict[str, Any]) -> tuple[tuple[int, 
                 raise ConfigError("'rgb_array' is not in its metadata['render_modes']")
         with env_factory(config.env, keywords, config.wrappers)() as env:
             env.reset(seed=0)
-            return _frame(env).shape, env.metadata.get("render_fps") or _USUAL_FPS
+            shape = _frame(env).shape
+        return shape, env.metadata.get("render_fps") or _USUAL_FPS
     except gym.error.DependencyNotInstalled as error:
         raise MissingExtraError.of("video", f"drawing {config.env}") from error
     except Exception as error:

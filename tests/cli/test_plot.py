@@ -56,15 +56,19 @@ def test_a_run_given_twice_counts_once(tmp_path):
     assert len(find_runs([tmp_path, tmp_path / "a", tmp_path / "a" / "metrics.jsonl"])) == 1
 
 
-def test_the_band_is_students_interval():
+def test_the_band_of_few_runs_is_their_range():
     x = np.array([0.0, 10.0, 20.0])
     short = np.array([0.0, 10.0]), np.array([3.0, 3.0])
     result = band([(x, np.full(3, 1.0)), (x[::2], np.array([0.0, 4.0])), short])
-    assert result.count.tolist() == [3, 3, 2]
+    assert result.runs.tolist() == [3, 3, 2]
     assert result.mean == pytest.approx([4 / 3, 2, 2.5])
-    # From a t table: 4.303 for two degrees of freedom, and 12.706 for one.
-    assert result.error[1:] == pytest.approx([4.303 / 3**0.5, 12.706 * 1.5], rel=1e-3)
-    assert np.isnan(band([short]).error).all()
+    # One resample in 27 is the same run three times, and that is over 2.5%.
+    assert (result.low.tolist(), result.high.tolist()) == ([0, 1, 1], [3, 3, 4])
+
+
+def test_the_band_of_many_runs_is_two_standard_errors():
+    result = band([(np.zeros(1), np.array([sign])) for sign in [-1.0, 1.0] * 200])
+    assert [*result.low, *result.high] == pytest.approx([-1.96 / 20, 1.96 / 20], abs=0.008)
 
 
 def test_smoothing_has_no_lag():

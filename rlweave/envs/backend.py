@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rlweave.envs.spaces import Codec
+from rlweave.framework.errors import ConfigError
 
 Leaves = list[np.ndarray]
 
@@ -94,6 +95,14 @@ class ActionLog:
         return ([leaf[step] for leaf in actions] for step in range(self.steps))
 
 
+def unsteady_mask(key: str | None) -> ConfigError:
+    return ConfigError(
+        f"info[{key!r}] is there at some times and missing at others; give it from every reset "
+        "and every step but an episode's last, or turn masks off with mask_key=None"
+    )
+
+
+SPACES_DIFFER = "the factory's environments differ in their spaces; they must agree"
 DIVERGED = "replaying its actions from the same seed led somewhere else"
 
 

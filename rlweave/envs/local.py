@@ -8,6 +8,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
@@ -15,12 +16,14 @@ import numpy as np
 
 from rlweave.envs.backend import (
     DIVERGED,
+    SPACES_DIFFER,
     ActionLog,
     Leaves,
     Outcome,
     View,
     episode_seed,
     same_leaves,
+    unsteady_mask,
 )
 from rlweave.envs.spaces import Codec
 from rlweave.framework.errors import ConfigError, EnvError, RlweaveError
@@ -45,7 +48,7 @@ class LocalEnvs:
         replay_limit: int,
         busy: MutableSequence[int] | None = None,
     ) -> None:
-        self.num_envs, self._indices, self._mask_key = len(indices), indices, mask_key
+        self.num_envs, self._indices = len(indices), indices
         self._busy = [0] if busy is None else busy
         self._envs: list[gym.Env] = []
         try:
@@ -58,6 +61,8 @@ class LocalEnvs:
             if isinstance(error, RlweaveError):
                 raise
             raise self._failure("could not be built", error) from error
+        self._mask_key = mask_key if self.actions.choice_sizes.size else None
+        self._shapes = [leaf.shape for leaf in self.observations.leaves]
         self._logs = [ActionLog(self.actions, replay_limit) for _ in indices]
         self._layout = [((len(indices), *x.shape), x.dtype) for x in self.observations.leaves]
         self._seed, self._episodes, self._masked = 0, [0] * len(indices), False
@@ -74,23 +79,23 @@ class LocalEnvs:
             first.observation_space,
             first.action_space,
         ):
-            raise ConfigError("the factory's environments differ in their spaces; they must agree")
+            raise ConfigError(SPACES_DIFFER)
 
     def reset(self, seed: int, episode: int) -> View:
         self._seed, self._episodes = seed, [episode] * self.num_envs
         try:
             starts = [self._start(i) for i in range(self.num_envs)]
-            self._masked = bool(self.actions.choice_sizes.size) and self._mask_key in starts[0][1]
+            self._masked = self._mask_key in starts[0][1]
             view = self._empty_view()
             for i, (obs, info) in enumerate(starts):
+                self._busy[0] = self._indices[i]
                 self._write(view, i, obs, info)
         except Exception as error:
             raise self._failure("failed in reset", error) from error
         return view
 
     def step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
-        n, pick = self.num_envs, self.observations.pick
-        reached = self._empty_view()
+        n, reached = self.num_envs, self._empty_view()
         rewards, terminals, cuts = np.empty(n), np.zeros(n, bool), np.zeros(n, bool)
         infos: dict[str, list[Any]] = {key: [] for key in info_keys}
         starts = []
@@ -100,7 +105,7 @@ class LocalEnvs:
                 self._logs[i].add(action, i)
                 obs, reward, terminated, truncated, info = self._envs[i].step(value)
                 # Copied at once: the environment may overwrite its arrays in reset.
-                self._write(reached, i, pick(obs), info, terminated or truncated)
+                self._write(reached, i, obs, info, terminated or truncated)
                 rewards[i] = reward = reward if type(reward) is float else _scalar(reward)
                 self._returns[i] += reward
                 for key in info_keys:
@@ -114,18 +119,19 @@ class LocalEnvs:
                 mask = None if reached.mask is None else reached.mask.copy()
                 current = View([leaf.copy() for leaf in reached.obs], mask)
                 for i, obs, info in starts:
+                    self._busy[0] = self._indices[i]
                     self._write(current, i, obs, info)
         except Exception as error:
             raise self._failure("failed", error) from error
         return Outcome(reached, current, rewards, terminals, cuts, None, infos)
 
-    def _start(self, i: int) -> tuple[Leaves, dict[str, Any]]:
+    def _start(self, i: int) -> tuple[Any, dict[str, Any]]:
         self._busy[0] = self._indices[i]
         self._logs[i].clear()
         self._returns[i] = 0.0
         seed = episode_seed(self._seed, self._indices[i], self._episodes[i])
         obs, info = self._envs[i].reset(seed=seed)
-        return self.observations.read(obs), info
+        return self.observations.nest(self.observations.read(obs)), info
 
     def _empty_view(self) -> View:
         obs = [np.empty(shape, dtype) for shape, dtype in self._layout]
@@ -133,13 +139,19 @@ class LocalEnvs:
             return View(obs, None)
         return View(obs, np.ones((self.num_envs, self.actions.choice_sizes.sum()), bool))
 
-    def _write(self, view: View, i: int, obs: list[Any], info: Any, ended: bool = False) -> None:
-        for k, leaf in enumerate(view.obs):
-            leaf[i] = obs[k]
-        if view.mask is not None and (self._mask_key in info or not ended):
+    def _write(self, view: View, i: int, obs: Any, info: Any, ended: bool = False) -> None:
+        for k, part in enumerate(self.observations.pick(obs)):
+            if getattr(part, "shape", ()) != self._shapes[k]:  # NumPy might broadcast it
+                part = self.observations.read(obs)[k]
+            view.obs[k][i] = part
+        if view.mask is not None and self._mask_key in info:
             view.mask[i] = self.actions.flat_mask(info[self._mask_key])
+        elif (view.mask is not None and not ended) or self._mask_key in info:
+            raise unsteady_mask(self._mask_key)
 
     def _failure(self, what: str, error: BaseException) -> EnvError:
+        if isinstance(error, RlweaveError):  # our own check, so its place is of no interest
+            return EnvError(f"environment {self._busy[0]} {what}: {error}")
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
         return EnvError(
@@ -154,7 +166,7 @@ class LocalEnvs:
                 "return": self._returns[i],
                 "masked": self._masked,
                 "log": self._logs[i].save(),
-                "layers": [layer.state_dict() for layer in _layers(env) if _saves_itself(layer)],
+                "layers": [deepcopy(x.state_dict()) for x in _layers(env) if _saves_itself(x)],
                 "np_random": env.np_random.bit_generator.state if _is_whole(env) else None,
             }
             for i, env in enumerate(self._envs)
@@ -181,20 +193,19 @@ class LocalEnvs:
             env.np_random.bit_generator.state = saved["np_random"]
             for layer in _layers(env):
                 if isinstance(layer, gym.wrappers.TimeLimit):
-                    layer._elapsed_steps = log.steps
+                    layer._elapsed_steps = log.steps  # type: ignore[assignment]
         elif not (reason := log.overflow()):
             total, ended = 0.0, False
             for action in log.replay():
-                value, reward, terminated, truncated, _ = env.step(
-                    self.actions.to_values(action)[0]
-                )
-                obs, total = self.observations.read(value), total + _scalar(reward)
+                obs, reward, terminated, truncated, _ = env.step(self.actions.to_values(action)[0])
+                total += _scalar(reward)
                 if ended := terminated or truncated:
                     break
-            if ended or total != saved["return"] or not same_leaves(obs, expected):
+            same = same_leaves(self.observations.read(obs), expected)
+            if ended or total != saved["return"] or not same:
                 reason = DIVERGED
         for layer, state in zip(filter(_saves_itself, _layers(env)), saved["layers"], strict=True):
-            layer.load_state_dict(state)
+            layer.load_state_dict(deepcopy(state))
         return reason and f"environment {self._indices[i]}: {reason}"
 
     def close(self) -> None:

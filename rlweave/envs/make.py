@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from rlweave.envs.backend import Backend
 from rlweave.envs.local import LocalEnvs
-from rlweave.envs.manager import EnvManager
+from rlweave.envs.manager import USUAL_MASK_KEY, EnvManager
 from rlweave.envs.vector import VectorEnvs
 from rlweave.envs.workers import WorkerEnvs
 from rlweave.envs.wrappers import parse_wrapper
@@ -40,7 +40,7 @@ def make_env(
     workers: int = 0,
     timeout: float | None = 120.0,
     restart: bool = False,
-    mask_key: str | None = "action_mask",
+    mask_key: str | None = USUAL_MASK_KEY,
     replay_limit: int = 100_000,
 ) -> EnvManager:
     """Build a manager over `num_envs` environments (by default one, or all of a VectorEnv).
@@ -56,7 +56,7 @@ def make_env(
         timeout: Seconds that a worker may take to answer.
         restart: Replace a worker that fails in a step, and count its episodes as truncated.
         mask_key: The observation key or `info` key of the action mask; `None` ignores masks.
-        replay_limit: The most actions that are kept, for each environment, to restore it.
+        replay_limit: The most actions that are kept to restore one environment or VectorEnv.
     """
     count = check("num_envs", 1 if num_envs is None else num_envs, Count)
     seed, workers = check("seed", seed, Natural), check("workers", workers, Natural)
@@ -103,6 +103,8 @@ def env_factory(
 
 def _parsed(wrappers: Sequence[Wrapper], vector: bool) -> list[Callable[[Any], Any]]:
     wrappers = [wrappers] if isinstance(wrappers, str) else wrappers
+    if odd := [w for w in wrappers if not isinstance(w, str) and not callable(w)]:
+        raise ConfigError(f"a wrapper is text, or a function of the environment, not {odd[0]!r}")
     return [parse_wrapper(w, vector=vector) if isinstance(w, str) else w for w in wrappers]
 
 

@@ -8,13 +8,21 @@ import numpy as np
 
 from rlweave.envs.backend import Backend, Leaves, View
 from rlweave.envs.spaces import Leaf
-from rlweave.framework.errors import EnvError, NonFiniteError, RlweaveWarning
+from rlweave.framework.errors import (
+    ConfigError,
+    EnvError,
+    NonFiniteError,
+    RlweaveWarning,
+    StateError,
+)
 from rlweave.framework.tree import Tree
+
+USUAL_MASK_KEY = "action_mask"
 
 
 class Step(NamedTuple):
     transition: dict[str, Tree]  # arrays with one row for each environment
-    count: int  # real transitions among them
+    count: int  # type: ignore[assignment]  # real transitions among them
     ended: np.ndarray | None = None  # indices of the episodes that ended, if any did
     returns: np.ndarray | None = None  # and their undiscounted returns
     lengths: np.ndarray | None = None
@@ -33,11 +41,9 @@ class EnvManager:
         self.steps_taken = 0  # real transitions since `reset`
         self._backend, self._closed = backend, False
         self._observations, self._actions = backend.observations, backend.actions
-        self._mask_leaves = [
-            k
-            for k, leaf in enumerate(self._observations.leaves)
-            if leaf.keys[:1] == (mask_key,) and self._actions.choice_sizes.size
-        ]
+        self._mask_in_obs = bool(self._actions.choice_sizes.size) and any(
+            leaf.keys[:1] == (mask_key,) for leaf in self._observations.leaves
+        )
         self._mask_key = mask_key
         self._choice_starts = np.cumsum(self._actions.choice_sizes) - self._actions.choice_sizes
         self._rng = np.random.default_rng([seed, 1])
@@ -59,18 +65,24 @@ class EnvManager:
     def reset(self, episode: int = 0) -> None:
         """Start episode number `episode` everywhere. Its seeds depend only on that and `seed`."""
         self._require_open()
-        self.steps_taken = 0
+        self._view, self.steps_taken = None, 0
         self._episode_id = self._new_ids(self.num_envs)
         self._episode_step = np.zeros(self.num_envs, np.int64)
         self._episode_return = np.zeros(self.num_envs)
-        self._view = self._checked(self._backend.reset(self.seed, episode), "obs", None)
+        view = self._checked(self._backend.reset(self.seed, episode), "obs", None)
+        if view.mask is None and self._mask_key not in (None, USUAL_MASK_KEY):
+            raise ConfigError(
+                f"mask_key is {self._mask_key!r}, but no mask for discrete actions has that key, "
+                "in the observation or in the info from reset; check its spelling"
+            )
+        self._view = view
 
     def forget(self) -> None:
         """Drop the running episodes, so that there is nothing to save until the next use."""
         self._view, self.steps_taken, self._episodes_begun = None, 0, 0
 
     def _begin(self) -> View:
-        self.reset()
+        self.reset(self._episodes_begun)
         assert self._view is not None
         return self._view
 
@@ -83,6 +95,7 @@ class EnvManager:
         self._require_open()
         before = self._view or self._begin()
         leaves = self._checked_action(action)
+        self._view = None  # a failure leaves some stepped and some not, so the next use resets
         outcome = self._backend.step(leaves, info_keys)
         valid, reward = outcome.valid, outcome.reward.astype(np.float32)
         count = self.num_envs if valid is None else int(np.count_nonzero(valid))
@@ -127,7 +140,11 @@ class EnvManager:
         return np.arange(first, first + count)
 
     def _checked_action(self, action: Tree) -> Leaves:
-        leaves = self._actions.from_tree(action)
+        try:
+            leaves = self._actions.from_tree(action)
+        except (LookupError, TypeError) as error:
+            paths = ", ".join(".".join(leaf.path) for leaf in self._actions.leaves)
+            raise EnvError(f"an action for {self.action_space} needs the fields {paths}") from error
         for k, leaf in enumerate(self._actions.leaves):
             array = leaves[k] = np.asarray(leaves[k], leaf.dtype)
             if array.shape != (self.num_envs, *leaf.shape):
@@ -146,12 +163,12 @@ class EnvManager:
             if array.dtype.kind == "f":
                 self._require_finite(field, array, leaf=leaf)
         mask = view.mask
-        if self._mask_leaves:
-            parts = tuple(view.obs[k] for k in self._mask_leaves)
+        if self._mask_in_obs:
+            parts = self._observations.nest(view.obs)[self._mask_key]
             mask = self._actions.flat_mask(parts, (self.num_envs,))
         if mask is None:
             return view
-        stuck = ~np.logical_or.reduceat(mask, self._choice_starts, axis=1).all(axis=1)
+        stuck: Any = ~np.logical_or.reduceat(mask, self._choice_starts, axis=1).all(axis=1)
         live = stuck if ended is None else stuck & ~ended
         if live.any():
             raise EnvError(
@@ -200,9 +217,9 @@ class EnvManager:
                 "mask": self._view.mask,
                 "episode_id": self._episode_id,
                 "episode_step": self._episode_step,
-                "episode_return": self._episode_return,
+                "episode_return": self._episode_return.copy(),
                 "steps_taken": self.steps_taken,
-                "info_shapes": self._info_shapes,
+                "info_shapes": dict(self._info_shapes),
                 "envs": self._backend.save(),
             }
         return state
@@ -210,7 +227,7 @@ class EnvManager:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the environments, or warn once and start new episodes."""
         if state["num_envs"] != self.num_envs:
-            raise ValueError(f"it had {state['num_envs']} environments, not {self.num_envs}")
+            raise StateError(f"it had {state['num_envs']} environments, not {self.num_envs}")
         self.forget()
         self.seed, self._episodes_begun = state["seed"], state["episodes_begun"]
         self._rng.bit_generator.state = state["rng"]

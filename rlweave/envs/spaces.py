@@ -77,15 +77,20 @@ class Codec:
     def read(self, value: Any, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
         """Checked copies of the leaves, in the tree's dtypes."""
         try:
-            pairs = zip(self.leaves, self.pick(value), strict=True)
-            arrays = [np.array(part, leaf.dtype, order="C") for leaf, part in pairs]
+            given = [np.asarray(part) for part in self.pick(value)]
+            arrays = [given[k].astype(leaf.dtype, "C") for k, leaf in enumerate(self.leaves)]
         except (LookupError, TypeError, ValueError) as error:
             raise ConfigError(f"the value does not fit its space, {self.space}: {error}") from error
-        for leaf, array in zip(self.leaves, arrays, strict=True):
+        for leaf, part, array in zip(self.leaves, given, arrays, strict=True):
             if array.shape != (*batch, *leaf.shape):
                 raise ConfigError(
                     f"{leaf.name} has shape {array.shape}, but its space, {leaf.space}, "
                     f"calls for {(*batch, *leaf.shape)}"
+                )
+            if part.dtype != leaf.dtype and leaf.dtype.kind != "f" and (part != array).any():
+                raise ConfigError(
+                    f"{leaf.name} holds {part[part != array][0]}, which its space, {leaf.space}, "
+                    "cannot; declare the dtype that the environment really gives"
                 )
         return arrays
 
@@ -110,9 +115,14 @@ class Codec:
         """Like `to_values`, in the form that a vector environment takes."""
         return _nest(self.space, (convert(arrays[k]) for k, convert in enumerate(self._converters)))
 
+    def nest(self, arrays: Sequence[np.ndarray]) -> Any:
+        """The leaves, unchanged, in the space's own dicts and tuples."""
+        return _nest(self.space, iter(arrays))
+
     def flat_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """A mask as one flag per value. It may come nested, as `space.sample` takes it."""
-        flat = np.concatenate([np.reshape(p, (*batch, -1)) for p in _pieces(mask, self.space)], -1)
+        pieces = [np.reshape(piece, (*batch, -1)) for piece in _pieces(mask, self.space)]
+        flat = np.concatenate(pieces, -1) if pieces else np.zeros(0)
         if flat.shape[-1] != self.choice_sizes.sum():
             raise ConfigError(
                 f"the action mask has {flat.shape[-1]} flags, but {self.space} has "
@@ -128,15 +138,25 @@ class Codec:
         arrays = []
         for leaf in self.leaves:
             if leaf.is_box:
-                low, high = leaf.bounds()
-                bounded = np.isfinite(high - low)
-                ends = np.where(bounded, low, 0), np.where(bounded, high, 1)
-                normal = rng.standard_normal((rows, leaf.size)).clip(low, high)
-                flat = np.where(bounded, rng.uniform(*ends, normal.shape), normal)
+                flat = _sample_box(leaf, rng, rows)
             else:
                 flat = np.stack([first + next(pieces).argmax(1) for first in leaf.choices()[0]], 1)
             arrays.append(flat.astype(leaf.dtype).reshape(rows, *leaf.shape))
         return self.to_tree(arrays)
+
+
+def _sample_box(leaf: Leaf, rng: np.random.Generator, rows: int) -> np.ndarray:
+    low, high = leaf.bounds()
+    bounded, is_real = np.isfinite(high - low), np.dtype(leaf.space.dtype).kind == "f"
+    margin = 0.0 if is_real else 0.5  # so that rounding gives the two ends their full share
+    normal = rng.standard_normal((rows, leaf.size))
+    ends = np.where(bounded, low - margin, 0), np.where(bounded, high + margin, 1)
+    flat = np.select(
+        [bounded, np.isfinite(low), np.isfinite(high)],
+        [rng.uniform(*ends, normal.shape), low + abs(normal), high - abs(normal)],
+        normal,
+    )
+    return flat if is_real else np.rint(flat).clip(low, high)
 
 
 def _children(space: Any) -> list[tuple[Any, Any]] | None:
@@ -159,7 +179,7 @@ def _leaves(space: Any, name: str, keys: tuple[Any, ...], is_action: bool) -> It
             "only Box, Discrete, MultiDiscrete and MultiBinary, in any Tuple or Dict that is "
             "not empty and has distinct keys"
         )
-    dtype = np.dtype(np.int64)
+    dtype: np.dtype = np.dtype(np.int64)
     if isinstance(space, spaces.Box) and (is_action or np.issubdtype(space.dtype, np.floating)):
         dtype = np.dtype(np.float32)
     elif not is_action and isinstance(space, spaces.Box | spaces.MultiBinary):

@@ -1,10 +1,12 @@
 """Steps a `gymnasium.vector.VectorEnv`, in any of its three autoreset modes."""
 
+import warnings
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorObservationWrapper, VectorWrapper
 
 from rlweave.envs.backend import (
     DIVERGED,
@@ -14,9 +16,12 @@ from rlweave.envs.backend import (
     View,
     episode_seed,
     same_leaves,
+    unsteady_mask,
 )
 from rlweave.envs.spaces import Codec
-from rlweave.framework.errors import EnvError
+from rlweave.framework.errors import ConfigError, EnvError, RlweaveWarning
+
+_SUSPECT_ENDS = 3
 
 
 class VectorEnvs:
@@ -31,6 +36,9 @@ class VectorEnvs:
         # vector environments in different modes.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        if self._mode == AutoresetMode.SAME_STEP:
+            _require_transformed_final_obs(env)
+        self._overwrites = _OverwriteWatch(self.observations)
         self._mask_key = mask_key if self.actions.choice_sizes.size else None
         self._masked = False
         self._log = ActionLog(self.actions, replay_limit, self.num_envs)
@@ -44,7 +52,8 @@ class VectorEnvs:
             # Halved, because a VectorEnv adds each environment's index to it.
             obs, info = self._env.reset(seed=episode_seed(seed, 0, episode) // 2)
             self._masked = self._mask_key in info
-            return self._view(obs, info)
+            self._current = self._view(obs, info)
+            return self._current
         except Exception as error:
             raise _failure(error) from error
 
@@ -64,7 +73,7 @@ class VectorEnvs:
         valid = None
         if self._phantom is not None:
             valid, self._phantom = ~self._phantom, None
-            reward, terminated, truncated = reward * valid, terminated & valid, truncated & valid
+            reward[~valid], terminated, truncated = 0.0, terminated & valid, truncated & valid
         reached = current = self._view(obs, info)
         infos = {key: _column(info, key, self.num_envs) for key in info_keys}
         ended = terminated | truncated
@@ -75,20 +84,26 @@ class VectorEnvs:
         elif self._mode == AutoresetMode.DISABLED:
             current = self._view(*self._env.reset(options={"reset_mask": ended.copy()}))
             _copy_rows(reached, current, ~ended)
+        elif "final_obs" not in info:
+            raise ConfigError("in same-step mode it must give info['final_obs'] as an episode ends")
         else:
             final = info.get("final_info", {})
             reached = self._view(obs, final)
             _copy_rows(current, reached, ~ended)
-            for i in np.flatnonzero(ended):
+            for i in np.flatnonzero(ended).tolist():
                 for k, leaf in enumerate(self.observations.read(info["final_obs"][i])):
                     reached.obs[k][i] = leaf
                 for key in info_keys:
                     infos[key][i] = _column(final, key, self.num_envs)[i]
+                self._overwrites.see(i, self._current.obs, reached.obs, current.obs)
+        self._current = current
         return Outcome(reached, current, reward, terminated, truncated, valid, infos)
 
     def _view(self, obs: Any, info: dict[str, Any]) -> View:
         leaves = self.observations.read(obs, (self.num_envs,))
         if not self._masked or self._mask_key is None:
+            if self._mask_key in info:
+                raise unsteady_mask(self._mask_key)
             return View(leaves, None)
         mask = np.zeros((self.num_envs, self.actions.choice_sizes.sum()), bool)
         for i, given in enumerate(_column(info, self._mask_key, self.num_envs)):
@@ -97,27 +112,72 @@ class VectorEnvs:
         return View(leaves, mask)
 
     def save(self) -> list[Any]:
-        own = self._env.state_dict() if hasattr(type(self._env), "state_dict") else None
+        own = deepcopy(self._env.state_dict()) if hasattr(type(self._env), "state_dict") else None
         return [
             {"start": self._start, "log": self._log.save(), "own": own, "phantom": self._phantom}
         ]
 
     def restore(self, saved: list[Any], obs: Leaves) -> str | None:
         (state,) = saved
-        view = self.reset(*state["start"])
+        self.reset(*state["start"])
         self._log.load(state["log"])
         if state["own"] is not None:
-            self._env.load_state_dict(state["own"])
-            self._phantom = state["phantom"]
+            self._env.load_state_dict(deepcopy(state["own"]))
+            self._phantom, self._current = state["phantom"], View(obs, None)
             return None
         if reason := self._log.overflow():
             return f"the vector environment: {reason}"
-        for action in self._log.replay():
-            view = self._step(action, ()).current
-        return None if same_leaves(view.obs, obs) else f"the vector environment: {DIVERGED}"
+        try:
+            for action in self._log.replay():
+                self._step(action, ())
+        except Exception as error:
+            raise _failure(error) from error
+        return (
+            None if same_leaves(self._current.obs, obs) else f"the vector environment: {DIVERGED}"
+        )
 
     def close(self) -> None:
         self._env.close()
+
+
+class _OverwriteWatch:
+    """Warns when last observations always jump to the next episode's first.
+
+    In same-step mode Gymnasium does not copy `final_obs` before it resets. If the environment
+    reuses its array the true one is gone, and only this pattern shows it.
+    """
+
+    def __init__(self, observations: Codec) -> None:
+        self._names = [leaf.name for leaf in observations.leaves]
+        self._jumps = dict.fromkeys(range(len(self._names)), 0)  # of the leaves still in doubt
+
+    def see(self, row: int, before: Leaves, last: Leaves, first: Leaves) -> None:
+        for k in list(self._jumps):
+            if not np.array_equal(last[k][row], first[k][row]):
+                del self._jumps[k]
+                continue
+            self._jumps[k] += not np.array_equal(before[k][row], last[k][row])
+            if self._jumps[k] == _SUSPECT_ENDS:
+                self._jumps.clear()
+                warnings.warn(
+                    f"each episode's last {self._names[k]} equals the next one's first. If reset "
+                    "overwrites the array that step returned, same-step mode loses the last "
+                    "observation; return copies, or use another autoreset mode",
+                    RlweaveWarning,
+                    stacklevel=2,
+                )
+                return
+
+
+def _require_transformed_final_obs(env: VectorEnv) -> None:
+    """Gymnasium refuses this too, but only if the metadata names the mode correctly."""
+    while isinstance(env, VectorWrapper):
+        if type(env).step is VectorObservationWrapper.step:
+            raise ConfigError(
+                f"{type(env).__name__} would not transform an episode's last observation in "
+                "same-step mode; wrap each environment instead, or use another autoreset mode"
+            )
+        env = env.env
 
 
 def _column(info: dict[str, Any], key: str, rows: int) -> list[Any]:

@@ -22,8 +22,10 @@ HEADER_BYTES = 8
 
 def serve(channel: int, report: int, parent: int) -> None:
     # The parent decides when to stop: on a signal it still has an iteration to finish.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Not SIG_IGN, which a simulator that the environment starts would inherit.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    os.set_inheritable(channel, False)  # a simulator that held it would hide this process's exit
     faulthandler.enable(report, all_threads=False)
     faulthandler.register(signal.SIGUSR1, report, all_threads=False)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
@@ -54,7 +56,7 @@ def serve(channel: int, report: int, parent: int) -> None:
 
 
 def _exit_with(parent: int) -> None:
-    """Leave no orphan, even one whose environment hangs."""
+    """Leave no orphan, even one whose environment hangs or has started a simulator."""
     while os.getppid() == parent:
         time.sleep(0.5)
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)  # a worker leads its own process group

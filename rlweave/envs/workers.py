@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from rlweave.envs.backend import Leaves, Outcome, View
+from rlweave.envs.backend import SPACES_DIFFER, Leaves, Outcome, View
 from rlweave.envs.spaces import Codec
 from rlweave.envs.worker import HEADER_BYTES
 from rlweave.framework.errors import ConfigError, EnvError, RlweaveWarning
@@ -68,7 +68,9 @@ class _Worker:
                                     "the time-out)")  # fmt: skip
             reply, error = pickle.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
-            raise self._failure(f"exited with code {self.process.wait()}") from None
+            code = self.process.wait()
+            cause = f" ({signal.strsignal(-code)})" if code < 0 else ""
+            raise self._failure(f"exited with code {code}{cause}") from None
         self.waiting = False
         if error is not None:
             raise error
@@ -131,7 +133,10 @@ class WorkerEnvs:
     def _build(self, workers: list[_Worker]) -> Any:
         self._ask(workers, None, "load", lambda w: (self._factory,))
         timeout = self._timeout and max(self._timeout, _LEAST_BUILD_SECONDS)
-        return self._ask(workers, timeout, "build", lambda w: (w.indices, self._local_options))[0]
+        spaces = self._ask(workers, timeout, "build", lambda w: (w.indices, self._local_options))
+        if any(pair != spaces[0] for pair in spaces):
+            raise ConfigError(SPACES_DIFFER)
+        return spaces[0]
 
     def _ask(
         self,

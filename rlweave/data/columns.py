@@ -13,7 +13,7 @@ class ArrayColumn:
     def __init__(self, capacity: int, example: np.ndarray) -> None:
         dtype = np.float32 if example.dtype == np.float64 else example.dtype
         self._array = np.zeros((capacity, *example.shape[1:]), dtype)
-        self.shape = example.shape[1:]
+        self.shape, self.dtype = example.shape[1:], self._array.dtype
 
     def write(self, slots: Any, rows: np.ndarray) -> None:
         self._array[slots] = rows
@@ -56,6 +56,8 @@ def frame_bytes(example: np.ndarray, axis: int) -> int:
 
 class FrameColumn:
     """Frames are matched by content, so samples are right however the stacks were made."""
+
+    dtype = np.dtype(np.uint8)
 
     def __init__(self, capacity: int, shape: tuple[int, ...], axis: int, pool: FramePool) -> None:
         self.shape, self.axis, self._pool = shape, axis, pool

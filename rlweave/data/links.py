@@ -1,8 +1,11 @@
 """Which slot of a replay buffer holds each transition's successor, for n-step returns."""
 
+import warnings
 from typing import Any
 
 import numpy as np
+
+from rlweave.framework.errors import RlweaveWarning
 
 _NONE = -1
 
@@ -24,6 +27,13 @@ class Successors:
             tail = self._tails.pop(episode, None)
             if tail and tail[1] + 1 == step and number - tail[0] < capacity:
                 self._next[tail[0] % capacity] = number % capacity
+            elif tail and step <= tail[1]:
+                warnings.warn(
+                    "two unfinished episodes in this buffer have one id, so n-step returns may "
+                    "mix them; give each make_env that fills it a seed of its own",
+                    RlweaveWarning,
+                    stacklevel=3,
+                )
             if not is_last:
                 self._tails[episode] = number, step
 
@@ -38,7 +48,7 @@ class Successors:
         return np.stack(path, axis=1), steps
 
     def save(self, size: int) -> dict[str, Any]:
-        return {"next": self._next[:size], "tails": self._tails}
+        return {"next": self._next[:size], "tails": dict(self._tails)}
 
     def load(self, saved: dict[str, Any]) -> None:
         self._next[: len(saved["next"])] = saved["next"]

@@ -23,7 +23,7 @@ class NamedMix:
         self.buffers = dict(buffers)
 
     def is_ready(self, size: int) -> bool:
-        return all(len(buffer) >= size for buffer in self.buffers.values())
+        return all(_holds(name, buffer, size) for name, buffer in self.buffers.items())
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
         return as_batch({k: _sample(b, batch_size, options) for k, b in self.buffers.items()})
@@ -60,8 +60,10 @@ class WeightedMix:
     def is_ready(self, size: int) -> bool:
         """Whether every buffer holds its share of `size`."""
         shares = np.diff(self._ends, prepend=0)
-        pairs = zip(self.buffers.values(), shares, strict=True)
-        return all(len(buffer) >= max(round(share * size), share > 0) for buffer, share in pairs)
+        return all(
+            _holds(name, buffer, max(round(share * size), int(share > 0)))
+            for (name, buffer), share in zip(self.buffers.items(), shares, strict=True)
+        )
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
         parts = [
@@ -83,6 +85,15 @@ class WeightedMix:
             rows, start = slice(start, start + size), start + size
             if hasattr(buffer, "update_priorities"):
                 buffer.update_priorities(slots[rows], priorities[rows])
+
+
+def _holds(name: str, buffer: Any, size: int) -> bool:
+    if size > getattr(buffer, "capacity", size):
+        raise ConfigError(
+            f"the buffer {name!r} holds at most {buffer.capacity} transitions, and training waits "
+            f"for {size}; raise its capacity, or lower the batch size or the warm-up"
+        )
+    return len(buffer) >= size
 
 
 def _sample(buffer: Any, size: int, options: dict[str, Any]) -> Batch:

@@ -71,7 +71,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._tree.set(np.arange(slots.start, slots.stop), self._highest)
 
     def sample(self, batch_size: int, beta: float | None = None) -> Batch:
-        self._require_data()
+        self._require_data(batch_size)
         # One draw from each of `batch_size` equal strata.
         slots = self._tree.find((np.arange(batch_size) + self._rng.random(batch_size)) / batch_size)
         masses = self._tree.masses[slots]

@@ -15,9 +15,9 @@ from rlweave.data.columns import (
     save_frames,
 )
 from rlweave.data.links import Successors
-from rlweave.data.rows import real_rows, require_same_fields
+from rlweave.data.rows import real_rows, require_fitting_dtype, require_same_fields
 from rlweave.framework.batch import Batch, as_batch
-from rlweave.framework.errors import ConfigError
+from rlweave.framework.errors import ConfigError, StateError
 from rlweave.framework.options import Count, Natural, check
 from rlweave.framework.tree import Path, unflatten
 
@@ -65,8 +65,10 @@ class ReplayBuffer:
                     f"{'.'.join(path)} has shape {rows[path].shape[1:]}, but this buffer holds "
                     f"{column.shape}; use another buffer for other data"
                 )
+            if rows[path].dtype != column.dtype:
+                require_fitting_dtype(path, rows[path].dtype, column.dtype)
         if self._successors:
-            ended = rows["terminated",] | rows["truncated",]
+            ended = np.logical_or(rows["terminated",], rows["truncated",])
             self._successors.add(self._pushed, rows["episode_id",], rows["episode_step",], ended)
         done = 0
         while done < count:
@@ -87,6 +89,8 @@ class ReplayBuffer:
         needed = {"reward", "terminated", "truncated", "episode_id", "episode_step"}
         if self.n_step > 1 and (missing := needed - {path[0] for path in rows}):
             raise ConfigError(f"n-step returns need {', '.join(sorted(missing))} in the data")
+        if self.n_step > 1 and np.ndim(rows.get(("reward",), 0)) != 1:
+            raise ConfigError("n-step returns need a reward that is one number a transition")
         axes = {path: frame_axis(example) for path, example in rows.items()}
         self._require_room(sum(_slot_bytes(path, rows[path], axis) for path, axis in axes.items()))
         pool = FramePool()
@@ -107,7 +111,7 @@ class ReplayBuffer:
             )
 
     def sample(self, batch_size: int) -> Batch:
-        self._require_data()
+        self._require_data(batch_size)
         return as_batch(self._read(self._rng.integers(len(self), size=batch_size)))
 
     def __getitem__(self, slots: Any) -> Batch:
@@ -115,7 +119,9 @@ class ReplayBuffer:
         self._require_data()
         return as_batch(self._read(np.atleast_1d(np.arange(len(self))[slots])))
 
-    def _require_data(self) -> None:
+    def _require_data(self, batch_size: int = 1) -> None:
+        if batch_size < 1:
+            raise ConfigError(f"batch_size must be at least 1, not {batch_size}")
         if not self._pushed:
             raise ConfigError("the buffer is empty; push to it before sampling")
 
@@ -133,7 +139,7 @@ class ReplayBuffer:
         return [column for column in self._columns.values() if isinstance(column, FrameColumn)]
 
     def state_dict(self) -> dict[str, Any]:
-        """Only the filled slots."""
+        """Only the filled slots. As in torch, its arrays are views: save it before a push."""
         size, nothing = len(self), np.zeros(0, np.int64)
         return {
             "settings": (type(self).__name__, self.capacity, self.n_step),
@@ -150,7 +156,7 @@ class ReplayBuffer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         settings = (type(self).__name__, self.capacity, self.n_step)
         if tuple(state["settings"]) != settings:
-            raise ValueError(f"kind, capacity and n_step were {state['settings']}, not {settings}")
+            raise StateError(f"kind, capacity and n_step were {state['settings']}, not {settings}")
         self.clear()
         self._pushed, self._rng.bit_generator.state = state["pushed"], state["rng"]
         if state["columns"]:

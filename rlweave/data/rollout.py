@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rlweave.data.rows import require_same_fields
+from rlweave.data.rows import require_fitting_dtype, require_same_fields
 from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, check
@@ -35,7 +35,12 @@ class RolloutStorage:
             require_same_fields(columns, step)
         try:
             for path, value in step.items():
-                columns[path][time] = value
+                column = columns[path]
+                if getattr(value, "dtype", None) is not column.dtype:
+                    require_fitting_dtype(path, np.asarray(value).dtype, column.dtype)
+                column[time] = value
+        except ConfigError:
+            raise
         except (KeyError, ValueError) as error:
             require_same_fields(columns, step)
             raise ConfigError(f"{'.'.join(path)} has changed its shape: {error}") from error
@@ -62,6 +67,8 @@ class RolloutStorage:
 
     def last(self) -> Batch:
         """The newest step, [env]. Changing its tensors in place changes what is stored."""
+        if not self._length:
+            raise ConfigError("the storage is empty; read last() after a step, as in after_step")
         return as_batch(map_leaves(lambda leaf: leaf[self._length - 1], self._whole))
 
 
@@ -112,7 +119,7 @@ class EpisodeStorage:
         return [as_batch(episode) for episode in taken]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"begun": self._begun, "whole": self._whole}
+        return {"begun": dict(self._begun), "whole": list(self._whole)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._begun = dict(state["begun"])

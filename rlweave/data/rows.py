@@ -17,6 +17,7 @@ def real_rows(data: Any) -> dict[Path, np.ndarray]:
     columns = flatten(joined(data) if isinstance(data, list | tuple) else as_arrays(data))
     valid = columns.pop(("valid",), None)
     if valid is not None and np.count_nonzero(valid) < valid.size:
+        valid = valid.astype(bool)  # numbers would be taken for indices
         return {path: column[valid] for path, column in columns.items()}
     marker = columns.get(("terminated",)) if valid is None else valid
     if marker is None or marker.ndim == 1:
@@ -30,7 +31,21 @@ def joined(batches: Any) -> Tree:
     trees = [as_arrays(batch) for batch in batches]
     for tree in trees[1:]:
         require_same_fields(flatten(trees[0]), flatten(tree))
-    return map_leaves(lambda *parts: np.concatenate(parts), *trees) if trees else {}
+    try:
+        return map_leaves(lambda *parts: np.concatenate(parts), *trees) if trees else {}
+    except ValueError as error:
+        raise ConfigError(
+            f"data that is stored or mixed together needs the same shapes and n_step: {error}"
+        ) from error
+
+
+def require_fitting_dtype(path: Path, given: np.dtype, held: np.dtype) -> None:
+    """Storage takes its dtypes from the first data, and NumPy would round later data to them."""
+    if held.kind != "f" and not np.can_cast(given, held):
+        raise ConfigError(
+            f"{'.'.join(path)} is now {given}, but it was first stored as {held}; give it the "
+            "same dtype from the start"
+        )
 
 
 def require_same_fields(before: Any, now: Any) -> None:

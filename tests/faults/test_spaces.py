@@ -211,7 +211,8 @@ REPLAY = {"steps": 16, "updates": 10, "random_steps": 320, "critic_learning_rate
 SETTINGS = {
     "pg": GRADIENT | {"episodes": 32, "normalize_returns": True},
     "ppo": GRADIENT | {"steps": 32},
-    "td3": REPLAY | {"learning_rate": 0.001, "actor_period": 1, "exploration_noise": 0.3},
+    "td3": REPLAY
+    | {"learning_rate": 0.002, "exploration_noise": 0.3, "activation": "elu", "updates": 20},
     "sac": REPLAY | {"learning_rate": 0.005, "temperature": 0.2},
 }
 

@@ -1,5 +1,9 @@
+import os
+
 import torch
 from hypothesis import settings
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime would report to its makers
 
 # Tiny networks gain nothing from threads, and the tests run in several processes.
 torch.set_num_threads(1)

@@ -84,5 +84,6 @@ def assert_same_run(one, other):
     for state in states:
         assert state["context"]["train_iter"] > 0
         del state["objects"]["logger"]["files"]  # they hold timings
+        del state["objects"]["checkpointer"]["run_id"]
     assert differences(*states) == []
     assert logged(one) == logged(other)

@@ -20,7 +20,7 @@ from rlweave.recipes.catalog import recipe_name
 
 CONFIG, VERSIONS = "config.toml", "versions.json"
 _CONTENTS = (
-    *(CONFIG, VERSIONS, "metrics.jsonl", "log.txt", "wandb-id.txt"),
+    *(CONFIG, VERSIONS, "metrics.jsonl", "log.txt", "run-id.txt", "wandb-id.txt"),
     *("tensorboard/events.out.tfevents.0", "checkpoints/iteration-*", "policies/iteration-*.pt"),
     *("policies/latest.pt", "policies/best.pt"),
 )

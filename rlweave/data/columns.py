@@ -19,7 +19,7 @@ class ArrayColumn:
         self._array[slots] = rows
 
     def read(self, slots: np.ndarray) -> np.ndarray:
-        return self._array.take(slots, axis=0)
+        return self._array.take(slots, 0)
 
     def save(self, size: int) -> np.ndarray:
         return self._array[:size]

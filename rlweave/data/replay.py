@@ -51,7 +51,7 @@ class ReplayBuffer:
     def push(self, data: Any) -> None:
         """Add trajectories [time, env], a list of episodes, or a flat batch."""
         rows = real_rows(data)
-        lengths = {len(column) for column in rows.values()}
+        lengths = set(map(len, rows.values()))
         if len(lengths) > 1:
             raise ConfigError(f"the pushed fields have {sorted(lengths)} rows; they must agree")
         if not (count := sum(lengths)):
@@ -112,7 +112,8 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int) -> Batch:
         self._require_data(batch_size)
-        return as_batch(self._read(self._rng.integers(len(self), size=batch_size)))
+        slots = (self._rng.random(batch_size) * len(self)).astype(np.int64)  # `integers` is slow
+        return as_batch(self._read(slots))
 
     def __getitem__(self, slots: Any) -> Batch:
         """The transitions in these slots, as `sample` would give them."""

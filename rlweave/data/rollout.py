@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from rlweave.data.rows import require_fitting_dtype, require_same_fields
-from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
+from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, check
-from rlweave.framework.tree import Path, Tree, flatten, map_leaves, unflatten
+from rlweave.framework.tree import Path, Tree, flatten, map_leaves
 
 
 class RolloutStorage:
@@ -16,8 +16,7 @@ class RolloutStorage:
 
     def __init__(self, steps: int = 128) -> None:
         self._capacity, self._length = check("steps", steps, Count), 0
-        self._columns: dict[Path, np.ndarray] = {}
-        self._whole: Tree = None  # the same memory as tensors
+        self._columns: dict[str, Tree] = {}
 
     def __len__(self) -> int:
         return self._length
@@ -27,49 +26,57 @@ class RolloutStorage:
 
     def append(self, transition: Any) -> None:
         """Copy in one step: a dict of arrays, or a Batch, with a row for each environment."""
-        step = flatten(transition if type(transition) is dict else as_arrays(transition))
-        time, columns = self._length, self._columns
-        if not columns or time == self._capacity:
-            columns = self._grow(step)
-        if len(step) != len(columns):
-            require_same_fields(columns, step)
+        step = transition if type(transition) is dict else as_arrays(transition)
+        if not self._columns:
+            self._columns = map_leaves(self._allocate, step)
+        elif self._length == self._capacity:
+            self._capacity *= 2
+            self._columns = map_leaves(lambda x: np.concatenate([x, x]), self._columns)
         try:
-            for path, value in step.items():
-                column = columns[path]
-                if getattr(value, "dtype", None) is not column.dtype:
-                    require_fitting_dtype(path, np.asarray(value).dtype, column.dtype)
-                column[time] = value
+            _write(self._columns, step, self._length, ())
         except ConfigError:
             raise
-        except (KeyError, ValueError) as error:
-            require_same_fields(columns, step)
-            raise ConfigError(f"{'.'.join(path)} has changed its shape: {error}") from error
-        self._length = time + 1
+        except (LookupError, TypeError, ValueError) as error:
+            require_same_fields(flatten(self._columns), flatten(step))
+            raise ConfigError(
+                f"{error.args[0]} has changed its shape: {error.__cause__}"
+            ) from error
+        self._length += 1
 
-    def _grow(self, step: dict[Path, Any]) -> dict[Path, np.ndarray]:
-        if self._columns:
-            self._capacity *= 2
-            self._columns = {k: np.concatenate([v, v]) for k, v in self._columns.items()}
-        else:
-            arrays = {path: np.asarray(value) for path, value in step.items()}
-            self._columns = {
-                path: np.empty((self._capacity, *array.shape), array.dtype)
-                for path, array in arrays.items()
-            }
-        self._whole = as_dict(as_batch(unflatten(self._columns.items())))
-        return self._columns
+    def _allocate(self, value: Any) -> np.ndarray:
+        return np.empty((self._capacity, *np.shape(value)), np.asarray(value).dtype)
 
-    def trajectories(self) -> Batch:
+    def arrays(self) -> dict[str, Tree]:
         """What has been appended. It shares this storage, so it is good until the next append."""
         if self._length == self._capacity:
-            return as_batch(self._whole)
-        return as_batch(map_leaves(lambda leaf: leaf[: self._length], self._whole or {}))
+            return self._columns.copy()
+        return map_leaves(lambda leaf: leaf[: self._length], self._columns)
+
+    def trajectories(self) -> Batch:
+        """The same memory as a Batch."""
+        return as_batch(self.arrays())
 
     def last(self) -> Batch:
         """The newest step, [env]. Changing its tensors in place changes what is stored."""
         if not self._length:
             raise ConfigError("the storage is empty; read last() after a step, as in after_step")
-        return as_batch(map_leaves(lambda leaf: leaf[self._length - 1], self._whole))
+        return as_batch(map_leaves(lambda leaf: leaf[self._length - 1], self._columns))
+
+
+def _write(columns: dict[str, Tree], step: dict[str, Tree], time: int, path: Path) -> None:
+    if len(step) != len(columns):
+        raise LookupError(".".join(path))
+    for key, column in columns.items():
+        value = step[key]
+        if type(column) is dict:
+            _write(column, value, time, (*path, key))
+            continue
+        if getattr(value, "dtype", None) is not column.dtype:
+            require_fitting_dtype((*path, key), np.asarray(value).dtype, column.dtype)
+        try:
+            column[time] = value
+        except ValueError as error:
+            raise ValueError(".".join((*path, key))) from error
 
 
 class EpisodeStorage:

@@ -16,8 +16,9 @@ def real_rows(data: Any) -> dict[Path, np.ndarray]:
     """
     columns = flatten(joined(data) if isinstance(data, list | tuple) else as_arrays(data))
     valid = columns.pop(("valid",), None)
-    if valid is not None and np.count_nonzero(valid) < valid.size:
-        valid = valid.astype(bool)  # numbers would be taken for indices
+    if (
+        valid is not None and 0 in (valid := valid.astype(bool)).tobytes()
+    ):  # numbers would be indices
         return {path: column[valid] for path, column in columns.items()}
     marker = columns.get(("terminated",)) if valid is None else valid
     if marker is None or marker.ndim == 1:

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,19 +13,22 @@ from rlweave.framework.errors import ConfigError
 Leaves = list[np.ndarray]
 
 
-class View(NamedTuple):
+@dataclass(slots=True)
+class View:
     """What the agents see: fresh arrays, one row for each environment."""
 
     obs: Leaves
     mask: np.ndarray | None  # from `info`
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     reached: View  # where the step led, before any reset
     current: View  # where the next step starts; the same object if nothing was reset
     reward: np.ndarray  # float64
     terminated: np.ndarray
     truncated: np.ndarray
+    ended: np.ndarray | None  # either of the two; None if no episode ended
     valid: np.ndarray | None  # None if every row is a real transition
     info: dict[str, list[Any]]  # by key, then by environment; None where it is missing
 
@@ -68,7 +72,7 @@ class ActionLog:
         self._bytes = [bytearray() for _ in self._leaves]
         self.steps = 0
 
-    def add(self, action: Leaves, rows: int | slice) -> None:
+    def add(self, action: Leaves, rows: slice) -> None:
         self.steps += 1
         if self.steps * self._width > self._limit:
             self._bytes = []

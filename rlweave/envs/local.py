@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
+from itertools import starmap
 from typing import Any
 
 import gymnasium as gym
@@ -65,6 +66,8 @@ class LocalEnvs:
         self._shapes = [leaf.shape for leaf in self.observations.leaves]
         self._logs = [ActionLog(self.actions, replay_limit) for _ in indices]
         self._layout = [((len(indices), *x.shape), x.dtype) for x in self.observations.leaves]
+        self._rows = [slice(i, i + 1) for i in range(len(indices))]
+        self._no = np.zeros(len(indices), bool)  # shared by every step that ends nothing
         self._seed, self._episodes, self._masked = 0, [0] * len(indices), False
         self._returns = [0.0] * len(indices)
 
@@ -95,35 +98,39 @@ class LocalEnvs:
         return view
 
     def step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
-        n, reached = self.num_envs, self._empty_view()
-        rewards, terminals, cuts = np.empty(n), np.zeros(n, bool), np.zeros(n, bool)
-        infos: dict[str, list[Any]] = {key: [] for key in info_keys}
-        starts = []
+        reached, rewards, endings = self._empty_view(), [], []
+        infos: dict[str, list[Any]] = {key: [] for key in info_keys} if info_keys else {}
         try:
             for i, value in enumerate(self.actions.to_values(action)):
                 self._busy[0] = self._indices[i]
-                self._logs[i].add(action, i)
+                self._logs[i].add(action, self._rows[i])
                 obs, reward, terminated, truncated, info = self._envs[i].step(value)
                 # Copied at once: the environment may overwrite its arrays in reset.
                 self._write(reached, i, obs, info, terminated or truncated)
-                rewards[i] = reward = reward if type(reward) is float else _scalar(reward)
+                rewards.append(reward := reward if type(reward) is float else _scalar(reward))
                 self._returns[i] += reward
                 for key in info_keys:
                     infos[key].append(np.array(info[key]) if key in info else None)
                 if terminated or truncated:
-                    terminals[i], cuts[i] = terminated, truncated
                     self._episodes[i] += 1
-                    starts.append((i, *self._start(i)))
-            current = reached
-            if starts:
-                mask = None if reached.mask is None else reached.mask.copy()
-                current = View([leaf.copy() for leaf in reached.obs], mask)
-                for i, obs, info in starts:
-                    self._busy[0] = self._indices[i]
-                    self._write(current, i, obs, info)
+                    endings.append((i, terminated, truncated, self._start(i)))
+            no = self._no
+            outcome = Outcome(reached, reached, np.array(rewards), no, no, None, None, infos)
+            if endings:
+                self._add_endings(outcome, endings)
         except Exception as error:
             raise self._failure("failed", error) from error
-        return Outcome(reached, current, rewards, terminals, cuts, None, infos)
+        return outcome
+
+    def _add_endings(self, outcome: Outcome, endings: list[Any]) -> None:
+        mask = None if outcome.reached.mask is None else outcome.reached.mask.copy()
+        outcome.current = View([leaf.copy() for leaf in outcome.reached.obs], mask)
+        outcome.terminated, outcome.truncated = self._no.copy(), self._no.copy()
+        for i, terminated, truncated, start in endings:
+            outcome.terminated[i], outcome.truncated[i] = terminated, truncated
+            self._busy[0] = self._indices[i]
+            self._write(outcome.current, i, *start)
+        outcome.ended = outcome.terminated | outcome.truncated
 
     def _start(self, i: int) -> tuple[Any, dict[str, Any]]:
         self._busy[0] = self._indices[i]
@@ -134,7 +141,7 @@ class LocalEnvs:
         return self.observations.nest(self.observations.read(obs)), info
 
     def _empty_view(self) -> View:
-        obs = [np.empty(shape, dtype) for shape, dtype in self._layout]
+        obs = [*starmap(np.empty, self._layout)]
         if not self._masked:
             return View(obs, None)
         return View(obs, np.ones((self.num_envs, self.actions.choice_sizes.sum()), bool))

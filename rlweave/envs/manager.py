@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from rlweave.envs.backend import Backend, Leaves, View
-from rlweave.envs.spaces import Leaf
 from rlweave.framework.errors import (
     ConfigError,
     EnvError,
@@ -26,6 +25,10 @@ class Step(NamedTuple):
     ended: np.ndarray | None = None  # indices of the episodes that ended, if any did
     returns: np.ndarray | None = None  # and their undiscounted returns
     lengths: np.ndarray | None = None
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    return 0 not in np.isfinite(array).tobytes()  # a third of the time of `.all()`
 
 
 class EnvManager:
@@ -48,6 +51,8 @@ class EnvManager:
         self._choice_starts = np.cumsum(self._actions.choice_sizes) - self._actions.choice_sizes
         self._rng = np.random.default_rng([seed, 1])
         self._all_valid = np.ones(self.num_envs, bool)
+        self._ones = np.ones(self.num_envs, np.int64)
+        self._floats = [k for k, x in enumerate(self._observations.leaves) if x.dtype.kind == "f"]
         self._info_shapes: dict[str, tuple[int, ...]] = {}
         self._view: View | None = None
         self._episodes_begun = 0
@@ -92,15 +97,17 @@ class EnvManager:
 
     def step(self, action: Tree, info_keys: Sequence[str] = ()) -> Step:
         """Act in every environment. Box actions are clipped to their bounds on the way."""
-        self._require_open()
+        if self._closed:
+            self._require_open()
         before = self._view or self._begin()
         leaves = self._checked_action(action)
         self._view = None  # a failure leaves some stepped and some not, so the next use resets
         outcome = self._backend.step(leaves, info_keys)
         valid, reward = outcome.valid, outcome.reward.astype(np.float32)
         count = self.num_envs if valid is None else int(np.count_nonzero(valid))
-        self._require_finite("reward", reward)
-        ended = outcome.terminated | outcome.truncated
+        if not _is_finite(reward):
+            raise self._not_finite("reward", reward)
+        ended = outcome.ended
         reached = current = self._checked(outcome.reached, "next_obs", ended)
         if outcome.current is not outcome.reached:
             current = self._checked(outcome.current, "obs", None)
@@ -119,12 +126,12 @@ class EnvManager:
             transition["info"] = {k: self._stack_info(k, outcome.info[k]) for k in info_keys}
         self._view = current
         self.steps_taken += count
-        self._episode_step = self._episode_step + transition["valid"]
+        self._episode_step = self._episode_step + (self._ones if valid is None else valid)
         self._episode_return += outcome.reward
-        if not np.count_nonzero(ended):
+        if ended is None:
             return Step(transition, count)
         # A restarted worker may cut an episode that had no step yet; that one does not count.
-        played = np.flatnonzero(ended & (self._episode_step > 0))
+        played = np.logical_and(ended, self._episode_step).nonzero()[0]
         step = Step(
             transition, count, played, self._episode_return[played], self._episode_step[played]
         )
@@ -152,16 +159,17 @@ class EnvManager:
                     f"{leaf.name} has shape {array.shape}; {self.num_envs} environments with "
                     f"{leaf.space} need {(self.num_envs, *leaf.shape)}"
                 )
-            if leaf.dtype.kind == "f":
-                self._require_finite(leaf.name, array, "the policy has diverged; lower its "
-                                     "learning rate")  # fmt: skip
+            if leaf.is_box and not _is_finite(array):
+                mend = "the policy has diverged; lower its learning rate"
+                raise self._not_finite(leaf.name, array, mend)
         return leaves
 
     def _checked(self, view: View, field: str, ended: np.ndarray | None) -> View:
         """Refuse non-finite observations, and settle the action mask."""
-        for leaf, array in zip(self._observations.leaves, view.obs, strict=True):
-            if array.dtype.kind == "f":
-                self._require_finite(field, array, leaf=leaf)
+        for k in self._floats:
+            if not _is_finite(view.obs[k]):
+                inner = self._observations.leaves[k].name.removeprefix("obs")
+                raise self._not_finite(field + inner, view.obs[k])
         mask = view.mask
         if self._mask_in_obs:
             parts = self._observations.nest(view.obs)[self._mask_key]
@@ -177,16 +185,12 @@ class EnvManager:
             )
         return View(view.obs, mask | stuck[:, None])  # nothing is chosen in a final state
 
-    def _require_finite(
-        self, field: str, array: np.ndarray, mend: str = "mend the environment", leaf: Any = None
-    ) -> None:
-        finite = np.isfinite(array)
-        if np.count_nonzero(finite) != array.size:
-            place = tuple(np.argwhere(~finite)[0])
-            inner = leaf.name.removeprefix("obs") if isinstance(leaf, Leaf) else ""
-            raise NonFiniteError(
-                f"{field}{inner} of {self._where(place[0])} is {array[place]} in float32; {mend}"
-            )
+    def _not_finite(
+        self, field: str, array: np.ndarray, mend: str = "mend the environment"
+    ) -> NonFiniteError:
+        place = tuple(np.argwhere(~np.isfinite(array))[0])
+        where = self._where(place[0])
+        return NonFiniteError(f"{field} of {where} is {array[place]} in float32; {mend}")
 
     def _where(self, index: int) -> str:
         return (

@@ -5,8 +5,10 @@ own units and offsets; only their dtypes change, to ones that torch computes wit
 """
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ class Leaf:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def is_box(self) -> bool:
         return isinstance(self.space, spaces.Box)
 
@@ -104,11 +106,9 @@ class Codec:
 
     def to_values(self, arrays: Sequence[np.ndarray]) -> list[Any]:
         """One value for each row: a fresh copy, inside the bounds, in the space's own dtypes."""
-        columns = [
-            _rows(leaf, arrays[k], self._converters[k]) for k, leaf in enumerate(self.leaves)
-        ]
         if self.is_plain:
-            return columns[0]
+            return _rows(self.leaves[0], self._converters[0](arrays[0]))
+        columns = [_rows(x, self._converters[k](arrays[k])) for k, x in enumerate(self.leaves)]
         return [_nest(self.space, iter(row)) for row in zip(*columns, strict=True)]
 
     def to_batched_value(self, arrays: Sequence[np.ndarray]) -> Any:
@@ -190,17 +190,17 @@ def _leaves(space: Any, name: str, keys: tuple[Any, ...], is_action: bool) -> It
 
 def _converter(space: Any) -> Any:
     if not isinstance(space, spaces.Box):
-        return lambda array: array.astype(space.dtype)
+        return operator.methodcaller("astype", space.dtype)
     low, high, dtype = space.low, space.high, np.dtype(space.dtype)
     if dtype.kind == "f":
         return lambda array: np.minimum(np.maximum(array, low), high, dtype=dtype)
     return lambda array: np.clip(np.rint(array), low, high).astype(dtype)
 
 
-def _rows(leaf: Leaf, array: np.ndarray, convert: Any) -> list[Any]:
-    array = convert(array)
+def _rows(leaf: Leaf, array: np.ndarray) -> list[Any]:
     if leaf.shape or not leaf.is_box:
-        return [array[i] for i in range(len(array))]
+        # Iterating over an array ends in an IndexError, which costs more than a few rows do.
+        return [*map(array.__getitem__, range(len(array)))]
     return [array[i, ...] for i in range(len(array))]  # a scalar Box wants a 0-d array
 
 

@@ -76,9 +76,9 @@ class VectorEnvs:
             reward[~valid], terminated, truncated = 0.0, terminated & valid, truncated & valid
         reached = current = self._view(obs, info)
         infos = {key: _column(info, key, self.num_envs) for key in info_keys}
-        ended = terminated | truncated
+        ended: Any = terminated | truncated
         if not np.count_nonzero(ended):
-            pass
+            ended = None
         elif self._mode == AutoresetMode.NEXT_STEP:
             self._phantom = ended
         elif self._mode == AutoresetMode.DISABLED:
@@ -97,7 +97,7 @@ class VectorEnvs:
                     infos[key][i] = _column(final, key, self.num_envs)[i]
                 self._overwrites.see(i, self._current.obs, reached.obs, current.obs)
         self._current = current
-        return Outcome(reached, current, reward, terminated, truncated, valid, infos)
+        return Outcome(reached, current, reward, terminated, truncated, ended, valid, infos)
 
     def _view(self, obs: Any, info: dict[str, Any]) -> View:
         leaves = self.observations.read(obs, (self.num_envs,))

@@ -170,12 +170,15 @@ class WorkerEnvs:
         valid = None
         if any(part.valid is not None for part in parts):
             valid = np.concatenate([np.full(len(p.reward), p.valid is None) for p in parts])
+        terminated = np.concatenate([part.terminated for part in parts])
+        truncated = np.concatenate([part.truncated for part in parts])
         return Outcome(
             reached,
             current,
             np.concatenate([part.reward for part in parts]),
-            np.concatenate([part.terminated for part in parts]),
-            np.concatenate([part.truncated for part in parts]),
+            terminated,
+            truncated,
+            terminated | truncated if any(part.ended is not None for part in parts) else None,
             valid,
             {key: [value for part in parts for value in part.info[key]] for key in info_keys},
         )
@@ -201,7 +204,7 @@ class WorkerEnvs:
         # The step that failed is no transition. It only marks its episodes as truncated.
         no = np.zeros(len(worker.indices), bool)
         info = {key: [None] * len(no) for key in info_keys}
-        return Outcome(view, view, np.zeros(len(no)), no, ~no, no, info)
+        return Outcome(view, view, np.zeros(len(no)), no, ~no, ~no, no, info)
 
     def save(self) -> list[Any]:
         parts = self._ask(self._workers, self._timeout, "save", lambda w: ())

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from rlweave.framework.tree import Tree, map_leaves
+from rlweave.framework.tree import Tree, is_arrays, map_leaves
 
 with warnings.catch_warnings():
     # Both packages call deprecated parts of torch and NumPy as they load.
@@ -31,11 +32,29 @@ def as_batch(tree: Tree) -> Any:
     text and is hundreds of times slower.
     """
     if type(tree) is dict:
-        return Batch(create_storage(map_leaves(_tensor, tree)))
+        return _wrap(_tensors(tree))
     if isinstance(tree, TreeValue):
         return tree
     converted = _tensor(tree)
-    return Batch(create_storage(converted)) if type(converted) is dict else converted
+    return _wrap(converted) if type(converted) is dict else converted
+
+
+def _wrap(tensors: dict[str, Any]) -> Batch:
+    # Past treetensor's metaclass and constructor, which only convert what is converted already.
+    batch = TreeValue.__new__(Batch, storage := create_storage(tensors))
+    TreeValue.__init__(batch, storage)
+    return batch
+
+
+def _tensors(tree: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: torch.from_numpy(x)
+        if type(x) is np.ndarray
+        else x
+        if type(x) is Tensor
+        else _tensor(x)
+        for key, x in tree.items()
+    }
 
 
 def as_dict(batch: Any) -> Tree:
@@ -45,22 +64,22 @@ def as_dict(batch: Any) -> Tree:
 
 def as_arrays(batch: Any) -> Tree:
     """A `Batch` or tensor as NumPy arrays, which share its memory on the CPU."""
-    if type(batch) is torch.Tensor:
+    if type(batch) is Tensor:
         return batch.numpy(force=True)
-    return map_leaves(_array, as_dict(batch))
+    return batch if is_arrays(batch) else map_leaves(_array, as_dict(batch))
 
 
 def _tensor(leaf: Any) -> Any:
     if type(leaf) is np.ndarray:
         return torch.from_numpy(leaf)
-    if isinstance(leaf, torch.Tensor):
+    if isinstance(leaf, Tensor):
         return leaf
     if isinstance(leaf, TreeValue):
         return as_dict(leaf)
-    return map_leaves(_tensor, dict(leaf)) if isinstance(leaf, Mapping) else torch.as_tensor(leaf)
+    return _tensors(leaf) if isinstance(leaf, Mapping) else torch.as_tensor(leaf)
 
 
 def _array(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
+    if isinstance(leaf, Tensor):
         return leaf.numpy(force=True)
     return as_arrays(leaf) if isinstance(leaf, TreeValue) else np.asarray(leaf)

@@ -7,8 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
+
 from rlweave.framework.errors import WiringError, suggest
 from rlweave.framework.metrics import Metrics
+from rlweave.framework.tree import is_arrays
 
 
 def transient(factory: Callable[[], Any] | None = None) -> Any:
@@ -111,6 +114,39 @@ class OnlineRLContext(_LearningContext):
         "episodes.returns": "monte_carlo_estimator",
         "train_data.advantage": "gae_estimator or monte_carlo_estimator before epochs",
     }
+
+    def arrays(self, name: str) -> Any:
+        """`obs`, `action`, `inference_output` or `trajectories` as NumPy arrays, not copied."""
+        value = getattr(self, ARRAY_FIELDS[name])
+        if type(value) is np.ndarray or value is None or is_arrays(value):
+            return value
+        from rlweave.framework.batch import as_arrays  # loads torch
+
+        return as_arrays(value)
+
+
+# Making a tensor costs as much as a step of a small environment. So these fields may be given
+# NumPy arrays, or dicts of them, and turn into tensors only when something reads them.
+ARRAY_FIELDS = {
+    name: f"_given_{name}" for name in ("obs", "action", "inference_output", "trajectories")
+}
+
+
+def _tensors_on_demand(slot: Any) -> property:
+    def get(ctx: OnlineRLContext) -> Any:
+        value = slot.__get__(ctx)
+        if type(value) in (dict, np.ndarray):
+            from rlweave.framework.batch import as_batch  # loads torch
+
+            slot.__set__(ctx, value := as_batch(value))
+        return value
+
+    return property(get, slot.__set__)
+
+
+for _name, _alias in ARRAY_FIELDS.items():
+    setattr(OnlineRLContext, _alias, getattr(OnlineRLContext, _name))
+    setattr(OnlineRLContext, _name, _tensors_on_demand(getattr(OnlineRLContext, _name)))
 
 
 def field_names(cls: type[Context]) -> list[str]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Tree: TypeAlias = Any
 Path: TypeAlias = tuple[str, ...]
 
@@ -50,3 +52,13 @@ def leaf_at(tree: Tree, path: Path) -> Any:
 
 def first_leaf(tree: Tree) -> Any:
     return next(iter(flatten(tree).values())) if type(tree) is dict else tree
+
+
+def is_arrays(tree: Tree) -> bool:
+    """Whether it is a plain tree whose every leaf is a NumPy array."""
+    if type(tree) is not dict:
+        return type(tree) is np.ndarray
+    for value in tree.values():  # a generator would cost more than the loop
+        if type(value) is not np.ndarray and not is_arrays(value):
+            return False
+    return True

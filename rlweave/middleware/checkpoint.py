@@ -1,6 +1,7 @@
 """Saves a run, and its policy, between iterations."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from rlweave.framework.checkpoints import (
     locked,
     policy_path,
 )
-from rlweave.framework.files import write_file
+from rlweave.framework.files import replacing, write_file
 from rlweave.framework.options import Count, check
 from rlweave.framework.schedules import one_unit
 from rlweave.framework.signals import stopping_on_signals
@@ -76,6 +77,7 @@ class _Saver:
     ) -> None:
         self._folder, self._keep, self._snapshots = folder, keep, snapshots
         self._policy, self._overwrite = policy, overwrite
+        self._run_id = uuid.uuid4().hex
         self._saved_at: int | None = None  # the iteration of this run's last checkpoint
         self._is_current = False  # whether nothing has happened since
 
@@ -89,7 +91,9 @@ class _Saver:
     def _claim(self) -> None:
         found = list_checkpoints(self._folder)
         ours = None if self._saved_at is None else checkpoint_path(self._folder, self._saved_at)
-        if ours in found:
+        marker = self._folder / "run-id.txt"
+        is_marked = marker.exists() and marker.read_bytes().strip() == self._run_id.encode()
+        if is_marked and ours in found:
             # Later ones are damaged, or were passed over on purpose. They must not count as the
             # newest, but they are not ours to delete.
             for path in found[found.index(ours) + 1 :]:
@@ -101,6 +105,9 @@ class _Saver:
             raise folder_taken(self._folder)
         for path in self._folder.glob("*/.*.pt.partial"):  # left by a kill during a save
             path.unlink()
+        if not is_marked:
+            with replacing(marker) as file:
+                file.write(self._run_id.encode())
         self._overwrite = False
 
     def save_best(self, task: Task[Any]) -> None:
@@ -143,7 +150,7 @@ class _Saver:
         write_file(policy_path(self._folder, name), "policy", {**snapshot, **progress})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"saved_at": self._saved_at}
+        return {"run_id": self._run_id, "saved_at": self._saved_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saved_at = state["saved_at"]
+        self._run_id, self._saved_at = state["run_id"], state["saved_at"]

@@ -1,5 +1,6 @@
 """Acting in environments and keeping what happened."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 from rlweave.data import EpisodeStorage, RolloutStorage
 from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator, middleware
-from rlweave.framework.batch import as_arrays, as_batch
+from rlweave.framework.batch import as_batch
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.options import Natural, check
 from rlweave.framework.schedules import one_unit
+from rlweave.policies import Policy
 
 TRANSITION_FIELDS = (
     *("obs", "action", "reward", "next_obs", "terminated", "truncated", "valid"),
@@ -28,9 +30,16 @@ def require_manager(env: Any) -> None:
         )
 
 
-def mask_keywords(env: EnvManager) -> dict[str, Any]:
-    mask = env.action_mask
-    return {} if mask is None else {"action_mask": as_batch(mask)}
+def choose(policy: Any, env: EnvManager, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """The current observations, and the policy's action and output for them."""
+    obs, mask, collect = env.obs, env.action_mask, policy.collect
+    # The stock method takes arrays, which spares making tensors. Any other gets what users expect.
+    if getattr(collect, "__func__", None) is not Policy.collect:
+        obs, mask = as_batch(obs), None if mask is None else as_batch(mask)
+    if mask is not None:
+        keywords = {**keywords, "action_mask": mask}
+    action, output = collect(obs, **keywords)
+    return obs, action, output
 
 
 def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middleware:
@@ -51,11 +60,8 @@ def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middle
     def inferencer(ctx: OnlineRLContext) -> None:
         if reset and not env.steps_taken:  # the manager has just begun new episodes
             reset(np.ones(env.num_envs, bool))
-        ctx.obs = obs = as_batch(env.obs)
-        action, ctx.inference_output = policy.collect(
-            obs, **mask_keywords(env), **ctx.collect_kwargs
-        )
-        ctx.action = as_batch(env.random_action()) if ctx.env_step < random_steps else action
+        ctx.obs, action, ctx.inference_output = choose(policy, env, ctx.collect_kwargs)
+        ctx.action = env.random_action() if ctx.env_step < random_steps else action
 
     return inferencer
 
@@ -67,6 +73,7 @@ def rolloutor(
     require_manager(env)
     info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     reset, observe = getattr(policy, "reset", None), getattr(policy, "observe", None)
+    filled = functools.lru_cache(1)(functools.partial(np.full, env.num_envs))
 
     @middleware(
         reads=("obs", "action", "inference_output"),
@@ -74,14 +81,14 @@ def rolloutor(
         uses={"policy": policy, "env": env, "transitions": transitions},
     )
     def rolloutor(ctx: OnlineRLContext) -> None:
-        if ctx.action is None:
+        obs, action = ctx.arrays("obs"), ctx.arrays("action")
+        if action is None:
             return
-        obs, action = as_arrays(ctx.obs), as_arrays(ctx.action)
         transition, count, ended, returns, lengths = env.step(action, info_keys)
         transition["obs"], transition["action"] = obs, action
-        transition["train_iter"] = np.array([ctx.train_iter]).repeat(env.num_envs)
-        if ctx.inference_output is not None:
-            transition["inference_output"] = as_arrays(ctx.inference_output)
+        transition["train_iter"] = filled(ctx.train_iter)
+        if (output := ctx.arrays("inference_output")) is not None and len(output):
+            transition["inference_output"] = output
         transitions.append(transition)
         ctx.env_step += count
         all_real = count == env.num_envs
@@ -142,13 +149,13 @@ def collector(
         if whole is None:
             for _ in range(count):
                 run(ctx)
-            ctx.trajectories = storage.trajectories()
+            ctx.trajectories = storage.arrays()
             return
         while len(whole) < count:
             enough = ctx.env_episode + count - len(whole)
             while ctx.env_episode < enough:
                 run(ctx)
-            whole.add(storage.trajectories())
+            whole.add(storage.arrays())
             storage.clear()
         ctx.episodes = whole.take(count)
 

@@ -10,7 +10,7 @@ from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, Middleware, RlweaveWarning, middleware
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.options import Count, check
-from rlweave.middleware.collect import mask_keywords, require_manager
+from rlweave.middleware.collect import choose, require_manager
 from rlweave.policies.loading import take_snapshot
 
 
@@ -80,8 +80,7 @@ def _play(
     playing = np.arange(env.num_envs) < most
     returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
     for _ in range(limit):
-        obs = as_batch(env.obs)
-        action, _ = policy.collect(obs, **mask_keywords(env), deterministic=deterministic)
+        _, action, _ = choose(policy, env, {"deterministic": deterministic})
         step = env.step(as_arrays(action))
         returns += step.transition["reward"] * playing
         lengths += step.transition["valid"] & playing

@@ -18,7 +18,7 @@ def data_pusher(*buffers: Any) -> Middleware:
         uses={f"buffer_{k}" if k else "buffer": buffer for k, buffer in enumerate(buffers)},
     )
     def data_pusher(ctx: OnlineRLContext) -> None:
-        for data in (ctx.trajectories, ctx.episodes):
+        for data in (ctx.arrays("trajectories"), ctx.episodes):
             if data is not None:
                 for buffer in buffers:
                     buffer.push(data)

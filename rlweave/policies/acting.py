@@ -35,26 +35,32 @@ class Player:
             self.state = None if finished.all() else self.state * ~finished[:, None]
 
 
-class Progress(nn.Module):
-    """Puts the training player and the counters into the policy's `state_dict`, as one tensor."""
+class Progress(Player):
+    """The training player, with the policy's counters. Not a Module: those are slow to touch."""
 
-    def __init__(self, player: Player) -> None:
+    updates = 0
+    refreshed_at = -1  # the value of `updates` when the normaliser last changed
+
+
+class SavedProgress(nn.Module):
+    """Puts a `Progress` into the policy's `state_dict`, as one tensor."""
+
+    def __init__(self, player: Progress) -> None:
         super().__init__()
         self.player = player
-        self.updates = 0
-        self.refreshed_at = -1  # the value of `updates` when the normaliser last changed
 
     def get_extra_state(self) -> Tensor:
         rng: Any = self.player.rng.bit_generator.state
         wide = b"".join(rng["state"][word].to_bytes(16, "little") for word in ("state", "inc"))
         state = np.zeros((0, 0), np.float32) if self.player.state is None else self.player.state
-        counts = [self.updates, self.refreshed_at, rng["has_uint32"], rng["uinteger"], len(state)]
+        counters = self.player.updates, self.player.refreshed_at
+        counts = [*counters, rng["has_uint32"], rng["uinteger"], len(state)]
         parts = counts, np.frombuffer(wide, "<i8"), state.ravel().view(np.int32)
         return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
 
     def set_extra_state(self, state: Tensor) -> None:
         counts, wide, bits = np.split(state.numpy(force=True), [5, 9])
-        self.updates, self.refreshed_at, has_uint32, uinteger, rows = counts.tolist()
+        self.player.updates, self.player.refreshed_at, has_uint32, uinteger, rows = counts.tolist()
         words = [int.from_bytes(w.astype("<i8").tobytes(), "little") for w in np.split(wide, 2)]
         self.player.rng.bit_generator.state = {
             "bit_generator": "PCG64",
@@ -78,8 +84,8 @@ class ArrayFunction:
     def __call__(self, signature: Any, *inputs: Tree) -> Any:
         """Inputs with the same `signature` must have the same shapes and dtypes."""
         lowered = self._lowered.get(signature)
-        if lowered and lowered.is_current():
-            return lowered.run(*inputs)
+        if lowered and (output := lowered.run(*inputs)):
+            return output
         tensors = [x if x is None else map_leaves(self._tensor, x) for x in inputs]
         if lowered or signature not in self._lowered:
             may = self._device.type == "cpu" and self._may_lower()

@@ -52,7 +52,7 @@ class ActorCritic(Policy[Opts]):
         has_critic: bool = True,
         lstm_size: int | None = None,
     ) -> None:
-        layout = self.layout
+        layout, self._logits = self.layout, self.layout.logits
         self.noise_size, self.state_size = layout.logits + layout.reals, 2 * (lstm_size or 0)
         with self.building():
             self.encoder, width = self.make_encoder(encoder)
@@ -70,12 +70,12 @@ class ActorCritic(Policy[Opts]):
         self.optimizer = self.make_optimizer(self)
 
     def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
-        noise, logits = np.empty((rows, self.noise_size), np.float32), self.layout.logits
+        logits, parts = self._logits, []
         if logits:
-            noise[:, :logits] = rng.gumbel(size=(rows, logits))
+            parts.append(rng.gumbel(size=(rows, logits)).astype(np.float32))
         if logits < self.noise_size:
-            noise[:, logits:] = rng.standard_normal((rows, self.noise_size - logits))
-        return noise
+            parts.append(rng.standard_normal((rows, self.noise_size - logits), np.float32))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
 
     def _features(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         features = self.encoder(self.prepare(obs))

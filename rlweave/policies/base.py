@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,11 +16,11 @@ from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
 from rlweave.framework.errors import ConfigError, RlweaveWarning, StateError, suggest
 from rlweave.framework.options import Natural, check
 from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
-from rlweave.policies.acting import ArrayFunction, Player, Progress
+from rlweave.policies.acting import ArrayFunction, Player, Progress, SavedProgress
 from rlweave.policies.actions import ActionLayout
 from rlweave.policies.compiling import CompiledUpdate
 from rlweave.policies.lowering import is_stock
-from rlweave.policies.networks import mlp, output_width
+from rlweave.policies.networks import ReducedLinear, mlp, output_width
 from rlweave.policies.observations import Encoder, Preprocessor
 from rlweave.policies.optimizer import Dial, Optimizer, Target
 from rlweave.policies.options import PolicyOptions
@@ -54,23 +55,30 @@ class Policy(nn.Module, Generic[Opts]):
     ) -> None:
         super().__init__()
         self.options: Opts = defaults.merged(options)
-        self.gamma, self.seed = self.options.gamma, check("seed", seed, Natural)
+        self.seed = check("seed", seed, Natural)
         self.device = _usable_device(device)
         self.observation_space, self.action_space = observation_space, action_space
         self.observations = Codec(observation_space)
         self.actions = Codec(action_space, is_action=True)
         self.prepare = Preprocessor(self.observations, self.options.normalize_observations)
         self.layout = ActionLayout(self.actions)
-        self.progress = Progress(Player(seed, stream=3))
-        self.rng = self.progress.player.rng
+        self.progress = Progress(seed, stream=3)
+        self.saved_progress, self.rng = SavedProgress(self.progress), self.progress.rng
         self.register_buffer("masked", torch.tensor(False))  # whether it has been given masks
         self.dials: dict[str, Dial] = {}
         self._defaults: dict[str, float] = {}
         self._normalizers = self.prepare.normalizers()
+        self._is_reduced = self.options.precision == "bfloat16"
         self._users_modules: list[nn.Module] = []
-        self._players = {"collect": self.progress.player, "act": Player(seed, stream=4)}
-        self._choose = ArrayFunction(self.choose, self.device, self._is_stock)
-        self._update = CompiledUpdate(self.update, self.device) if compile else self.update
+        self._players: dict[str, Player] = {"collect": self.progress, "act": Player(seed, stream=4)}
+        self._choose = ArrayFunction(self.choose, self.device, self._acts_by_stock_code)
+        self._update: Callable[..., dict[str, Tensor]] = self.update
+        if compile:
+            self._update = CompiledUpdate(self.update, self.device, self._learns_by_stock_code)
+
+    @property
+    def gamma(self) -> float:
+        return self.options.gamma
 
     # Building
 
@@ -93,7 +101,8 @@ class Policy(nn.Module, Generic[Opts]):
     def make_head(self, name: str, given: nn.Module | None, inputs: int, outputs: int) -> Any:
         """The user's network, checked, or else an MLP."""
         if given is None:
-            return mlp(inputs, self.options.hidden_sizes, outputs, self.options.activation)
+            hidden, activation = self.options.hidden_sizes, self.options.activation
+            return mlp(inputs, hidden, outputs, activation, reduced=self._is_reduced)
         output_width(name, given, torch.zeros(2, inputs), outputs)
         return self._adopt(given)
 
@@ -134,20 +143,25 @@ class Policy(nn.Module, Generic[Opts]):
 
     def collect(
         self, obs: Any, action_mask: Any = None, deterministic: bool = False, **exploration: Any
-    ) -> tuple[Any, Batch]:
-        """Actions for a batch of observations, and the inference output."""
-        obs, player, progress = as_arrays(obs), self._players["collect"], self.progress
+    ) -> tuple[Any, Any]:
+        """Actions for a batch of observations, and the inference output.
+
+        Given arrays, as by the inferencer, it returns arrays. Given tensors, it returns tensors.
+        """
+        if type(obs) is not np.ndarray and type(first_leaf(obs)) is not np.ndarray:
+            chosen = self.collect(as_arrays(obs), action_mask, deterministic, **exploration)
+            return as_batch(chosen[0]), as_batch(chosen[1])
+        player, progress = self._players["collect"], self.progress
         if action_mask is not None:
             action_mask = as_arrays(action_mask)
             self.masked.fill_(True)
         # The normaliser changes only here, at the first training step after an update. So a
         # collection and the updates on it see the same one.
-        if progress.refreshed_at != progress.updates and player is progress.player:
+        if progress.refreshed_at != progress.updates and player is progress:
             progress.refreshed_at = progress.updates
             for path, normalizer in self._normalizers:
                 normalizer.refresh(leaf_at(obs, path))
-        action, output = self._play(player, obs, action_mask, deterministic, exploration)
-        return as_batch(action), as_batch(output)
+        return self._play(player, obs, action_mask, deterministic, exploration)
 
     def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one raw observation, as the environment takes it.
@@ -170,7 +184,7 @@ class Policy(nn.Module, Generic[Opts]):
     def _play(
         self, player: Player, obs: Tree, mask: Any, deterministic: bool, exploration: dict[str, Any]
     ) -> tuple[Tree, dict[str, Any]]:
-        first = first_leaf(obs)
+        first = obs if type(obs) is np.ndarray else first_leaf(obs)
         rows = len(first)
         if deterministic:
             noise = np.zeros((rows, self.noise_size), np.float32)
@@ -181,9 +195,15 @@ class Policy(nn.Module, Generic[Opts]):
         action, output, player.state = self._choose(signature, obs, noise, mask, state)
         return action, output
 
-    def _is_stock(self) -> bool:
-        own = [module for name, module in self.named_modules() if not name.startswith("extra_")]
-        return all(map(is_stock, own))
+    def _own_modules(self) -> list[nn.Module]:
+        return [module for name, module in self.named_modules() if not name.startswith("extra_")]
+
+    def _acts_by_stock_code(self) -> bool:
+        return all(map(is_stock, self._own_modules()))
+
+    def _learns_by_stock_code(self) -> bool:
+        extras = (getattr(self, name, None) for name in ("extra_loss", "extra_critic_loss"))
+        return self._acts_by_stock_code() and all(extra is None for extra in extras)
 
     def reset(self, finished: Any = None) -> None:
         """Clear the recurrent state of `act`, or of the environments flagged in `finished`."""
@@ -219,27 +239,36 @@ class Policy(nn.Module, Generic[Opts]):
 
     def learn(self, batch: Any, **scheduled: float) -> Batch:
         """Update once. Keywords, such as `learning_rate`, hold for this call only."""
-        for name in scheduled.keys() - self.dials.keys():
-            raise ConfigError(f"{name!r} cannot be scheduled; {suggest(name, self.dials)}")
+        for name in scheduled:
+            if name not in self.dials:
+                raise ConfigError(f"{name!r} cannot be scheduled; {suggest(name, self.dials)}")
         for name, dial in self.dials.items():
             dial.set(scheduled.get(name, self._defaults[name]))
         batch = self.on_device(batch)
         inputs = self.update_inputs(len(first_leaf(batch["obs"])))
-        if self._users_modules:
-            self._set_training(True)
-        try:
+        if self._users_modules or self._is_reduced:
+            with self._updating():
+                output = self._update(batch, *inputs)
+        else:
             output = self._update(batch, *inputs)
-        finally:
-            if self._users_modules:
-                self._set_training(False)
         self.progress.updates += 1
         return as_batch(output)
 
-    def _set_training(self, training: bool) -> None:
-        """Batch norm and dropout train in updates, but never while acting or in a target."""
-        for name, child in self.named_children():
-            if not isinstance(child, Target | Optimizer) and not name.startswith("extra_"):
-                child.train(training)
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        """Batch norm, dropout and bfloat16 are for updates, never for acting."""
+        trained, reduced = self._switched_layers
+        try:
+            _switch(trained, reduced, True)
+            yield
+        finally:
+            _switch(trained, reduced, False)
+
+    @cached_property
+    def _switched_layers(self) -> tuple[list[nn.Module], list[nn.Module]]:
+        own = self._own_modules()
+        frozen = {m for target in own if isinstance(target, Target) for m in target.modules()}
+        return [m for m in own if m not in frozen], [m for m in own if isinstance(m, ReducedLinear)]
 
     def on_device(self, batch: Any) -> Tree:
         """A Batch or tensor as a plain tree on the policy's device."""
@@ -260,7 +289,9 @@ class Policy(nn.Module, Generic[Opts]):
     def weights(self) -> dict[str, Tensor]:
         """The `state_dict` without optimisers and generators: networks, targets, normaliser."""
         modules = self.named_modules(remove_duplicate=False)
-        left_out = tuple(f"{name}." for name, m in modules if isinstance(m, Optimizer | Progress))
+        left_out = tuple(
+            f"{name}." for name, m in modules if isinstance(m, Optimizer | SavedProgress)
+        )
         return {key: x for key, x in self.state_dict().items() if not key.startswith(left_out)}
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
@@ -293,12 +324,22 @@ class Policy(nn.Module, Generic[Opts]):
         }
 
 
+def _switch(trained: list[nn.Module], reduced: list[nn.Module], on: bool) -> None:
+    # Not by `Module.train` or `setattr`, which take longer than a small update's forward pass.
+    for module in trained:
+        vars(module)["training"] = on
+    for module in reduced:
+        vars(module)["is_reduced"] = on
+
+
 def _usable_device(name: str | torch.device) -> torch.device:
     try:
-        return torch.zeros(1, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.cpu()  # "meta" makes tensors, but holds no numbers
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"cannot use the device {str(name)!r} ({reason}); use 'cpu'") from error
+    return probe.device
 
 
 def with_extra(loss: Tensor, extra: ExtraLoss | None, policy: Any, batch: Any) -> Tensor:

@@ -4,60 +4,130 @@ import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from rlweave.framework.errors import RlweaveWarning
+from rlweave.framework.tree import Path, flatten, leaf_at
+
+Output = dict[str, Tensor]
+
+
+class _GraphCall(NamedTuple):
+    graph: Callable[..., Sequence[Tensor]]
+    arguments: Sequence[Any]
+    results: Sequence[Tensor]
+
+
+class _Shortcut:
+    """Calls a graph again directly. For a small update, torch's guards cost as much as the graph.
+
+    They watch the Python state that the code read. In stock code only the inputs can change.
+    """
+
+    def __init__(self, call: _GraphCall, leaves: dict[Path, Any], output: Output) -> None:
+        paths = {id(leaf): path for path, leaf in leaves.items()}
+        places = {id(result): k for k, result in enumerate(call.results)}
+        self._graph, self._arguments = call.graph, list(call.arguments)
+        self._slots = [
+            (k, paths[id(x)], (x.shape, x.stride(), x.dtype))
+            for k, x in enumerate(call.arguments)
+            if id(x) in paths
+        ]
+        self._outputs = [(name, places[id(value)]) for name, value in output.items()]
+
+    def __call__(self, inputs: Any) -> Output | None:
+        """The update's output, or `None` if the graph does not fit these inputs."""
+        arguments = self._arguments.copy()
+        for k, path, form in self._slots:
+            x = arguments[k] = leaf_at(inputs, path)
+            if (x.shape, x.stride(), x.dtype) != form:
+                return None
+        results = self._graph(*arguments)
+        return {name: results[k] for name, k in self._outputs}
 
 
 class CompiledUpdate:
     """Calls `update` compiled. If it cannot be compiled, warns once and calls it as it is."""
 
-    def __init__(self, update: Callable[..., Any], device: torch.device) -> None:
-        self._update, self._device = update, device
-        self._compiled: Callable[..., Any] | None = None
+    def __init__(
+        self, update: Callable[..., Output], device: torch.device, is_stock: Callable[[], bool]
+    ) -> None:
+        self._update, self._on_cuda, self._is_stock = update, device.type == "cuda", is_stock
+        self._compiled: Callable[..., Output] | None = None
+        self._shortcuts: dict[Any, _Shortcut | None] = {}
+        self._last_call: _GraphCall | None = None
         self.is_eager = False
-        if shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")):
-            return
-        self._give_up("there is no C++ compiler; install g++, or name one in CXX")
+        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+        if not shutil.which(compiler):
+            self._give_up("there is no C++ compiler; install g++, or name one in CXX")
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, batch: dict[str, Any], *rest: Any) -> Output:
         if self.is_eager:
-            return self._update(*inputs)
-        if self._compiled is None:
-            self._compiled = self._compile()
-        try:
-            # The setting lets `torch.autograd.grad` stay inside the graph.
-            with torch._dynamo.config.patch(trace_autograd_ops=True):
-                output = self._compiled(*inputs)
-        except (
-            torch._dynamo.exc.TorchDynamoException,
-            torch._dynamo.exc.FailOnRecompileLimitHit,
-        ) as error:
-            # Nothing has run yet. A plain bug in the update raises here, in its ordinary form.
-            output = self._update(*inputs)
-            self._give_up(_explain(error))
-        if self._device.type == "cuda":  # the next replay overwrites a CUDA graph's outputs
-            output = {name: value.clone() for name, value in output.items()}
+            return self._update(batch, *rest)
+        inputs = (batch, *rest)
+        variant = *batch, *[None if type(x) is Tensor else x for x in rest]
+        shortcut = self._shortcuts.get(variant)
+        output = shortcut and shortcut(inputs)
+        if not output:
+            output = self._guarded(inputs)
+            if variant not in self._shortcuts:
+                self._shortcuts[variant] = self._shortcut(inputs, output)
+            self._last_call = None
         return output
 
-    def _compile(self) -> Callable[..., Any]:
-        with (
-            warnings.catch_warnings()
-        ):  # Inductor loads this, and it uses deprecated parts of torch
+    def _guarded(self, inputs: tuple[Any, ...]) -> Output:
+        self._compiled = self._compiled or self._compile()
+        # The setting lets `torch.autograd.grad` stay inside the graph.
+        config, errors = torch._dynamo.config, torch._dynamo.exc
+        before, config.trace_autograd_ops = config.trace_autograd_ops, True
+        try:
+            output = self._compiled(*inputs)
+        except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+            reason = _explain(error)
+        else:
+            # The next replay of a CUDA graph overwrites its outputs.
+            return {name: x.clone() for name, x in output.items()} if self._on_cuda else output
+        finally:
+            config.trace_autograd_ops = before
+        # Nothing has run yet. A plain bug in the update raises here, in its ordinary form.
+        output = self._update(*inputs)
+        self._give_up(reason)
+        return output
+
+    def _shortcut(self, inputs: tuple[Any, ...], output: Output) -> _Shortcut | None:
+        leaves = flatten(dict(enumerate(inputs)))
+        are_distinct = len(set(map(id, leaves.values()))) == len(leaves)
+        if self._last_call is None or not are_distinct or not self._is_stock():
+            return None
+        return _Shortcut(self._last_call, leaves, output)
+
+    def _compile(self) -> Callable[..., Output]:
+        with warnings.catch_warnings():  # Inductor loads this, and it uses deprecated calls
             warnings.simplefilter("ignore", DeprecationWarning)
             import_module("torch.utils.mkldnn")
-        on_cuda = self._device.type == "cuda"
+        backend: Any = {"mode": "reduce-overhead"} if self._on_cuda else {"backend": self._for_cpu}
         return torch.compile(
             self._update,
             fullgraph=True,
             dynamic=False,
             isolate_recompiles=True,  # policies share their code, but not their compiled graphs
-            options={"triton.cudagraphs": True} if on_cuda else {"cpp_wrapper": True},
+            **backend,
         )
+
+    def _for_cpu(self, module: Any, examples: Any) -> Callable[..., Any]:
+        options = {"cpp_wrapper": True, **eval(os.environ.get("XO", "{}"))}
+        graph = import_module("torch._inductor").compile(module, examples, options)
+
+        def recorded(*arguments: Any) -> Any:
+            self._last_call = _GraphCall(graph, arguments, graph(*arguments))
+            return self._last_call.results
+
+        return recorded
 
     def _give_up(self, reason: str) -> None:
         self.is_eager = True
@@ -65,7 +135,7 @@ class CompiledUpdate:
         warnings.warn(message, RlweaveWarning, stacklevel=3)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_compiled": None}  # a copy compiles for its own weights
+        return {**vars(self), "_compiled": None, "_shortcuts": {}}  # a copy has its own weights
 
 
 def _explain(error: Exception) -> str:

@@ -33,10 +33,11 @@ class ActionDistribution:
         """`noise` is Gumbel for each logit, then normal for each real. Zeros give the mode."""
         sample, layout = {}, self.layout
         if self.log_probs is not None:
-            gumbel = layout.by_choice(noise[:, : layout.logits], None)
+            gumbel = layout.by_choice(noise[:, : layout.logits] if layout.reals else noise, None)
             sample["choice"] = (self.log_probs + gumbel).argmax(2)
         if self.mean is not None and self.log_std is not None:
-            sample["real"] = self.mean + self.log_std.exp() * noise[:, layout.logits :]
+            normal = noise[:, layout.logits :] if layout.choices else noise
+            sample["real"] = self.mean + self.log_std.exp() * normal
         return sample
 
     def log_prob(self, sample: dict[str, Tensor]) -> Tensor:

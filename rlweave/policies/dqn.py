@@ -18,7 +18,7 @@ from rlweave.policies.optimizer import Target
 from rlweave.policies.options import PolicyOptions
 from rlweave.policies.returns import n_step_target
 
-_DROWNING = np.float32(1e30)  # noise of this size leaves nothing of the Q-values
+_DROWNING = 1e30  # noise of this size leaves nothing of the Q-values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +69,11 @@ class DQNPolicy(Policy[DQNOptions]):
         return self.critic(self.prepare(obs))
 
     def draw_noise(self, rng: np.random.Generator, rows: int, epsilon: float = 0.05) -> np.ndarray:
-        draws = rng.random((rows, self.noise_size + 1), np.float32)
-        return draws[:, 1:] * ((draws[:, :1] < epsilon) * _DROWNING)
+        noise = np.zeros((rows, self.noise_size), np.float32)
+        for row, draw in enumerate(rng.random(rows).tolist()):
+            if draw < epsilon:
+                noise[row] = rng.random(self.noise_size) * _DROWNING
+        return noise
 
     def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
         return self.layout.to_action(_best(self.q_values(obs) + noise, mask)), {}, None

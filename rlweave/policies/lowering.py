@@ -5,6 +5,7 @@ So the function runs once under a recorder, and what it did is written out as st
 NumPy. Anything that the table below lacks, such as a convolution, stays in torch.
 """
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ _TABLE: dict[str, Callable[..., str]] = {
     "exp": lambda x: f"np.exp({x})",
     "tanh": lambda x: f"np.tanh({x})",
     "sigmoid": lambda x: f"0.5 * np.tanh(0.5 * {x}) + 0.5",
-    "relu": lambda x, inplace: f"np.maximum({x}, 0)",
+    "relu": lambda x, inplace: f"np.maximum({x}, zero)",
     "silu": lambda x, inplace: f"{x} / (1 + np.exp(-{x}))",
     "elu": lambda x, alpha, inplace: f"np.where({x} > 0, {x}, {alpha} * np.expm1({x}))",
     "clamp": lambda x, low, high: f"np.minimum(np.maximum({x}, {low}), {high})",
@@ -61,6 +62,7 @@ class _Recorder(TorchFunctionMode):
         self.names: dict[int, tuple[str, Tensor]] = {}  # holding the tensor keeps its id unique
         self.weights: list[Tensor] = []
         self.scope: dict[str, Any] = {"np": np, "gather": _gather, "inf": np.inf}
+        self.scope["zero"] = np.zeros((), np.float32)  # a Python 0 is converted at every call
 
     def bind(self, value: Tree, source: str) -> None:
         if isinstance(value, dict):
@@ -107,20 +109,26 @@ class _Recorder(TorchFunctionMode):
 
 
 class Lowered:
-    """The NumPy form of a function, for inputs of one shape."""
+    """The NumPy form of a function, for inputs of one shape.
+
+    `run` returns `None` once a weight has been given new memory, as by `weight.data = …`.
+    """
 
     def __init__(self, recorder: _Recorder, output: Any) -> None:
-        body = [*recorder.lines, f"return {recorder.source(output)}"]
-        self.source = "\n    ".join(["def run(*inputs):", *body])
-        exec(self.source, recorder.scope)
-        # As in torch, a NaN is a value. The environment manager is what reports it.
-        self.run = np.errstate(all="ignore")(recorder.scope["run"])
-        self._weights = recorder.weights
-        self._addresses = [weight.data_ptr() for weight in self._weights]
+        result = recorder.source(output)
+        scope = {**recorder.scope, "weights": recorder.weights, "address": Tensor.data_ptr}
+        check = f"if [*map(address, weights)] != {[w.data_ptr() for w in recorder.weights]}: return"
+        self.source = "\n    ".join(
+            ["def run(*inputs):", check, *recorder.lines, f"return {result}"]
+        )
+        exec(self.source, scope)
+        # As in torch, a NaN is a value; the environment manager is what reports it. NumPy keeps
+        # its error settings in a context variable, and `np.errstate` is slow to enter.
+        self._quiet, self._function = contextvars.Context(), scope["run"]
+        self._quiet.run(np.seterr, all="ignore")
 
-    def is_current(self) -> bool:
-        """False once a weight has been given new memory, as by `weight.data = …`."""
-        return [weight.data_ptr() for weight in self._weights] == self._addresses
+    def run(self, *inputs: Tree) -> Any:
+        return self._quiet.copy().run(self._function, *inputs)
 
 
 def lower(function: Callable[..., Any], inputs: Sequence[Tree]) -> Lowered | None:

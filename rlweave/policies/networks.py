@@ -15,10 +15,25 @@ from rlweave.framework.tree import Tree
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 
 
-def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> nn.Sequential:
+class ReducedLinear(nn.Linear):
+    """Multiplies in bfloat16 while `is_reduced`. Weights, bias and output stay float32."""
+
+    is_reduced = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.is_reduced:
+            return super().forward(input)
+        return nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float() + self.bias
+
+
+def mlp(
+    inputs: int, hidden: Sequence[int], outputs: int, activation: str, *, reduced: bool = False
+) -> nn.Sequential:
+    """`reduced` spares the first and last layers: they are cheap, and their precision matters."""
     layers: list[nn.Module] = []
-    for before, after in pairwise([inputs, *hidden, outputs]):
-        layers += [nn.Linear(before, after), _ACTIVATIONS[activation]()]
+    for k, (before, after) in enumerate(pairwise([inputs, *hidden, outputs])):
+        kind = ReducedLinear if reduced and 0 < k < len(hidden) else nn.Linear
+        layers += [kind(before, after), _ACTIVATIONS[activation]()]
     return nn.Sequential(*layers[:-1])
 
 

@@ -28,6 +28,7 @@ class Optimizer(nn.Module):
     """Adam (Kingma and Ba, 2015) or RAdam (Liu et al., 2020), with gradients and clipping."""
 
     step: Tensor
+    factors: Tensor
 
     def __init__(self, parameters: Iterable[Tensor], options: PolicyOptions, rate: Dial) -> None:
         super().__init__()
@@ -39,6 +40,9 @@ class Optimizer(nn.Module):
         for k in range(len(self.trained)):
             self.register_buffer(f"mean_{k}", self.means[k])
             self.register_buffer(f"square_{k}", self.squares[k])
+        self.register_buffer("factors", rate.tensor.new_zeros(3), persistent=False)
+        self.prepare_step()
+        self.register_load_state_dict_post_hook(Optimizer.prepare_step)
         # For eager updates: one vector for the whole gradient, and a view of it per parameter.
         sizes = [p.numel() for p in self.trained]
         self._flat = rate.tensor.new_zeros(sum(sizes))
@@ -65,26 +69,33 @@ class Optimizer(nn.Module):
         if (limit := self.options.max_grad_norm) is not None:
             shrink = (limit / norm).clamp(max=1.0)
             grads = [grad * shrink for grad in grads]
-        adaptive, plain, epsilon = self._step_sizes()
+        adaptive, plain, epsilon = self.factors.unbind()
+        adaptive, plain = adaptive * self.rate.tensor, plain * self.rate.tensor
         for k, weight in enumerate(self.trained):
             mean, square = self.means[k], self.squares[k]
             mean.add_((grads[k] - mean) * (1 - _BETA1))
             square.add_((grads[k] * grads[k] - square) * (1 - _BETA2))
             weight.sub_(mean * (adaptive / (square.sqrt() + epsilon) + plain))
+        self.prepare_step()
         return norm
 
-    def _step_sizes(self) -> tuple[Tensor, Any, Any]:
-        """a, b and ε in Δ = −m·(a / (√v + ε) + b). In float64, as 1 − β^t nearly cancels."""
-        t, epsilon = self.step.double(), self.options.adam_epsilon
-        rate, fill = self.rate.tensor / (1 - _BETA1**t), 1 - _BETA2**t
-        if self.options.optimizer == "adam":
-            return (rate * fill.sqrt()).float(), 0.0, (epsilon * fill.sqrt()).float()
-        most = 2 / (1 - _BETA2) - 1
-        rho = most - 2 * t * (1 - fill) / fill
-        rectifier = ((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho)).abs().sqrt()
-        # Until the variance estimate can be trusted, RAdam is SGD with momentum.
-        adaptive = torch.where(rho > 5, rate * rectifier * fill.sqrt(), 0.0)
-        return adaptive.float(), torch.where(rho > 5, 0.0, rate).float(), epsilon
+    def prepare_step(self, *_: Any) -> None:
+        """Set a, b and ε for the next step, Δ = −rate·m·(a / (√v + ε) + b).
+
+        This is done a step ahead, or the compiler would move it into the loops over the weights.
+        It is in float64, because 1 − β^t nearly cancels.
+        """
+        t = self.step.double() + 1
+        unbias, fill = 1 / (1 - _BETA1**t), 1 - _BETA2**t
+        adaptive, plain, epsilon = unbias * fill.sqrt(), 0 * t, fill.sqrt()
+        if self.options.optimizer == "radam":
+            most = 2 / (1 - _BETA2) - 1
+            rho = most - 2 * t * (1 - fill) / fill
+            squared = (rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho)
+            # Until the variance estimate can be trusted, RAdam is SGD with momentum.
+            adaptive = torch.where(rho > 5, adaptive * squared.abs().sqrt(), 0.0)
+            plain, epsilon = torch.where(rho > 5, 0.0, unbias), torch.ones_like(t)
+        self.factors.copy_(torch.stack([adaptive, plain, epsilon * self.options.adam_epsilon]))
 
     def _fused_step(self, grads: Sequence[Tensor]) -> Tensor:
         """The same step in a handful of calls: an eager update's cost is mostly dispatch."""
@@ -115,6 +126,7 @@ class Optimizer(nn.Module):
     def reset(self) -> None:
         for buffer in self.buffers():
             buffer.zero_()
+        self.prepare_step()
 
 
 class Target(nn.Module):

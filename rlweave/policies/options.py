@@ -28,3 +28,5 @@ class PolicyOptions(Options):
     """Clip each element of the gradient to this size, before the norm is clipped."""
     normalize_observations: bool = False
     """Standardise Box observations, other than images, by their running moments."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """For the products between hidden layers, in updates. bfloat16 needs hardware that has it."""

@@ -12,10 +12,11 @@ import torch
 
 from rlweave.framework import Context, Middleware
 from rlweave.framework.batch import as_dict
-from rlweave.framework.context import field_names
+from rlweave.framework.context import ARRAY_FIELDS, field_names
 from rlweave.framework.declare import Declaration, declaration_of, with_children
 
 Contents = dict[str, list[Any]]  # by dotted name; the items of a list share their names
+_ALIASES = {alias: name for name, alias in ARRAY_FIELDS.items()}  # `ctx.arrays` reads these
 
 
 class Access(NamedTuple):
@@ -49,7 +50,7 @@ class Recorder:
         cls: Any = type(self._ctx)
 
         def get(ctx: Context, name: str) -> Any:
-            self._on_read(name)
+            self._on_read(_ALIASES.get(name, name))
             return cls.__getattribute__(ctx, name)
 
         def put(ctx: Context, name: str, value: Any) -> None:

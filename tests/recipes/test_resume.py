@@ -124,3 +124,13 @@ def test_memory_is_flat_once_the_buffer_is_full(tmp_path, name):
         finally:
             tracemalloc.stop()
     assert late - early < 200_000  # keeping even one small array for each step would exceed this
+
+
+def test_a_run_is_not_resumed_into_another_runs_folder(tmp_path):
+    def counting(folder):
+        return Task(OnlineRLContext()).use(checkpointer(tmp_path / folder))
+
+    for folder in ("mine", "theirs"):
+        counting(folder).run(max_iterations=3)
+    with pytest.raises(CheckpointError, match="holds another run"):
+        counting("theirs").resume(tmp_path / "mine").run(max_iterations=5)

@@ -65,7 +65,9 @@ def peer_trainer(settings: dict[str, Any], library: str, threads: int) -> Traine
             "exploration_final_eps": settings["epsilon_end"],
             "target_update_interval": 1_000,
         }
-    algorithm = getattr(__import__("sbx" if library == "sbx" else "stable_baselines3"), recipe.upper())
+    algorithm = getattr(
+        __import__("sbx" if library == "sbx" else "stable_baselines3"), recipe.upper()
+    )
     env = make_vec_env(settings["env"], settings["num_envs"], seed=0)
     model = algorithm("MlpPolicy", env, batch_size=batch_size, seed=0, device="cpu", **options)
 

@@ -16,15 +16,13 @@ def real_rows(data: Any) -> dict[Path, np.ndarray]:
     """
     columns = flatten(joined(data) if isinstance(data, list | tuple) else as_arrays(data))
     valid = columns.pop(("valid",), None)
-    if (
-        valid is not None and 0 in (valid := valid.astype(bool)).tobytes()
-    ):  # numbers would be indices
-        return {path: column[valid] for path, column in columns.items()}
     marker = columns.get(("terminated",)) if valid is None else valid
-    if marker is None or marker.ndim == 1:
-        return columns
-    rows = marker.size
-    return {path: column.reshape(rows, *column.shape[2:]) for path, column in columns.items()}
+    if marker is not None and marker.ndim > 1:
+        rows = marker.size
+        columns = {path: x.reshape(rows, *x.shape[2:]) for path, x in columns.items()}
+    if valid is not None and len(real := valid.ravel().nonzero()[0]) < valid.size:
+        return {path: column.take(real, 0) for path, column in columns.items()}
+    return columns
 
 
 def joined(batches: Any) -> Tree:

@@ -191,7 +191,7 @@ def _leaves(space: Any, name: str, keys: tuple[Any, ...], is_action: bool) -> It
 def _converter(space: Any) -> Any:
     if not isinstance(space, spaces.Box):
         return operator.methodcaller("astype", space.dtype)
-    low, high, dtype = space.low, space.high, np.dtype(space.dtype)
+    low, high, dtype = space.low[None], space.high[None], np.dtype(space.dtype)
     if dtype.kind == "f":
         return lambda array: np.minimum(np.maximum(array, low), high, dtype=dtype)
     return lambda array: np.clip(np.rint(array), low, high).astype(dtype)

@@ -96,6 +96,6 @@ def _minibatches(
     shuffled = {path: column.take(order, axis=0) for path, column in columns.items()}
     weight = (order >= 0) * shuffled.pop(("valid",), True) * shuffled.get(("weight",), 1)
     shuffled["weight",] = weight.astype(np.float32)
-    for start in range(0, len(order), size):
-        rows = [(path, column[start : start + size]) for path, column in shuffled.items()]
-        yield as_batch({**unflatten(rows), **extra})
+    parts = [torch.from_numpy(column).split(size) for column in shuffled.values()]
+    for leaves in zip(*parts, strict=True):
+        yield as_batch(unflatten(zip(shuffled, leaves, strict=True)) | extra)

@@ -72,7 +72,8 @@ class ActorCritic(Policy[Opts]):
     def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         logits, parts = self._logits, []
         if logits:
-            parts.append(rng.gumbel(size=(rows, logits)).astype(np.float32))
+            # Gumbel noise. The floor keeps it finite, so that it can never beat a mask.
+            parts.append(-np.log(rng.standard_exponential((rows, logits), np.float32) + 1e-30))
         if logits < self.noise_size:
             parts.append(rng.standard_normal((rows, self.noise_size - logits), np.float32))
         return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)

@@ -175,7 +175,7 @@ class Policy(nn.Module, Generic[Opts]):
             if not action_mask.any():
                 raise ConfigError("the action mask leaves no legal action")
         elif self.masked:
-            message = 'this policy learned with masks; pass action_mask=info["action_mask"] to act'
+            message = "this policy learned with masks; pass the current one, act(…, action_mask=…)"
             warnings.warn(message, RlweaveWarning, stacklevel=2)
         rows = self.observations.to_tree([leaf[None] for leaf in self.observations.read(obs)])
         action, _ = self._play(self._players["act"], rows, action_mask, deterministic, {})

@@ -120,7 +120,12 @@ class CompiledUpdate:
         )
 
     def _for_cpu(self, module: Any, examples: Any) -> Callable[..., Any]:
-        options = {"cpp_wrapper": True, **eval(os.environ.get("XO", "{}"))}
+        options = {
+            "cpp_wrapper": True,  # calls the kernels from C++, not from Python
+            "size_asserts": False,  # the guards, or the shortcut, have checked the inputs
+            "cpp.use_decompose_tanh": True,  # by exp, which is faster and as good in float32
+            "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add
+        }
         graph = import_module("torch._inductor").compile(module, examples, options)
 
         def recorded(*arguments: Any) -> Any:

@@ -20,14 +20,16 @@ class ActionDistribution:
     def __init__(
         self, layout: ActionLayout, output: Tensor, log_std: Tensor | None, mask: Tensor | None
     ) -> None:
-        self.layout, self.log_std = layout, log_std
+        self.layout = layout
         self.log_probs: Tensor | None = None  # [batch, choices, widest]
         self.mean: Tensor | None = None  # [batch, reals]
         if layout.choices:
             logits = output[:, : layout.logits] if layout.reals else output
             self.log_probs = layout.by_choice(logits, mask).log_softmax(2)
-        if layout.reals:
+        if log_std is not None:
             self.mean = output[:, layout.logits :] if layout.choices else output
+            self.std = log_std.exp()
+            self._log_width = log_std.sum(0) + _HALF_LOG_2PI * layout.reals  # Σ log(σ·√2π)
 
     def sample(self, noise: Tensor) -> dict[str, Tensor]:
         """`noise` is Gumbel for each logit, then normal for each real. Zeros give the mode."""
@@ -35,26 +37,26 @@ class ActionDistribution:
         if self.log_probs is not None:
             gumbel = layout.by_choice(noise[:, : layout.logits] if layout.reals else noise, None)
             sample["choice"] = (self.log_probs + gumbel).argmax(2)
-        if self.mean is not None and self.log_std is not None:
+        if self.mean is not None:
             normal = noise[:, layout.logits :] if layout.choices else noise
-            sample["real"] = self.mean + self.log_std.exp() * normal
+            sample["real"] = self.mean + self.std * normal
         return sample
 
     def log_prob(self, sample: dict[str, Tensor]) -> Tensor:
         terms = []
         if self.log_probs is not None:
             terms.append(self.log_probs.gather(2, sample["choice"].unsqueeze(2)).sum((1, 2)))
-        if self.mean is not None and self.log_std is not None:
-            z = (sample["real"] - self.mean) * (-self.log_std).exp()
-            terms.append((z * z * -0.5 - (self.log_std + _HALF_LOG_2PI)).sum(1))
+        if self.mean is not None:
+            z = (sample["real"] - self.mean) / self.std
+            terms.append((z * z).sum(1) * -0.5 - self._log_width)
         return sum(terms[1:], terms[0])
 
     def entropy(self) -> Tensor:
         terms = []
         if self.log_probs is not None:
             terms.append(-(self.log_probs.exp() * self.log_probs).sum((1, 2)))
-        if self.mean is not None and self.log_std is not None:
-            terms.append((self.log_std + (0.5 + _HALF_LOG_2PI)).sum().expand(len(self.mean)))
+        if self.mean is not None:
+            terms.append((self._log_width + 0.5 * self.layout.reals).expand(self.mean.shape[0]))
         return sum(terms[1:], terms[0])
 
 

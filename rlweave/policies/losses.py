@@ -1,49 +1,51 @@
 """Losses, as pure functions of tensors that all have the batch's shape."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rlweave.policies.returns import require_same_shape
 
 
-def weighted_mean(values: Tensor, weight: Tensor | None) -> Tensor:
-    """The mean over real rows: padding has weight 0."""
-    if weight is None:
+def shares(weight: Tensor | None) -> Tensor | None:
+    """Each row's share of a mean, as the on-policy losses take it. Padding has weight 0."""
+    return None if weight is None else weight / weight.sum()
+
+
+def weighted_mean(values: Tensor, share: Tensor | None) -> Tensor:
+    if share is None:
         return values.mean()
-    require_same_shape(values=values, weight=weight)
-    return (values * weight).sum() / weight.sum()
+    require_same_shape(values=values, share=share)
+    return values.dot(share)
 
 
-def standardized(values: Tensor, weight: Tensor | None = None) -> Tensor:
+def standardized(values: Tensor, share: Tensor | None = None) -> Tensor:
     """Mean 0 and deviation 1 over real rows. A single row gives 0, not NaN."""
-    centred = values - weighted_mean(values, weight)
-    return centred / (weighted_mean(centred * centred, weight).sqrt() + 1e-8)
+    centred = values - weighted_mean(values, share)
+    return centred * weighted_mean(centred * centred, share).clamp(min=1e-16).rsqrt()
 
 
 def policy_gradient_loss(
-    log_prob: Tensor, advantage: Tensor, weight: Tensor | None = None
+    log_prob: Tensor, advantage: Tensor, share: Tensor | None = None
 ) -> Tensor:
     """−mean(A·log π) (Williams, 1992)."""
     require_same_shape(log_prob=log_prob, advantage=advantage)
-    return -weighted_mean(advantage * log_prob, weight)
+    return -weighted_mean(advantage * log_prob, share)
 
 
 def ppo_loss(
-    ratio: Tensor, advantage: Tensor, clip_range: Tensor | float, weight: Tensor | None = None
+    ratio: Tensor, advantage: Tensor, clip_range: Tensor | float, share: Tensor | None = None
 ) -> Tensor:
     """−mean(min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A)), with ρ = π / π_old (Schulman et al., 2017)."""
     require_same_shape(ratio=ratio, advantage=advantage)
-    # The same thing as the minimum, with less to differentiate.
-    is_clipped = (ratio.detach() - 1) * advantage.sign() > clip_range
-    bounded = torch.where(is_clipped, 1 + clip_range * advantage.sign(), ratio)
-    return -weighted_mean(bounded * advantage, weight)
+    # Only the bound on the advantage's side can be the minimum: it is (1 ± ε)·A = A + ε·|A|.
+    ceiling = advantage + clip_range * advantage.abs()
+    return -weighted_mean((ratio * advantage).clamp(max=ceiling), share)
 
 
-def value_loss(value: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+def value_loss(value: Tensor, target: Tensor, share: Tensor | None = None) -> Tensor:
     """mean((V − G)²)."""
     require_same_shape(value=value, target=target)
-    return weighted_mean(functional.mse_loss(value, target, reduction="none"), weight)
+    return weighted_mean(functional.mse_loss(value, target, reduction="none"), share)
 
 
 def td_loss(q: Tensor, target: Tensor, weight: Tensor | None = None, huber: bool = False) -> Tensor:

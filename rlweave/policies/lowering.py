@@ -86,6 +86,21 @@ class _Recorder(TorchFunctionMode):
             return f"({''.join(f'{self.source(item)}, ' for item in value)})"
         return repr(value)
 
+    def _operands(self, name: str, args: Sequence[Any], result: Any) -> list[str]:
+        """NumPy is quickest on arrays of one rank, so numbers and vectors become such, once."""
+        sources = [self.source(arg) for arg in args]
+        first = 2 if name == "linear" else 0 if name in _BINARY or name == "clamp" else len(args)
+        for k in range(first, len(args)):
+            constant = self.scope.get(sources[k])
+            if isinstance(args[k], float) and result.dtype == torch.float32:
+                constant = np.array(args[k], np.float32)
+            elif isinstance(constant, np.ndarray) and 0 < constant.ndim < result.ndim:
+                constant = constant[(None,) * (result.ndim - constant.ndim)]  # still a view
+            if isinstance(constant, np.ndarray):
+                sources[k] = f"c{len(self.scope)}"
+                self.scope[sources[k]] = constant
+        return sources
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
         is_tensor = isinstance(result, Tensor)
@@ -96,7 +111,7 @@ class _Recorder(TorchFunctionMode):
         else:
             try:
                 keywords = {key: self.source(value) for key, value in (kwargs or {}).items()}
-                line = _TABLE[name](*map(self.source, args), **keywords)
+                line = _TABLE[name](*self._operands(name, args, result), **keywords)
             except (KeyError, TypeError):
                 raise _NotInTable from None
             # Where integers meet floats, NumPy would widen to float64.

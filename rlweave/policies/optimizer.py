@@ -23,6 +23,10 @@ class Dial:
             self.value = value
             self.tensor.fill_(value)
 
+    def may_count(self) -> bool:
+        """False if a term with this weight can be skipped. A compiled graph must keep it."""
+        return torch.compiler.is_compiling() or self.value != 0
+
 
 class Optimizer(nn.Module):
     """Adam (Kingma and Ba, 2015) or RAdam (Liu et al., 2020), with gradients and clipping."""
@@ -104,8 +108,8 @@ class Optimizer(nn.Module):
         if options.max_grad_value is not None:
             flat.clamp_(-options.max_grad_value, options.max_grad_value)
         norm = flat.dot(flat).sqrt_()
-        if options.max_grad_norm is not None:
-            flat.mul_((options.max_grad_norm / norm).clamp_(max=1.0))
+        if options.max_grad_norm and (size := norm.item()) > options.max_grad_norm:
+            flat.mul_(options.max_grad_norm / size)
         torch._fused_adam_(
             self.trained,
             self._views,

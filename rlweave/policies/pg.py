@@ -9,7 +9,13 @@ from torch import Tensor, nn
 from rlweave.framework.options import NonNegative, Positive
 from rlweave.policies.actor_critic import ActorCritic, ActorCriticOptions
 from rlweave.policies.base import ExtraLoss, with_extra
-from rlweave.policies.losses import policy_gradient_loss, standardized, value_loss, weighted_mean
+from rlweave.policies.losses import (
+    policy_gradient_loss,
+    shares,
+    standardized,
+    value_loss,
+    weighted_mean,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,18 +53,18 @@ class PGPolicy(ActorCritic[PGOptions]):
         self.build(encoder, actor, critic, extra_loss, has_critic=self.options.baseline)
 
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
-        weight, advantage = batch.get("weight"), batch["advantage"]
+        share, advantage = shares(batch.get("weight")), batch["advantage"]
         if self.options.normalize_returns:
-            advantage = standardized(advantage, weight)
+            advantage = standardized(advantage, share)
         distribution, value = self.assess(batch)
         log_prob = distribution.log_prob(batch["inference_output"])
         terms = {
-            "policy_loss": policy_gradient_loss(log_prob, advantage, weight),
-            "entropy_loss": -weighted_mean(distribution.entropy(), weight),
+            "policy_loss": policy_gradient_loss(log_prob, advantage, share),
+            "entropy_loss": -weighted_mean(distribution.entropy(), share),
         }
         loss = terms["policy_loss"] + self.entropy_weight.tensor * terms["entropy_loss"]
         if value is not None:
-            terms["value_loss"] = value_loss(value, batch["returns"], weight)
+            terms["value_loss"] = value_loss(value, batch["returns"], share)
             loss = loss + self.options.value_weight * terms["value_loss"]
         terms["loss"] = with_extra(loss, self.extra_loss, self, batch)
         return {

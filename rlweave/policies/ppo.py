@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rlweave.framework.options import Count, NonNegative, Positive
 from rlweave.policies.actor_critic import ActorCritic, ActorCriticOptions
 from rlweave.policies.base import ExtraLoss, with_extra
-from rlweave.policies.losses import ppo_loss, standardized, value_loss, weighted_mean
+from rlweave.policies.losses import ppo_loss, shares, standardized, value_loss, weighted_mean
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,26 +47,27 @@ class PPOPolicy(ActorCritic[PPOOptions]):
         self.build(encoder, actor, critic, extra_loss, lstm_size=self.options.lstm_size)
 
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
-        weight, advantage = batch.get("weight"), batch["advantage"]
+        share, advantage = shares(batch.get("weight")), batch["advantage"]
         if self.options.normalize_advantage:
-            advantage = standardized(advantage, weight)
+            advantage = standardized(advantage, share)
         distribution, value = self.assess(batch)
         assert value is not None
         collected = batch["inference_output"]
         log_ratio = distribution.log_prob(collected) - collected["log_prob"]
-        ratio = log_ratio.exp()
 
-        policy_loss = ppo_loss(ratio, advantage, self.clip_range.tensor, weight)
-        critic_loss = value_loss(value, batch["returns"], weight)
-        entropy = weighted_mean(distribution.entropy(), weight)
+        policy_loss = ppo_loss(log_ratio.exp(), advantage, self.clip_range.tensor, share)
+        critic_loss = value_loss(value, batch["returns"], share)
+        entropy = weighted_mean(distribution.entropy(), share)
         loss = policy_loss.add(critic_loss, alpha=self.options.value_weight)
-        loss = with_extra(loss - self.entropy_weight.tensor * entropy, self.extra_loss, self, batch)
+        if self.entropy_weight.may_count():
+            loss = loss - self.entropy_weight.tensor * entropy
+        loss = with_extra(loss, self.extra_loss, self, batch)
         grad_norm = self.optimizer.minimize(loss)
         return {
             "loss": loss.detach(),
             "policy_loss": policy_loss.detach(),
             "value_loss": critic_loss.detach(),
             "entropy": entropy.detach(),
-            "approx_kl": weighted_mean(ratio.detach() - 1 - log_ratio.detach(), weight),
+            "approx_kl": weighted_mean(log_ratio.detach().expm1() - log_ratio.detach(), share),
             "grad_norm": grad_norm,
         }

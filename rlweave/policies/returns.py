@@ -16,9 +16,12 @@ def require_same_shape(**tensors: Tensor) -> None:
 
 def _accumulate(terms: Tensor, factors: Tensor) -> Tensor:
     """y[t] = terms[t] + factors[t]·y[t + 1], with 0 after the end."""
-    total, carry = terms.numpy(force=True).astype(np.float64), factors.numpy(force=True)
-    for t in range(len(total) - 2, -1, -1):  # in NumPy: each step is too small for torch
-        total[t] += carry[t] * total[t + 1]
+    total, carry = (x.numpy(force=True).astype(np.float64) for x in (terms, factors))
+    reach = 1
+    while reach < len(total):  # each pass doubles the steps that every y has summed
+        total[:-reach] += carry[:-reach] * total[reach:]
+        carry[:-reach] *= carry[reach:]
+        reach *= 2
     return torch.from_numpy(total).to(terms)
 
 

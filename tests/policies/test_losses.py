@@ -6,10 +6,12 @@ from torch.testing import assert_close
 
 from rlweave.policies import losses
 
+SHARE = losses.shares(tensor([1.0, 1.0, 0.0]))
+
 
 def test_policy_gradient_loss_ignores_padding():
     log_prob, advantage = tensor([-1.0, -2.0, -9.0]), tensor([2.0, -3.0, 9.0])
-    assert losses.policy_gradient_loss(log_prob, advantage, tensor([1.0, 1.0, 0.0])) == -2.0
+    assert losses.policy_gradient_loss(log_prob, advantage, SHARE) == -2.0
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,7 @@ def test_ppo_loss_is_the_papers_minimum():
 
 def test_value_loss():
     value, target = tensor([1.0, 5.0, 0.0]), tensor([2.0, 2.0, 99.0])
-    assert losses.value_loss(value, target, tensor([1.0, 1.0, 0.0])) == 5.0
+    assert losses.value_loss(value, target, SHARE) == 5.0
 
 
 def test_td_loss():
@@ -59,7 +61,7 @@ def test_temperature_loss():
 
 
 def test_standardized():
-    result = losses.standardized(tensor([1.0, 5.0, 100.0]), tensor([1.0, 1.0, 0.0]))
+    result = losses.standardized(tensor([1.0, 5.0, 100.0]), SHARE)
     assert result[:2].tolist() == [-1.0, 1.0]
     assert losses.standardized(tensor([7.0])).tolist() == [0.0]
 

@@ -92,10 +92,12 @@ def _progress_bar() -> Any:
     from rich.table import Column
 
     status = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+    console = Console(stderr=True)
+    console.width -= 3  # room for the "^C" that Ctrl-C echoes, which would wrap the line
     bar = Progress(
         BarColumn(bar_width=24),
         status,
-        console=Console(stderr=True),
+        console=console,
         auto_refresh=False,
         redirect_stdout=sys.stdout.isatty(),  # or piped prints would land on standard error
     )

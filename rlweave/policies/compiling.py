@@ -110,14 +110,9 @@ class CompiledUpdate:
         with warnings.catch_warnings():  # Inductor loads this, and it uses deprecated calls
             warnings.simplefilter("ignore", DeprecationWarning)
             import_module("torch.utils.mkldnn")
-        backend: Any = {"mode": "reduce-overhead"} if self._on_cuda else {"backend": self._for_cpu}
-        return torch.compile(
-            self._update,
-            fullgraph=True,
-            dynamic=False,
-            isolate_recompiles=True,  # policies share their code, but not their compiled graphs
-            **backend,
-        )
+        how: Any = {"mode": "reduce-overhead"} if self._on_cuda else {"backend": self._for_cpu}
+        how["isolate_recompiles"] = True  # policies share their code, but not their graphs
+        return torch.compile(self._update, fullgraph=True, dynamic=False, **how)
 
     def _for_cpu(self, module: Any, examples: Any) -> Callable[..., Any]:
         options = {

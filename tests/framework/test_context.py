@@ -96,3 +96,14 @@ def test_metrics_stay_bounded_without_a_logger():
         return np.size(ctx.metrics.state_dict()["x"])
 
     assert size(2000) == size(1)
+
+
+def test_arrays_become_tensors_when_they_are_read_and_share_their_memory():
+    ctx, given = OnlineRLContext(), np.zeros(2, np.float32)
+    ctx.action, ctx.obs = given, {"arm": {"angle": given}}
+    assert ctx.arrays("action") is given
+    assert ctx.arrays("trajectories") is None
+    ctx.action[0] = 1
+    ctx.obs.speed = ctx.obs.arm.angle + 1
+    assert given.tolist() == [1, 0]
+    assert ctx.arrays("obs")["speed"].tolist() == [2, 1]

@@ -79,3 +79,12 @@ def test_without_a_compiler_there_is_one_warning(monkeypatch):
         policy = make_policy("dqn", compile=True)
         assert policy.learn(make_batch("dqn")).loss.isfinite()
     assert len(seen) == 1
+
+
+def test_a_batch_of_another_form_never_takes_the_last_ones_graph():
+    options = {"dueling": True, "target_period": 3}
+    eager, compiled = make_policy("dqn", **options), make_policy("dqn", compile=True, **options)
+    batch = as_dict(make_batch("dqn", n_step=3))
+    strided = {**batch, "obs": batch["obs"].T.contiguous().T}
+    for given in (batch, batch, strided, {**batch, "weight": torch.linspace(0, 1, 32)}, batch):
+        assert_close(as_dict(compiled.learn(given)), as_dict(eager.learn(given)))

@@ -1,0 +1,17 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.policies.cases import KINDS, make_batch, make_policy
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_bfloat16_rounds_the_update_and_leaves_acting_in_float32(name):
+    batch, wide = make_batch(name), {"hidden_sizes": (16, 16)}
+    full, half = make_policy(name, **wide), make_policy(name, precision="bfloat16", **wide)
+    key = "critic_grad_norm" if name in ("td3", "sac") else "grad_norm"
+    norms = [policy.learn(batch, learning_rate=0.0)[key] for policy in (full, half)]
+    assert norms[0] != norms[1]
+    assert_close(*norms, rtol=0.02, atol=0)
+    assert torch.equal(full.collect(batch.obs)[0], half.collect(batch.obs)[0])
+    assert {weight.dtype for weight in half.parameters()} == {torch.float32}

@@ -1,12 +1,14 @@
-"""Times one library on one workload, in this process, and prints the result as JSON.
+"""Trains one library on one workload, a turn at a time, for `speed.py`.
 
-`speed.py` starts this once for each measurement. Only the library under test is imported.
+After its warm-up, and after each turn, it prints a line of JSON and waits for the number of steps
+in its next turn. Only the library under test is imported.
 """
 
 import argparse
 import json
 import os
 import resource
+import sys
 import tempfile
 import time
 import tomllib
@@ -16,25 +18,43 @@ from typing import Any
 
 WORKLOADS = Path(__file__).parent / "workloads"
 
+
+class Turns:
+    def __init__(self, warm_up: int) -> None:
+        self.goal, self._last, self._began = warm_up, (0, 0), time.perf_counter()
+
+    def end(self, steps: int, updates: int) -> None:
+        """Report the turn, given the totals so far, and wait for the next. Exits at the last."""
+        result = {
+            "seconds": time.perf_counter() - self._began,
+            "steps": steps - self._last[0],
+            "updates": updates - self._last[1],
+            "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        }
+        print("turn", json.dumps(result), flush=True)
+        self.goal = steps + int(sys.stdin.readline() or sys.exit())
+        self._last, self._began = (steps, updates), time.perf_counter()
+
+
 # Trains up to a total of steps, and returns the steps and updates really made so far.
 Trainer = Callable[[int], tuple[int, int]]
 
 
-def rlweave_trainer(file: Path, variant: str, threads: int, folder: Path) -> Trainer:
-    """The stock recipe, as `rlweave train --config FILE` builds it."""
+def run_rlweave(file: Path, variant: str, threads: int, turns: Turns) -> None:
+    """One run of the stock recipe, as `rlweave train --config FILE` builds it."""
     from rlweave import tune_process
     from rlweave.recipes import RECIPES, load_config
+
+    def take_turns(ctx: Any) -> None:
+        if ctx.env_step >= turns.goal:
+            turns.end(ctx.env_step, ctx.train_iter)
 
     precision = "bfloat16" if variant == "bf16" else "float32"
     changes = {"compile": variant != "eager", "policy": {"precision": precision}}
     tune_process(threads=threads)
-    task = RECIPES[settings_of(file)["recipe"]].build(load_config(file).merged(changes), folder)
-
-    def train(total: int) -> tuple[int, int]:
-        ctx = task.run(max_env_steps=total)
-        return ctx.env_step, ctx.train_iter
-
-    return train
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = RECIPES[settings_of(file)["recipe"]]
+        recipe.build(load_config(file).merged(changes), Path(folder)).use(take_turns).run()
 
 
 def peer_trainer(settings: dict[str, Any], library: str, threads: int) -> Trainer:
@@ -111,28 +131,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload")
     parser.add_argument("contender", choices=["eager", "compiled", "bf16", "sb3", "sbx", "env"])
-    for name in ("threads", "warm_up", "steps"):
-        parser.add_argument(name, type=int)
+    parser.add_argument("threads", type=int)
+    parser.add_argument("warm_up", type=int)
     given = parser.parse_args()
-    file, began = WORKLOADS / f"{given.workload}.toml", time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        if given.contender == "env":
-            train = environment_trainer(settings_of(file))
-        elif given.contender in ("sb3", "sbx"):
-            train = peer_trainer(settings_of(file), given.contender, given.threads)
-        else:
-            train = rlweave_trainer(file, given.contender, given.threads, Path(folder))
-        steps_before, updates_before = train(given.warm_up)
-        warm = time.perf_counter()
-        steps, updates = train(steps_before + given.steps)
-        seconds = time.perf_counter() - warm
-    result = {
-        "speed": (steps - steps_before) / seconds,
-        "updates": updates - updates_before,
-        "warm_up": warm - began,
-        "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-    }
-    print(json.dumps(result))
+    file, turns = WORKLOADS / f"{given.workload}.toml", Turns(given.warm_up)
+    if given.contender == "env":
+        train = environment_trainer(settings_of(file))
+    elif given.contender in ("sb3", "sbx"):
+        train = peer_trainer(settings_of(file), given.contender, given.threads)
+    else:
+        return run_rlweave(file, given.contender, given.threads, turns)
+    while True:
+        turns.end(*train(turns.goal))
 
 
 if __name__ == "__main__":

@@ -1,24 +1,28 @@
 """Training speed beside Stable-Baselines3 and SBX: python benchmarks/speed.py [WORKLOAD…]
 
-Needs Linux, the `bench` extra and a quiet machine. Every measurement is a process of its own, and
-the libraries take turns. A first, uncounted round finds each one's best thread count.
+Needs Linux, the `bench` extra and a quiet machine. Each library trains in a process of its own, and
+they take short turns, so that a change in the machine's speed falls on all of them. The first
+rounds are not counted: they find each one's best thread count.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack, closing
 from pathlib import Path
+from statistics import median
 
-# Steps of warm-up, then steps that are timed.
+# Steps of warm-up, then steps in each turn.
 STEPS = {
-    "ppo-cartpole": (2_048, 40_960),
-    "ppo-cheetah": (2_048, 8_192),
-    "dqn-cartpole": (2_000, 10_000),
-    "sac-pendulum": (300, 600),
+    "ppo-cartpole": (2_048, 8_192),
+    "ppo-cheetah": (2_048, 2_048),
+    "dqn-cartpole": (2_000, 2_000),
+    "sac-pendulum": (300, 100),
 }
+TRIAL_ROUNDS = 3
 NAMES = {
     "eager": "rlweave, eager",
     "compiled": "rlweave, compiled",
@@ -27,53 +31,88 @@ NAMES = {
     "sbx": "SBX",
     "env": "environment alone",
 }
-Result = dict[str, float]
 
 
-def measure(workload: str, contender: str, threads: int) -> Result:
-    program = Path(__file__).with_name("measure.py")
-    command = [sys.executable, program, workload, contender, threads, *STEPS[workload]]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode or "runs eagerly" in done.stderr:
-        sys.exit(f"{contender} failed on {workload}:\n{done.stderr}")
-    result = {**json.loads(done.stdout.splitlines()[-1]), "threads": threads}
-    print(f"{workload} {contender} ×{threads}: {result['speed']:,.0f}/s", file=sys.stderr)
-    return result
+class Contender:
+    def __init__(self, workload: str, name: str, threads: int) -> None:
+        self.name, self.threads, self._steps = name, threads, STEPS[workload][1]
+        self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        program = Path(__file__).with_name("measure.py")
+        self._process = subprocess.Popen(
+            [sys.executable, *map(str, (program, workload, name, threads, STEPS[workload][0]))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            text=True,
+        )
+        self.warm_up = self._report()["seconds"]
+        self.turns: list[dict[str, float]] = []
+
+    def _report(self) -> dict[str, float]:
+        line = next((line for line in self._process.stdout if line.startswith("turn ")), None)
+        errors = os.pread(self._errors.fileno(), 1 << 20, 0).decode(errors="replace")
+        if line is None or "runs eagerly" in errors:
+            sys.exit(f"{NAMES[self.name]} failed:\n{errors}")
+        return json.loads(line.removeprefix("turn "))
+
+    def take_turn(self) -> None:
+        print(self._steps, file=self._process.stdin, flush=True)
+        self.turns.append(self._report())
+
+    @property
+    def speeds(self) -> list[float]:
+        return [turn["steps"] / turn["seconds"] for turn in self.turns]
+
+    def close(self) -> None:
+        self._process.communicate()
+        self._errors.close()
 
 
-def compare(workload: str, rounds: int, bf16: bool) -> dict[str, list[Result]]:
+def take_turns(contenders: list[Contender], rounds: int) -> None:
+    for contender in contenders:
+        contender.turns.clear()
+    for _ in range(rounds):
+        for contender in contenders:
+            contender.take_turn()
+
+
+def compare(workload: str, rounds: int, bf16: bool) -> dict[str, Contender]:
     cores = len(os.sched_getaffinity(0))
     counts = sorted({1, min(2, cores), min(4, cores), cores})
     has_bf16 = bf16 and workload == "sac-pendulum"  # at width 64 it gains nothing
-    threads = {}
-    for contender in (name for name in NAMES if name != "bf16" or has_bf16):
-        trials = [measure(workload, contender, n) for n in ([1] if contender == "env" else counts)]
-        threads[contender] = int(max(trials, key=lambda trial: trial["speed"])["threads"])
-    results: dict[str, list[Result]] = {contender: [] for contender in threads}
-    for _ in range(rounds):
-        for contender, count in threads.items():
-            results[contender].append(measure(workload, contender, count))
-    updates = {name: runs[0]["updates"] for name, runs in results.items() if name != "env"}
+    with ExitStack() as stack:
+        trials = [
+            stack.enter_context(closing(Contender(workload, name, threads)))
+            for name in NAMES
+            if name != "bf16" or has_bf16
+            for threads in ([1] if name == "env" else counts)
+        ]
+        take_turns(trials, TRIAL_ROUNDS)
+        fastest = {trial.name: trial for trial in sorted(trials, key=lambda t: median(t.speeds))}
+        best = {name: fastest[name] for name in NAMES if name in fastest}
+        take_turns(list(best.values()), rounds)
+    updates = {name: c.turns[-1]["updates"] for name, c in best.items() if name != "env"}
     if len(set(updates.values())) != 1:
         sys.exit(f"the libraries made different numbers of updates on {workload}: {updates}")
-    return results
+    return best
 
 
-def table(workload: str, results: dict[str, list[Result]]) -> str:
-    def median(name: str, key: str = "speed") -> float:
-        return statistics.median(result[key] for result in results[name])
+def table(workload: str, results: dict[str, Contender]) -> str:
+    def ratio(one: Contender, other: Contender) -> float:
+        """The median over the rounds of the ratio within a round."""
+        return median(a / b for a, b in zip(one.speeds, other.speeds, strict=True))
 
+    sb3, sbx = results["sb3"], results["sbx"]
+    faster_peer = sb3 if ratio(sb3, sbx) > 1 else sbx
     lines = [
         f"| `{workload}` | steps/s | range | × SB3 | × faster peer | threads | warm-up | memory |",
         "|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
-    for name, runs in results.items():
-        speed, speeds = median(name), [run["speed"] for run in runs]
+    for name, c in results.items():
         lines.append(
-            f"| {NAMES[name]} | {speed:,.0f} | {min(speeds):,.0f}–{max(speeds):,.0f} "
-            f"| {speed / median('sb3'):.2f} | {speed / max(median('sb3'), median('sbx')):.2f} "
-            f"| {runs[0]['threads']} | {median(name, 'warm_up'):.1f} s "
-            f"| {median(name, 'memory'):,.0f} MB |"
+            f"| {NAMES[name]} | {median(c.speeds):,.0f} | {min(c.speeds):,.0f}–{max(c.speeds):,.0f} "
+            f"| {ratio(c, sb3):.2f} | {ratio(c, faster_peer):.2f} | {c.threads} "
+            f"| {c.warm_up:.0f} s | {c.turns[-1]['memory']:,.0f} MB |"
         )
     return "\n".join(lines)
 
@@ -81,7 +120,7 @@ def table(workload: str, results: dict[str, list[Result]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(STEPS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--bf16", action="store_true", help="add bfloat16 to sac-pendulum")
     given = parser.parse_args()
     if unknown := set(given.workloads) - set(STEPS):

@@ -1,5 +1,6 @@
 """Storage for the transitions of one collection."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,14 @@ class RolloutStorage:
         if not self._length:
             raise ConfigError("the storage is empty; read last() after a step, as in after_step")
         return as_batch(map_leaves(lambda leaf: leaf[self._length - 1], self._columns))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"length": self._length, "steps": self.arrays() if self._length else {}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.clear()
+        for time in range(state["length"]):
+            self.append(map_leaves(operator.itemgetter(time), state["steps"]))
 
 
 def _write(columns: dict[str, Tree], step: dict[str, Tree], time: int, path: Path) -> None:

@@ -96,7 +96,7 @@ class EnvManager:
         return self._actions.sample(self._rng, self.num_envs, self.action_mask)
 
     def step(self, action: Tree, info_keys: Sequence[str] = ()) -> Step:
-        """Act in every environment. Box actions are clipped to their bounds on the way."""
+        """Act everywhere. The transition holds the action as it ran: Boxes are clipped."""
         if self._closed:
             self._require_open()
         before = self._view or self._begin()
@@ -112,6 +112,7 @@ class EnvManager:
         if outcome.current is not outcome.reached:
             current = self._checked(outcome.current, "obs", None)
         transition = {
+            "action": self._actions.to_tree(leaves),
             "next_obs": self._observations.to_tree(reached.obs),
             "reward": reward,
             "terminated": outcome.terminated,
@@ -159,9 +160,11 @@ class EnvManager:
                     f"{leaf.name} has shape {array.shape}; {self.num_envs} environments with "
                     f"{leaf.space} need {(self.num_envs, *leaf.shape)}"
                 )
-            if leaf.is_box and not _is_finite(array):
-                mend = "the policy has diverged; lower its learning rate"
-                raise self._not_finite(leaf.name, array, mend)
+            if leaf.is_box:
+                if not _is_finite(array):
+                    mend = "the policy has diverged; lower its learning rate"
+                    raise self._not_finite(leaf.name, array, mend)
+                leaves[k] = self._actions.legal(k, array)
         return leaves
 
     def _checked(self, view: View, field: str, ended: np.ndarray | None) -> View:

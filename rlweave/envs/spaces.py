@@ -111,6 +111,10 @@ class Codec:
         columns = [_rows(x, self._converters[k](arrays[k])) for k, x in enumerate(self.leaves)]
         return [_nest(self.space, iter(row)) for row in zip(*columns, strict=True)]
 
+    def legal(self, k: int, array: np.ndarray) -> np.ndarray:
+        """Rows of leaf `k` as the environment would get them, but in the tree's dtype."""
+        return self._converters[k](array).astype(array.dtype, copy=False)
+
     def to_batched_value(self, arrays: Sequence[np.ndarray]) -> Any:
         """Like `to_values`, in the form that a vector environment takes."""
         return _nest(self.space, (convert(arrays[k]) for k, convert in enumerate(self._converters)))

@@ -2,8 +2,11 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from random import Random
 from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from rlweave.framework.context import Context, kept_fields
 from rlweave.framework.declare import Middleware, walk
@@ -36,14 +39,14 @@ def gather(ctx: Context, objects: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: getattr(ctx, name) for name in kept_fields(type(ctx))}
     return {
         "context": {k: v.state_dict() if _is_stateful(v) else v for k, v in kept.items()},
-        "objects": {k: v.state_dict() for k, v in objects.items() if _is_stateful(v)},
+        "objects": {k: v.state_dict() for k, v in _stateful(objects).items()},
     }
 
 
 def restore(ctx: Context, objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or not {"context", "objects"} <= state.keys():
         raise StateError("this is not a task's state; pass what task.state_dict() returned")
-    stateful = {name: used for name, used in objects.items() if _is_stateful(used)}
+    stateful = _stateful(objects)
     require_same_names("context fields", state["context"], kept_fields(type(ctx)))
     require_same_names("objects", state["objects"], stateful)
     for name, used in stateful.items():
@@ -73,5 +76,35 @@ def _load(name: str, target: Any, state: Any) -> None:
 
 
 def _is_stateful(value: Any) -> bool:
-    # Asked of the type, because a Batch answers for any attribute that its leaves have.
-    return hasattr(type(value), "state_dict")
+    # Asked of the object, which may pass it on to another. But a Batch answers for its leaves.
+    return not type(value).__module__.startswith("treetensor") and hasattr(value, "state_dict")
+
+
+class _SavedGenerator:
+    """Gives one of NumPy's, torch's or Python's random generators a `state_dict`."""
+
+    def __init__(self, rng: Any) -> None:
+        self._rng = rng
+
+    def state_dict(self) -> Any:
+        if isinstance(self._rng, np.random.Generator):
+            return self._rng.bit_generator.state
+        return self._rng.getstate() if isinstance(self._rng, Random) else self._rng.get_state()
+
+    def load_state_dict(self, state: Any) -> None:
+        if isinstance(self._rng, np.random.Generator):
+            self._rng.bit_generator.state = state
+        else:
+            (self._rng.setstate if isinstance(self._rng, Random) else self._rng.set_state)(state)
+
+
+def _stateful(objects: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for name, used in objects.items():
+        kind = type(used)
+        is_torchs = kind.__module__.startswith("torch") and kind.__name__ == "Generator"
+        if is_torchs or isinstance(used, np.random.Generator | np.random.RandomState | Random):
+            found[name] = _SavedGenerator(used)
+        elif _is_stateful(used):
+            found[name] = used
+    return found

@@ -17,10 +17,12 @@ from rlweave.framework.checkpoints import (
     locked,
     policy_path,
 )
+from rlweave.framework.declare import walk
 from rlweave.framework.files import replacing, write_file
 from rlweave.framework.options import Count, check
 from rlweave.framework.schedules import one_unit
 from rlweave.framework.signals import stopping_on_signals
+from rlweave.policies import PolicyWrapper
 from rlweave.policies.loading import take_snapshot
 
 
@@ -44,7 +46,7 @@ def checkpointer(
     Args:
         keep: How many full checkpoints to keep.
         snapshots: Also keep the policy of every checkpoint.
-        policy: The policy to save apart; by default the first one that the pipeline uses.
+        policy: The policy to save apart; by default the one that is evaluated, or else trained.
         overwrite: Delete another run's checkpoints and policies from the folder.
     """
     periods: dict[str, Any] = {
@@ -119,10 +121,8 @@ class _Saver:
         ctx = task.ctx
         if self._is_current and self._saved_at == ctx.iteration:
             return
-        objects = task.objects
-        candidates = [self._policy, objects.get("policy"), objects.get("learner")]
-        candidates += [used for used in objects.values() if hasattr(type(used), "snapshot")]
-        snapshot = take_snapshot(next((c for c in candidates if c is not None), None))
+        candidates = _main_policies(task) if self._policy is None else [self._policy]
+        snapshot = next(filter(None, map(take_snapshot, candidates)), None)
         if snapshot is not None:
             self._write_policy(ctx, snapshot, "latest")
             if self._snapshots:
@@ -154,3 +154,17 @@ class _Saver:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._run_id, self._saved_at = state["run_id"], state["saved_at"]
+
+
+def _main_policies(task: Task[Any]) -> list[Any]:
+    """The likeliest first: the one that is evaluated, a wrapper, a learner, and then any."""
+    steps = list(walk(task.steps))
+    acting = [step.uses["policy"] for step in steps if "policy" in step.uses]
+    return [
+        *(step.uses.get("policy") for step in steps if "eval_env" in step.uses),
+        *(policy for policy in acting if isinstance(policy, PolicyWrapper)),
+        *(used for step in steps if "train_data" in step.reads for used in step.uses.values()
+          if hasattr(used, "collect")),
+        *acting,
+        task.objects.get("learner"),
+    ]  # fmt: skip

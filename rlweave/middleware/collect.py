@@ -8,6 +8,7 @@ import numpy as np
 
 from rlweave.data import EpisodeStorage, RolloutStorage
 from rlweave.envs import EnvManager
+from rlweave.envs.spaces import Codec
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator, middleware
 from rlweave.framework.batch import as_batch
 from rlweave.framework.dispatch import Chain
@@ -16,7 +17,7 @@ from rlweave.framework.schedules import one_unit
 from rlweave.policies import Policy
 
 TRANSITION_FIELDS = (
-    *("obs", "action", "reward", "next_obs", "terminated", "truncated", "valid"),
+    *("obs.*", "action.*", "reward", "next_obs.*", "terminated", "truncated", "valid"),
     *("episode_id", "episode_step", "train_iter"),
     *("inference_output.*", "action_mask", "next_action_mask", "info.*"),  # where there are any
 )
@@ -28,6 +29,22 @@ def require_manager(env: Any) -> None:
             f"env must come from rlweave.envs.make_env, not be a {type(env).__name__}; "
             "the arguments are (policy, env)"
         )
+
+
+def require_same_spaces(policy: Any, env: EnvManager) -> None:
+    """For policies that know their spaces. An observation's bounds make no difference to one."""
+    require_manager(env)
+
+    def form(space: Any) -> Any:
+        return [(x.path, x.shape, x.is_box or x.space) for x in Codec(space).leaves]
+
+    for name, key in (("observation_space", form), ("action_space", lambda space: space)):
+        own, given = getattr(policy, name, None), getattr(env, name)
+        if own is not None and key(own) != key(given):
+            raise ConfigError(
+                f"the policy's {name} is {own}, but the environment's is {given}; build the "
+                "policy from this environment's spaces"
+            )
 
 
 def choose(policy: Any, env: EnvManager, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -48,7 +65,7 @@ def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middle
     Until `env_step` reaches `random_steps`, uniformly random legal actions replace its choice.
     The policy still runs, so that its state and its output's fields stay the same throughout.
     """
-    require_manager(env)
+    require_same_spaces(policy, env)
     random_steps = check("random_steps", random_steps, Natural)
     reset = getattr(policy, "reset", None)
 
@@ -85,7 +102,7 @@ def rolloutor(
         if action is None:
             return
         transition, count, ended, returns, lengths = env.step(action, info_keys)
-        transition["obs"], transition["action"] = obs, action
+        transition["obs"] = obs
         transition["train_iter"] = filled(ctx.train_iter)
         if (output := ctx.arrays("inference_output")) is not None and len(output):
             transition["inference_output"] = output
@@ -150,6 +167,8 @@ def collector(
             for _ in range(count):
                 run(ctx)
             ctx.trajectories = storage.arrays()
+            if transitions is None:
+                storage.clear()  # its memory is untouched, and checkpoints need not hold it
             return
         while len(whole) < count:
             enough = ctx.env_episode + count - len(whole)

@@ -22,6 +22,10 @@ def gae_estimator(
 
     Values come from `policy.values`, and the discount from `policy.gamma` unless it is given.
     """
+    if not callable(getattr(policy, "values", None)):
+        raise ConfigError(
+            f"GAE needs a policy with state values, as PPO has, not {type(policy).__name__}"
+        )
     discount, gae_lambda = _discount(policy, gamma), check("gae_lambda", gae_lambda, Fraction)
 
     @middleware(

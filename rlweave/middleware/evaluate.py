@@ -10,7 +10,7 @@ from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, Middleware, RlweaveWarning, middleware
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.options import Count, check
-from rlweave.middleware.collect import choose, require_manager
+from rlweave.middleware.collect import choose, require_same_spaces
 from rlweave.policies.loading import take_snapshot
 
 
@@ -22,6 +22,7 @@ def evaluator(
     stop_value: float | None = None,
     deterministic: bool = True,
     max_episode_steps: int = 30_000,
+    name: str | None = None,
 ) -> Middleware:
     """Play `episodes` episodes, from the same seeds each time, and leave training untouched.
 
@@ -31,8 +32,9 @@ def evaluator(
         stop_value: Stop the run once the mean return reaches this.
         deterministic: Take the best action; if false, explore as in training.
         max_episode_steps: Cut off an episode that is still going, with a warning.
+        name: For a further evaluator: prefixes its metrics, and keeps it from choosing the best.
     """
-    require_manager(env)
+    require_same_spaces(policy, env)
     episodes = check("episodes", episodes, Count)
     stop_value = check("stop_value", stop_value, float | None)
     limit = check("max_episode_steps", max_episode_steps, Count)
@@ -40,7 +42,7 @@ def evaluator(
 
     @middleware(
         writes=("eval_value", "eval_output.*", "best_eval_value", "best_policy", "metrics"),
-        uses={"policy": policy, "eval_env": env},
+        uses={"policy": policy, f"{name or 'eval'}_env": env},
         detail=f"episodes={episodes}",
     )
     def evaluator(ctx: Any) -> None:
@@ -59,9 +61,9 @@ def evaluator(
         returns, lengths = map(np.concatenate, zip(*rounds, strict=True))
         ctx.eval_value = float(returns.mean())
         ctx.eval_output = as_batch({"returns": returns, "lengths": lengths})
-        ctx.metrics.add("eval/return", returns)
-        ctx.metrics.add("eval/length", lengths)
-        if ctx.eval_value >= ctx.best_eval_value:
+        ctx.metrics.add(f"{name or 'eval'}/return", returns)
+        ctx.metrics.add(f"{name or 'eval'}/length", lengths)
+        if name is None and ctx.eval_value >= ctx.best_eval_value:
             # Taken now: by the time it is saved, a later middleware may have trained it.
             ctx.best_eval_value, ctx.best_policy = ctx.eval_value, take_snapshot(policy)
         if stop_value is not None and ctx.eval_value >= stop_value:

@@ -1,11 +1,14 @@
 """Into replay buffers, and out of them."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from rlweave.framework import ConfigError, Middleware, OnlineRLContext, middleware
+from rlweave.framework import ConfigError, Middleware, OnlineRLContext, RlweaveWarning, middleware
 from rlweave.framework.options import Count, check
 from rlweave.framework.schedules import Schedule
+
+_PATIENCE = 100  # iterations
 
 
 def data_pusher(*buffers: Any) -> Middleware:
@@ -49,6 +52,8 @@ def data_fetcher(
     if beta and not has_priorities:
         raise ConfigError("beta is for a PrioritizedReplayBuffer; leave it out for this buffer")
 
+    warn_if_stuck = _stuck_warner(buffers, least)
+
     @middleware(
         writes=("train_data.*", "train_output") if has_priorities else "train_data.*",
         reads_after="train_output.priority" if has_priorities else (),
@@ -57,6 +62,7 @@ def data_fetcher(
     )
     def data_fetcher(ctx: Any) -> Iterator[None]:
         if not is_ready(least):
+            warn_if_stuck(ctx.iteration)
             ctx.train_data = None
             yield
             return
@@ -71,3 +77,23 @@ def data_fetcher(
             buffer.update_priorities(slots, ctx.train_output["priority"])
 
     return data_fetcher
+
+
+def _stuck_warner(buffers: dict[str, Any], least: int) -> Callable[[int], None]:
+    """Warns once if the buffers stop growing before training can start. It affects no result."""
+    size, since, has_warned = -1, 0, False
+
+    def warn_if_stuck(iteration: int) -> None:
+        nonlocal size, since, has_warned
+        if (now := sum(map(len, buffers.values()))) != size:
+            size, since = now, iteration
+        elif iteration - since >= _PATIENCE and not has_warned:
+            has_warned = True
+            warnings.warn(
+                f"nothing is being trained: data_fetcher waits for {least} transitions, and its "
+                f"buffer stays at {size}; add data_pusher, or lower min_size",
+                RlweaveWarning,
+                stacklevel=2,
+            )
+
+    return warn_if_stuck

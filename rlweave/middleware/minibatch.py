@@ -14,17 +14,6 @@ from rlweave.framework.options import Count, Natural, check
 from rlweave.framework.tree import Path, flatten, unflatten
 
 
-class _Shuffler:
-    def __init__(self, seed: int) -> None:
-        self.rng = np.random.default_rng([seed, 6])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"rng": self.rng.bit_generator.state}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rng.bit_generator.state = state["rng"]
-
-
 def epochs(
     *steps: Middleware,
     times: int = 1,
@@ -44,7 +33,7 @@ def epochs(
     length = check("sequence_length", sequence_length, Count | None)
     if batch_size % (length or 1):
         raise ConfigError(f"batch_size {batch_size} must be a multiple of sequence_length {length}")
-    shuffler = _Shuffler(check("seed", seed, Natural))
+    shuffler = np.random.default_rng([check("seed", seed, Natural), 6])
     extra = {"sequences": torch.arange(batch_size).view(-1, length)} if length else {}
 
     @combinator(
@@ -61,7 +50,7 @@ def epochs(
             return
         columns, groups = _sequences(data, length) if length else _single_rows(data)
         for _ in range(times):
-            order = groups[shuffler.rng.permutation(len(groups))].ravel()
+            order = groups[shuffler.permutation(len(groups))].ravel()
             for ctx.train_data in _minibatches(columns, order, batch_size, extra):
                 run(ctx)
 

@@ -1,12 +1,21 @@
 """Changes the rewards that are learned from. Logged returns are always the environment's own."""
 
+from typing import Any
+
 import numpy as np
 
-from rlweave.framework import Middleware, OnlineRLContext, middleware
+from rlweave.framework import Middleware, OnlineRLContext, WiringError, middleware
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.options import Fraction, Positive, check
 from rlweave.framework.state import Record
 from rlweave.policies.moments import Moments
+
+
+def _require_unestimated(name: str, data: Any) -> None:
+    if "advantage" in data:
+        raise WiringError(
+            f"{name} comes too late to change the advantages; move it before the estimator"
+        )
 
 
 def reward_normalizer(gamma: float, *, clip: float = 10.0) -> Middleware:
@@ -23,6 +32,7 @@ def reward_normalizer(gamma: float, *, clip: float = 10.0) -> Middleware:
         if ctx.trajectories is None:
             return
         data = as_arrays(ctx.trajectories)
+        _require_unestimated("reward_normalizer", data)
         returns, carry = data["reward"].astype(np.float64), gamma * (data["episode_step"] > 0)
         for t in range(len(returns)):
             returns[t] += carry[t] * (returns[t - 1] if t else running.returns)
@@ -43,6 +53,7 @@ def reward_clipper(limit: float = 1.0) -> Middleware:
     def reward_clipper(ctx: OnlineRLContext) -> None:
         for batch in (ctx.trajectories, *(ctx.episodes or ())):
             if batch is not None:
+                _require_unestimated("reward_clipper", batch)
                 batch.reward = batch.reward.clamp(-limit, limit)
 
     return reward_clipper

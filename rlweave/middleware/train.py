@@ -36,10 +36,14 @@ def trainer(learner: Any, *, name: str | None = None, counts: bool = True) -> Mi
         if ctx.train_data is None:
             ctx.train_output = None
             return
+        earlier = as_dict(ctx.train_output) if name else None
         ctx.train_output = output = learner.learn(ctx.train_data, **ctx.train_kwargs)
         numbers = {} if output is None else as_dict(output)
         if not isinstance(numbers, dict):
             raise ConfigError('learn must return None, a Batch or a dict, such as {"loss": loss}')
+        if earlier and "priority" in earlier and "priority" not in numbers:
+            # A further learner must not hide the main one's priorities from the fetcher.
+            ctx.train_output = {**numbers, "priority": earlier["priority"]}
         for key, value in numbers.items():
             if isinstance(value, Tensor):
                 value = None if value.ndim else value.item()

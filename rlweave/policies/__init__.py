@@ -8,6 +8,7 @@ from rlweave.policies.pg import PGOptions, PGPolicy
 from rlweave.policies.ppo import PPOOptions, PPOPolicy
 from rlweave.policies.sac import SACOptions, SACPolicy
 from rlweave.policies.td3 import TD3Options, TD3Policy
+from rlweave.policies.wrapper import PolicyWrapper
 
 __all__ = [
     "DQNOptions",
@@ -18,6 +19,7 @@ __all__ = [
     "PPOPolicy",
     "Policy",
     "PolicyOptions",
+    "PolicyWrapper",
     "SACOptions",
     "SACPolicy",
     "TD3Options",

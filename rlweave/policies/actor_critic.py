@@ -95,7 +95,9 @@ class ActorCritic(Policy[Opts]):
         output = {**sample, "log_prob": distribution.log_prob(sample)}
         if state is not None:
             output["state"] = state
-        return self.layout.to_action(**sample), output, next_state
+        # A copy, or a middleware that edits the action in place would change the sample too.
+        choice = sample["choice"].clone() if "choice" in sample else None
+        return self.layout.to_action(choice, sample.get("real")), output, next_state
 
     def assess(self, batch: dict[str, Any]) -> tuple[ActionDistribution, Tensor | None]:
         """The action distributions and values of a flat minibatch, with gradients."""

@@ -1,5 +1,6 @@
 """What the stock policies share: acting, the update step and saving. It knows no algorithm."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
 from rlweave.policies.acting import ArrayFunction, Player, Progress, SavedProgress
 from rlweave.policies.actions import ActionLayout
 from rlweave.policies.compiling import CompiledUpdate
+from rlweave.policies.first_update import require_ready_to_learn
 from rlweave.policies.lowering import is_stock
 from rlweave.policies.networks import ReducedLinear, mlp, output_width
 from rlweave.policies.observations import Encoder, Preprocessor
@@ -65,10 +67,12 @@ class Policy(nn.Module, Generic[Opts]):
         self.progress = Progress(seed, stream=3)
         self.saved_progress, self.rng = SavedProgress(self.progress), self.progress.rng
         self.register_buffer("masked", torch.tensor(False))  # whether it has been given masks
+        self._is_checked = False
         self.dials: dict[str, Dial] = {}
         self._defaults: dict[str, float] = {}
         self._normalizers = self.prepare.normalizers()
         self._is_reduced = self.options.precision == "bfloat16"
+        self._explores_by = set(inspect.signature(self.draw_noise).parameters)
         self._users_modules: list[nn.Module] = []
         self._players: dict[str, Player] = {"collect": self.progress, "act": Player(seed, stream=4)}
         self._choose = ArrayFunction(self.choose, self.device, self._acts_by_stock_code)
@@ -149,18 +153,14 @@ class Policy(nn.Module, Generic[Opts]):
         Given arrays, as by the inferencer, it returns arrays. Given tensors, it returns tensors.
         """
         if type(obs) is not np.ndarray and type(first_leaf(obs)) is not np.ndarray:
-            chosen = self.collect(as_arrays(obs), action_mask, deterministic, **exploration)
+            chosen = Policy.collect(self, as_arrays(obs), action_mask, deterministic, **exploration)
             return as_batch(chosen[0]), as_batch(chosen[1])
-        player, progress = self._players["collect"], self.progress
+        player = self._players["collect"]
         if action_mask is not None:
             action_mask = as_arrays(action_mask)
             self.masked.fill_(True)
-        # The normaliser changes only here, at the first training step after an update. So a
-        # collection and the updates on it see the same one.
-        if progress.refreshed_at != progress.updates and player is progress:
-            progress.refreshed_at = progress.updates
-            for path, normalizer in self._normalizers:
-                normalizer.refresh(leaf_at(obs, path))
+        if self._normalizers and player is self.progress and not deterministic:
+            self._refresh_normalizers(obs)
         return self._play(player, obs, action_mask, deterministic, exploration)
 
     def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
@@ -189,6 +189,11 @@ class Policy(nn.Module, Generic[Opts]):
         if deterministic:
             noise = np.zeros((rows, self.noise_size), np.float32)
         else:
+            for name in exploration:
+                if name not in self._explores_by:
+                    raise ConfigError(
+                        f"{type(self).__name__} does not explore by {name!r}; remove that schedule"
+                    )
             noise = self.draw_noise(player.rng, rows, **exploration)
         state = player.state_for(rows, self.state_size) if self.state_size else None
         signature = first.shape, first.dtype, mask is None
@@ -215,8 +220,23 @@ class Policy(nn.Module, Generic[Opts]):
     def observe(self, obs: Tree, valid: np.ndarray | None = None) -> None:
         """Count training observations, as arrays, towards the normaliser's next statistics."""
         for path, normalizer in self._normalizers:
+            self._refresh_normalizers(obs)  # in case they were collected deterministically
             rows = leaf_at(obs, path)
             normalizer.moments.add(rows if valid is None else rows[valid])
+
+    def fit_normalizer(self, obs: Any) -> None:
+        """Normalise by these observations too, for a policy that does not collect its own."""
+        self.observe(arrays := as_arrays(obs))
+        self.progress.refreshed_at = -1
+        self._refresh_normalizers(arrays)
+
+    def _refresh_normalizers(self, obs: Tree) -> None:
+        # They change only at the first training step after an update. So a collection and the
+        # updates on it see the same ones.
+        if self.progress.refreshed_at != self.progress.updates:
+            self.progress.refreshed_at = self.progress.updates
+            for path, normalizer in self._normalizers:
+                normalizer.refresh(leaf_at(obs, path))
 
     @contextmanager
     def evaluating(self, seed: int) -> Iterator[None]:
@@ -245,6 +265,9 @@ class Policy(nn.Module, Generic[Opts]):
         for name, dial in self.dials.items():
             dial.set(scheduled.get(name, self._defaults[name]))
         batch = self.on_device(batch)
+        if not self._is_checked:
+            require_ready_to_learn(self, batch)
+            self._is_checked = True
         inputs = self.update_inputs(len(first_leaf(batch["obs"])))
         if self._users_modules or self._is_reduced:
             with self._updating():

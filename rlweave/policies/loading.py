@@ -7,7 +7,7 @@ from typing import Any
 
 from rlweave.envs.spaces import space_from_data
 from rlweave.framework.checkpoints import policy_path
-from rlweave.framework.errors import CheckpointError
+from rlweave.framework.errors import CheckpointError, StateError
 from rlweave.framework.files import read_file
 from rlweave.policies.dqn import DQNPolicy
 from rlweave.policies.pg import PGPolicy
@@ -20,7 +20,7 @@ _STOCK = {kind.__name__: kind for kind in (DQNPolicy, PGPolicy, PPOPolicy, SACPo
 
 def take_snapshot(policy: Any) -> dict[str, Any] | None:
     """A copy of the policy as it is now, or `None` if it has no state to save."""
-    if hasattr(policy, "snapshot"):
+    if hasattr(type(policy), "snapshot"):  # not one that a wrapper passes on, which would omit it
         return policy.snapshot()
     if hasattr(policy, "state_dict"):
         return {"policy": None, "weights": copy.deepcopy(policy.state_dict())}
@@ -54,7 +54,12 @@ def load_policy(
         spaces = [space_from_data(snapshot[key]) for key in ("observation_space", "action_space")]
         kind: Any = _STOCK[snapshot["policy"]]
         into = kind(*spaces, seed=snapshot["seed"], device=device, **snapshot["options"])
-    (into.load_weights if hasattr(into, "load_weights") else into.load_state_dict)(
-        snapshot["weights"]
-    )
+    if "options" not in snapshot:
+        into.load_state_dict(snapshot["weights"])
+        return into
+    # The weights' shapes show every other difference in the networks.
+    saved = snapshot["options"]["activation"], space_from_data(snapshot["action_space"])
+    if saved != (into.options.activation, into.action_space):
+        raise StateError(f"{file} is of a policy with {saved[0]} and {saved[1]}; build it likewise")
+    into.load_weights(snapshot["weights"])
     return into

@@ -21,6 +21,7 @@ _BINARY = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "=="}
 # By torch's name for a call. Each entry takes the call's arguments, as source text.
 _TABLE: dict[str, Callable[..., str]] = {
     **{name: (lambda a, b, sign=sign: f"{a} {sign} {b}") for name, sign in _BINARY.items()},
+    "clone": lambda x: f"{x}.copy()",
     "neg": lambda x: f"-{x}",
     "exp": lambda x: f"np.exp({x})",
     "tanh": lambda x: f"np.tanh({x})",

@@ -80,4 +80,4 @@ def n_step_target(
         powers = gamma ** torch.arange(reward.shape[-1], device=reward.device)
         reward, discount = (reward * powers).sum(-1), gamma**steps
     require_same_shape(reward=reward, next_value=next_value, terminated=terminated)
-    return torch.where(terminated, reward, reward + discount * next_value)
+    return torch.where(terminated.bool(), reward, reward + discount * next_value)

@@ -26,6 +26,8 @@ def stay_near_zero(policy, batch):
 def assert_compiled_equals_eager(name, make_options, batch):
     eager = make_policy(name, **make_options())
     compiled = make_policy(name, compile=True, **make_options())
+    for policy in (eager, compiled):
+        policy.fit_normalizer(batch.obs)
     for update, rate in enumerate([1e-2, 1e-3, 5e-3, 0.0, 1e-3, 2e-3, 1e-3]):
         # TD3 has two graphs, with and without the actor. After those nothing may compile.
         with torch.compiler.set_stance("default" if update < 2 else "fail_on_recompile"):

@@ -110,9 +110,10 @@ def table(workload: str, results: dict[str, Contender]) -> str:
     ]
     for name, c in results.items():
         lines.append(
-            f"| {NAMES[name]} | {median(c.speeds):,.0f} | {min(c.speeds):,.0f}–{max(c.speeds):,.0f} "
-            f"| {ratio(c, sb3):.2f} | {ratio(c, faster_peer):.2f} | {c.threads} "
-            f"| {c.warm_up:.0f} s | {c.turns[-1]['memory']:,.0f} MB |"
+            f"| {NAMES[name]} | {median(c.speeds):,.0f} "
+            f"| {min(c.speeds):,.0f}–{max(c.speeds):,.0f} | {ratio(c, sb3):.2f} "
+            f"| {ratio(c, faster_peer):.2f} | {c.threads} | {c.warm_up:.0f} s "
+            f"| {c.turns[-1]['memory']:,.0f} MB |"
         )
     return "\n".join(lines)
 

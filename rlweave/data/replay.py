@@ -59,14 +59,15 @@ class ReplayBuffer:
         if not self._columns:
             self._allocate(rows)
         require_same_fields(self._columns, rows)
-        for path, column in self._columns.items():
-            if rows[path].shape[1:] != column.shape:
+        pairs = [(column, rows[path], path) for path, column in self._columns.items()]
+        for column, given, path in pairs:
+            if given.shape[1:] != column.shape:
                 raise ConfigError(
-                    f"{'.'.join(path)} has shape {rows[path].shape[1:]}, but this buffer holds "
+                    f"{'.'.join(path)} has shape {given.shape[1:]}, but this buffer holds "
                     f"{column.shape}; use another buffer for other data"
                 )
-            if rows[path].dtype != column.dtype:
-                require_fitting_dtype(path, rows[path].dtype, column.dtype)
+            if given.dtype is not column.dtype:
+                require_fitting_dtype(path, given.dtype, column.dtype)
         if self._successors:
             ended = np.logical_or(rows["terminated",], rows["truncated",])
             self._successors.add(self._pushed, rows["episode_id",], rows["episode_step",], ended)
@@ -76,8 +77,8 @@ class ReplayBuffer:
             # Short runs let the frame pool see obs and next_obs close together.
             run = min(count - done, self.capacity - start, 256)
             slots = slice(start, start + run)
-            for path, column in self._columns.items():
-                column.write(slots, rows[path] if run == count else rows[path][done : done + run])
+            for column, given, _ in pairs:
+                column.write(slots, given if run == count else given[done : done + run])
             self._on_write(slots)
             done += run
         self._pushed += count

@@ -80,7 +80,7 @@ def _write(columns: dict[str, Tree], step: dict[str, Tree], time: int, path: Pat
         if type(column) is dict:
             _write(column, value, time, (*path, key))
             continue
-        if getattr(value, "dtype", None) is not column.dtype:
+        if type(value) is not np.ndarray or value.dtype is not column.dtype:
             require_fitting_dtype((*path, key), np.asarray(value).dtype, column.dtype)
         try:
             column[time] = value

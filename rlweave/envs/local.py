@@ -101,7 +101,7 @@ class LocalEnvs:
         reached, rewards, endings = self._empty_view(), [], []
         infos: dict[str, list[Any]] = {key: [] for key in info_keys} if info_keys else {}
         try:
-            for i, value in enumerate(self.actions.to_values(action)):
+            for i, value in enumerate(self.actions.to_values(action, are_legal=True)):
                 self._busy[0] = self._indices[i]
                 self._logs[i].add(action, self._rows[i])
                 obs, reward, terminated, truncated, info = self._envs[i].step(value)

@@ -17,6 +17,7 @@ from rlweave.framework.errors import (
 from rlweave.framework.tree import Tree
 
 USUAL_MASK_KEY = "action_mask"
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Step(NamedTuple):
@@ -103,7 +104,7 @@ class EnvManager:
         leaves = self._checked_action(action)
         self._view = None  # a failure leaves some stepped and some not, so the next use resets
         outcome = self._backend.step(leaves, info_keys)
-        valid, reward = outcome.valid, outcome.reward.astype(np.float32)
+        valid, reward = outcome.valid, outcome.reward.astype(_FLOAT32)
         count = self.num_envs if valid is None else int(np.count_nonzero(valid))
         if not _is_finite(reward):
             raise self._not_finite("reward", reward)
@@ -128,7 +129,7 @@ class EnvManager:
         self._view = current
         self.steps_taken += count
         self._episode_step = self._episode_step + (self._ones if valid is None else valid)
-        self._episode_return += outcome.reward
+        self._episode_return = self._episode_return + outcome.reward  # quicker than +=
         if ended is None:
             return Step(transition, count)
         # A restarted worker may cut an episode that had no step yet; that one does not count.

@@ -68,6 +68,11 @@ class Codec:
         self.leaves = list(_leaves(space, "action" if is_action else "obs", (), is_action))
         self.is_plain = not self.leaves[0].path
         self._converters = [_converter(leaf.space) for leaf in self.leaves]
+        # For rows that are `legal` already, float32 needs only a copy.
+        self._finishers = [
+            np.ndarray.copy if leaf.space.dtype == np.float32 else self._converters[k]
+            for k, leaf in enumerate(self.leaves)
+        ]
         discrete = [leaf.choices()[1] for leaf in self.leaves if not leaf.is_box]
         # How many values each discrete element has. An action mask has one flag for each value.
         self.choice_sizes = np.concatenate([np.zeros(0, np.int64), *discrete])
@@ -104,11 +109,12 @@ class Codec:
     def from_tree(self, tree: Tree) -> list[Any]:
         return [tree] if self.is_plain else [leaf_at(tree, leaf.path) for leaf in self.leaves]
 
-    def to_values(self, arrays: Sequence[np.ndarray]) -> list[Any]:
+    def to_values(self, arrays: Sequence[np.ndarray], *, are_legal: bool = False) -> list[Any]:
         """One value for each row: a fresh copy, inside the bounds, in the space's own dtypes."""
+        convert = self._finishers if are_legal else self._converters
         if self.is_plain:
-            return _rows(self.leaves[0], self._converters[0](arrays[0]))
-        columns = [_rows(x, self._converters[k](arrays[k])) for k, x in enumerate(self.leaves)]
+            return _rows(self.leaves[0], convert[0](arrays[0]))
+        columns = [_rows(x, convert[k](arrays[k])) for k, x in enumerate(self.leaves)]
         return [_nest(self.space, iter(row)) for row in zip(*columns, strict=True)]
 
     def legal(self, k: int, array: np.ndarray) -> np.ndarray:

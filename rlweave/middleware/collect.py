@@ -90,7 +90,7 @@ def rolloutor(
     require_manager(env)
     info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     reset, observe = getattr(policy, "reset", None), getattr(policy, "observe", None)
-    filled = functools.lru_cache(1)(functools.partial(np.full, env.num_envs))
+    filled = functools.lru_cache(1)(lambda value: np.array([value]).repeat(env.num_envs))
 
     @middleware(
         reads=("obs", "action", "inference_output"),

@@ -73,23 +73,30 @@ class SavedProgress(nn.Module):
 
 
 class ArrayFunction:
-    """Calls a torch function on trees of arrays, through its NumPy form where it has one."""
+    """Calls a torch function on trees of arrays, through its recorded form where it has one."""
 
     def __init__(
-        self, function: Callable[..., Any], device: torch.device, may_lower: Callable[[], bool]
+        self,
+        function: Callable[..., Any],
+        device: torch.device,
+        may_lower: Callable[[], bool],
+        in_c: bool,
     ) -> None:
         self._function, self._device, self._may_lower = function, device, may_lower
+        self._in_c = in_c
         self._lowered: dict[Any, Lowered | None] = {}
 
     def __call__(self, signature: Any, *inputs: Tree) -> Any:
         """Inputs with the same `signature` must have the same shapes and dtypes."""
         lowered = self._lowered.get(signature)
-        if lowered and (output := lowered.run(*inputs)):
-            return output
+        if lowered and lowered.is_current():
+            return lowered.run(*inputs)
         tensors = [x if x is None else map_leaves(self._tensor, x) for x in inputs]
         if lowered or signature not in self._lowered:
             may = self._device.type == "cpu" and self._may_lower()
-            lowered = self._lowered[signature] = lower(self._function, tensors) if may else None
+            lowered = self._lowered[signature] = (
+                lower(self._function, tensors, in_c=self._in_c) if may else None
+            )
             if lowered:  # the first call too, or a resumed run would round differently
                 return lowered.run(*inputs)
         with torch.no_grad():

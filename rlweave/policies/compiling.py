@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -13,20 +12,25 @@ from torch import Tensor
 
 from rlweave.framework.errors import RlweaveWarning
 from rlweave.framework.tree import Path, flatten, leaf_at
+from rlweave.policies.native import compiler
 
 Output = dict[str, Tensor]
 
 
 class _GraphCall(NamedTuple):
-    graph: Callable[..., Sequence[Tensor]]
+    graph: Callable[[list[Any]], Sequence[Tensor]]
     arguments: Sequence[Any]
     results: Sequence[Tensor]
 
+    def matches(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> bool:
+        """Whether it took and gave these very tensors."""
+        return [*map(id, (*self.arguments, *self.results))] == [*map(id, (*arguments, *results))]
+
 
 class _Shortcut:
-    """Calls a graph again directly. For a small update, torch's guards cost as much as the graph.
+    """Calls a graph's kernels directly: for a small update, torch's layers cost as much again.
 
-    They watch the Python state that the code read. In stock code only the inputs can change.
+    Their guards watch the Python state that the code read. In stock code only the inputs can change.
     """
 
     def __init__(self, call: _GraphCall, leaves: dict[Path, Any], output: Output) -> None:
@@ -47,7 +51,7 @@ class _Shortcut:
             x = arguments[k] = leaf_at(inputs, path)
             if (x.shape, x.stride(), x.dtype) != form:
                 return None
-        results = self._graph(*arguments)
+        results = self._graph(arguments)
         return {name: results[k] for name, k in self._outputs}
 
 
@@ -62,8 +66,7 @@ class CompiledUpdate:
         self._shortcuts: dict[Any, _Shortcut | None] = {}
         self._last_call: _GraphCall | None = None
         self.is_eager = False
-        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-        if not shutil.which(compiler):
+        if not shutil.which(compiler()):
             self._give_up("there is no C++ compiler; install g++, or name one in CXX")
 
     def __call__(self, batch: dict[str, Any], *rest: Any) -> Output:
@@ -121,11 +124,30 @@ class CompiledUpdate:
             "cpp.use_decompose_tanh": True,  # by exp, which is faster and as good in float32
             "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add
         }
-        graph = import_module("torch._inductor").compile(module, examples, options)
+        inductor, inner_calls = import_module("torch._inductor.compile_fx"), []
+
+        def compile_and_watch(*args: Any, **kwargs: Any) -> Any:
+            code = inductor.compile_fx_inner(*args, **kwargs)
+            kernels = code.current_callable
+
+            def watched(arguments: list[Any]) -> Any:
+                code.current_callable = kernels  # once is enough
+                inner_calls.append(_GraphCall(kernels, arguments.copy(), kernels(arguments)))
+                return inner_calls[0].results
+
+            code.current_callable = watched
+            return code
+
+        # That cache would skip `compile_and_watch`. The slow part, the C++, has its own.
+        with import_module("torch._functorch.config").patch(enable_autograd_cache=False):
+            graph = inductor.compile_fx(module, examples, compile_and_watch, options)
 
         def recorded(*arguments: Any) -> Any:
-            self._last_call = _GraphCall(graph, arguments, graph(*arguments))
-            return self._last_call.results
+            results = graph(*arguments)
+            # The kernels alone will do only if the layers around them added nothing.
+            if inner_calls and (call := inner_calls.pop()).matches(arguments, results):
+                self._last_call = call
+            return results
 
         return recorded
 

@@ -69,8 +69,10 @@ class DQNPolicy(Policy[DQNOptions]):
         return self.critic(self.prepare(obs))
 
     def draw_noise(self, rng: np.random.Generator, rows: int, epsilon: float = 0.05) -> np.ndarray:
+        # For the usual single environment, a plain number is drawn much sooner than an array.
+        draws = [rng.random()] if rows == 1 else rng.random(rows).tolist()
         noise = np.zeros((rows, self.noise_size), np.float32)
-        for row, draw in enumerate(rng.random(rows).tolist()):
+        for row, draw in enumerate(draws):
             if draw < epsilon:
                 noise[row] = rng.random(self.noise_size) * _DROWNING
         return noise

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rlweave.framework.tree import Tree
+from rlweave.policies.native import Call, to_native
 
 _BINARY = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "=="}
 
@@ -62,6 +63,7 @@ class _Recorder(TorchFunctionMode):
         self.lines: list[str] = []
         self.names: dict[int, tuple[str, Tensor]] = {}  # holding the tensor keeps its id unique
         self.weights: list[Tensor] = []
+        self.calls: list[Call] = []
         self.scope: dict[str, Any] = {"np": np, "gather": _gather, "inf": np.inf}
         self.scope["zero"] = np.zeros((), np.float32)  # a Python 0 is converted at every call
 
@@ -121,33 +123,40 @@ class _Recorder(TorchFunctionMode):
             if mixed and result.dtype == torch.float32:
                 line = f"({line}).astype(np.float32)"
         self.bind(result, line)
+        self.calls.append(Call(func, args, kwargs or {}, result))
         return result
 
 
 class Lowered:
-    """The NumPy form of a function, for inputs of one shape.
+    """A recorded function, in NumPy or C, for inputs of one shape."""
 
-    `run` returns `None` once a weight has been given new memory, as by `weight.data = …`.
-    """
+    def __init__(
+        self, recorder: _Recorder, inputs: Sequence[Tree], output: Any, in_c: bool
+    ) -> None:
+        native = to_native(recorder.calls, inputs, output) if in_c else None
+        self.is_native = native is not None
+        self.run = native or _in_numpy(recorder, output)
+        self._weights = recorder.weights
+        self._addresses = [*map(Tensor.data_ptr, self._weights)]
 
-    def __init__(self, recorder: _Recorder, output: Any) -> None:
-        result = recorder.source(output)
-        scope = {**recorder.scope, "weights": recorder.weights, "address": Tensor.data_ptr}
-        check = f"if [*map(address, weights)] != {[w.data_ptr() for w in recorder.weights]}: return"
-        self.source = "\n    ".join(
-            ["def run(*inputs):", check, *recorder.lines, f"return {result}"]
-        )
-        exec(self.source, scope)
-        # As in torch, a NaN is a value; the environment manager is what reports it. NumPy keeps
-        # its error settings in a context variable, and `np.errstate` is slow to enter.
-        self._quiet, self._function = contextvars.Context(), scope["run"]
-        self._quiet.run(np.seterr, all="ignore")
-
-    def run(self, *inputs: Tree) -> Any:
-        return self._quiet.copy().run(self._function, *inputs)
+    def is_current(self) -> bool:
+        """False once a weight has been given new memory, as by `weight.data = …`."""
+        return [*map(Tensor.data_ptr, self._weights)] == self._addresses
 
 
-def lower(function: Callable[..., Any], inputs: Sequence[Tree]) -> Lowered | None:
+def _in_numpy(recorder: _Recorder, output: Any) -> Callable[..., Any]:
+    lines = ["def run(*inputs):", *recorder.lines, f"return {recorder.source(output)}"]
+    exec("\n    ".join(lines), scope := recorder.scope)
+    # As in torch, a NaN is a value; the environment manager is what reports it. NumPy keeps its
+    # error settings in a context variable, and `np.errstate` is slow to enter.
+    quiet = contextvars.Context()
+    quiet.run(np.seterr, all="ignore")
+    return lambda *inputs: quiet.copy().run(scope["run"], *inputs)
+
+
+def lower(
+    function: Callable[..., Any], inputs: Sequence[Tree], *, in_c: bool = False
+) -> Lowered | None:
     """Record `function(*inputs)`. `None` if it uses a call that has no NumPy form here."""
     recorder = _Recorder()
     for place, value in enumerate(inputs):
@@ -157,7 +166,7 @@ def lower(function: Callable[..., Any], inputs: Sequence[Tree]) -> Lowered | Non
             output = function(*inputs)
     except _NotInTable:
         return None
-    return Lowered(recorder, output)
+    return Lowered(recorder, inputs, output, in_c)
 
 
 def is_stock(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""The NumPy form of acting is the torch form."""
+"""The NumPy and C forms of acting are the torch form."""
 
 import numpy as np
 import pytest
@@ -26,10 +26,12 @@ PUSH = Box(np.float32([0, -100]), np.float32([1, 50]))
         (PPOPolicy, HYBRID, {"lstm_size": 5, "normalize_observations": True}),
         (DQNPolicy, Discrete(5, start=2), {"dueling": True}),
         (TD3Policy, PUSH, {"activation": "silu"}),
+        (TD3Policy, Box(-3, 1, (2, 2)), {}),
         (SACPolicy, PUSH, {"normalize_observations": True}),
     ],
 )
-def test_the_recording_holds_for_other_inputs_and_later_weights(kind, actions, options):
+@pytest.mark.parametrize("in_c", [False, True])
+def test_the_recording_holds_for_other_inputs_and_later_weights(kind, actions, options, in_c):
     policy, rng = kind(MIXED, actions, hidden_sizes=(8,), **options), np.random.default_rng(0)
 
     def inputs():
@@ -42,7 +44,8 @@ def test_the_recording_holds_for_other_inputs_and_later_weights(kind, actions, o
             policy.normal(7, policy.state_size) if policy.state_size else None,
         )
 
-    lowered = lower(policy.choose, inputs())
+    lowered = lower(policy.choose, inputs(), in_c=in_c)
+    assert lowered.is_native == (in_c and "activation" not in options)  # ELU and SiLU stay NumPy
     with torch.no_grad():
         for weight in policy.parameters():
             weight.add_(policy.normal(*weight.shape) * 0.1) if weight.dim() else None

@@ -36,6 +36,7 @@ def assert_compiled_equals_eager(name, make_options, batch):
         assert_close(as_dict(output), as_dict(expected), atol=1e-5, rtol=1e-4)
         assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-5, rtol=1e-4)
     assert not compiled._update.is_eager
+    assert all(compiled._update._shortcuts.values()) == ("extra_loss" not in make_options())
 
 
 @pytest.mark.parametrize(

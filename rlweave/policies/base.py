@@ -59,6 +59,7 @@ class Policy(nn.Module, Generic[Opts]):
         self.options: Opts = defaults.merged(options)
         self.seed = check("seed", seed, Natural)
         self.device = _usable_device(device)
+        self._is_on_cpu = self.device.type == "cpu"
         self.observation_space, self.action_space = observation_space, action_space
         self.observations = Codec(observation_space)
         self.actions = Codec(action_space, is_action=True)
@@ -296,7 +297,7 @@ class Policy(nn.Module, Generic[Opts]):
     def on_device(self, batch: Any) -> Tree:
         """A Batch or tensor as a plain tree on the policy's device."""
         tree = as_dict(batch)
-        return tree if self.device.type == "cpu" else map_leaves(lambda x: x.to(self.device), tree)
+        return tree if self._is_on_cpu else map_leaves(lambda x: x.to(self.device), tree)
 
     def normal(self, *shape: int) -> Tensor:
         """Standard normal noise from the policy's own generator."""

@@ -138,9 +138,14 @@ class CompiledUpdate:
             code.current_callable = watched
             return code
 
+        rewrites = {
+            **import_module("torch._inductor.decomposition").select_decomp_table(),
+            torch.ops.aten.mm.default: lambda a, b: _thin_product(None, a, b),
+            torch.ops.aten.addmm.default: _thin_product,
+        }
         # That cache would skip `compile_and_watch`. The slow part, the C++, has its own.
         with import_module("torch._functorch.config").patch(enable_autograd_cache=False):
-            graph = inductor.compile_fx(module, examples, compile_and_watch, options)
+            graph = inductor.compile_fx(module, examples, compile_and_watch, options, rewrites)
 
         def recorded(*arguments: Any) -> Any:
             results = graph(*arguments)
@@ -160,13 +165,21 @@ class CompiledUpdate:
         return {**vars(self), "_compiled": None, "_shortcuts": {}}  # a copy has its own weights
 
 
+def _thin_product(bias: Tensor | None, a: Tensor, b: Tensor, **scales: float) -> Any:
+    """A first or last layer's product as a loop, which fuses with its neighbours."""
+    if scales or min(*a.shape, b.shape[1]) > 8:
+        return NotImplemented  # left to the matrix library
+    product = (a.unsqueeze(2) * b.unsqueeze(0)).sum(1)
+    return product if bias is None else product + bias
+
+
 def _explain(error: Exception) -> str:
     if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
         return (
             "it kept recompiling, because a batch's shape or a Python value that it reads keeps "
             "changing; hold such a value in a tensor"
         )
-    what = str(error).strip().splitlines()[0]
+    what = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
     frames = getattr(error, "real_stack", None) or []
     libraries = tuple(os.path.dirname(p) for p in (torch.__file__, os.path.dirname(__file__)))
     theirs = [frame for frame in frames if not frame.filename.startswith(libraries)]

@@ -88,9 +88,11 @@ class DQNPolicy(Policy[DQNOptions]):
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         with torch.no_grad():
             next_obs = self.prepare(batch["next_obs"])
-            next_q = self.target(next_obs)
-            chooser = self.critic(next_obs) if self.options.double else next_q
-            next_value = next_q.gather(1, _best(chooser, batch.get("next_action_mask"))).squeeze(1)
+            next_q, mask = self.target(next_obs), batch.get("next_action_mask")
+            if self.options.double:
+                next_value = next_q.gather(1, _best(self.critic(next_obs), mask)).squeeze(1)
+            else:
+                next_value = _legal(next_q, mask).amax(1)
             target = n_step_target(
                 batch["reward"], next_value, batch["terminated"], self.gamma, batch.get("steps")
             )
@@ -109,5 +111,9 @@ class DQNPolicy(Policy[DQNOptions]):
         }
 
 
+def _legal(q: Tensor, mask: Tensor | None) -> Tensor:
+    return q if mask is None else torch.where(mask, q, -torch.inf)
+
+
 def _best(q: Tensor, mask: Tensor | None) -> Tensor:
-    return (q if mask is None else torch.where(mask, q, -torch.inf)).argmax(1, keepdim=True)
+    return _legal(q, mask).argmax(1, keepdim=True)

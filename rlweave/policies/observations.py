@@ -62,9 +62,12 @@ class Preprocessor(nn.Module):
         super().__init__()
         self.paths = [leaf.path for leaf in codec.leaves]
         self.steps = nn.ModuleList(_step_for(leaf, normalize) for leaf in codec.leaves)
+        self.is_plain_box = codec.is_plain and isinstance(self.steps[0], _Float)
         self.example = [np.zeros((2, *leaf.shape), leaf.dtype) for leaf in codec.leaves]
 
     def forward(self, obs: Tree) -> Tree:
+        if self.is_plain_box:  # the usual case, spared two calls through modules
+            return obs.float()
         prepared = [step(leaf_at(obs, self.paths[k])) for k, step in enumerate(self.steps)]
         return unflatten(zip(self.paths, prepared, strict=True))
 
@@ -103,9 +106,12 @@ class Encoder(nn.Module):
                 if isinstance(step, _Image)
             }
         )
+        self.is_plain = self.paths == [()]
         self.images = [int(key) for key in self.cnns]
 
     def forward(self, prepared: Tree) -> Tensor:
+        if self.is_plain and prepared.dim() == 2:
+            return prepared
         parts = []
         for k, path in enumerate(self.paths):
             x = leaf_at(prepared, path)

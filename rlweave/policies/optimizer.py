@@ -53,6 +53,7 @@ class Optimizer(nn.Module):
         self._views = [
             v.view(p.shape) for v, p in zip(self._flat.split(sizes), self.trained, strict=True)
         ]
+        self._one = torch.ones_like(self.step)  # a Python 1 would be made a tensor at each step
         self._can_fuse = options.optimizer == "adam" and all(
             p.is_contiguous() for p in self.trained
         )
@@ -61,7 +62,7 @@ class Optimizer(nn.Module):
         """Take one step down the loss. Returns the gradient's norm, before it is scaled down."""
         grads = torch.autograd.grad(loss, self.trained, allow_unused=True, materialize_grads=True)
         with torch.no_grad():
-            self.step.add_(1)
+            self.step.add_(self._one)
             if self._can_fuse and not torch.compiler.is_compiling():
                 return self._fused_step(grads)
             return self._plain_step(grads)
@@ -146,11 +147,11 @@ class Target(nn.Module):
         return self.network(*inputs)
 
     def follow(self) -> None:
-        with torch.no_grad():
-            if torch.compiler.is_compiling():
-                for k, weight in enumerate(self._copies):
-                    weight.lerp_(self._sources[k], self.rate.tensor)
-            elif self.rate.value:
+        if torch.compiler.is_compiling():
+            for k, weight in enumerate(self._copies):
+                weight.lerp_(self._sources[k].detach(), self.rate.tensor)
+        elif self.rate.value:
+            with torch.no_grad():
                 torch._foreach_lerp_(self._copies, self._sources, self.rate.value)
 
 

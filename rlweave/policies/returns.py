@@ -75,9 +75,10 @@ def n_step_target(
 
     `reward` is [batch] for one step, or [batch, n], padded with zeros, with k in `steps`.
     """
-    discount: Tensor | float = gamma
     if steps is not None:
         powers = gamma ** torch.arange(reward.shape[-1], device=reward.device)
-        reward, discount = (reward * powers).sum(-1), gamma**steps
+        reward = (reward * powers).sum(-1)
     require_same_shape(reward=reward, next_value=next_value, terminated=terminated)
-    return torch.where(terminated.bool(), reward, reward + discount * next_value)
+    if steps is None:
+        return torch.where(terminated.bool(), reward, reward.add(next_value, alpha=gamma))
+    return torch.where(terminated.bool(), reward, reward + gamma**steps * next_value)

@@ -58,7 +58,12 @@ def test_ppo():
 
 @pytest.mark.parametrize(
     ("double", "mask", "next_value"),
-    [(False, None, 10.0), (True, None, 6.0), (True, [True, False], 10.0)],
+    [
+        (False, None, 10.0),
+        (False, [False, True], 6.0),
+        (True, None, 6.0),
+        (True, [True, False], 10.0),
+    ],
 )
 def test_dqn(double, mask, next_value):
     policy = DQNPolicy(

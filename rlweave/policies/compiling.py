@@ -28,9 +28,9 @@ class _GraphCall(NamedTuple):
 
 
 class _Shortcut:
-    """Calls a graph's kernels directly: for a small update, torch's layers cost as much again.
+    """Calls a graph's kernels directly. For a small update, torch's layers above them are slow.
 
-    Their guards watch the Python state that the code read. In stock code only the inputs can change.
+    Their guards watch the Python state that the code read. In stock code only inputs can change.
     """
 
     def __init__(self, call: _GraphCall, leaves: dict[Path, Any], output: Output) -> None:
@@ -166,9 +166,10 @@ class CompiledUpdate:
 
 
 def _thin_product(bias: Tensor | None, a: Tensor, b: Tensor, **scales: float) -> Any:
-    """A first or last layer's product as a loop, which fuses with its neighbours."""
-    if scales or min(*a.shape, b.shape[1]) > 8:
-        return NotImplemented  # left to the matrix library
+    """A small first or last layer's product as a loop, which fuses with its neighbours."""
+    sides = *a.shape, b.shape[1]
+    if scales or min(sides) > 8 or max(sides) > 64:  # at 256 rows the loop is much the slower
+        return NotImplemented
     product = (a.unsqueeze(2) * b.unsqueeze(0)).sum(1)
     return product if bias is None else product + bias
 

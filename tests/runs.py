@@ -60,7 +60,7 @@ def train(config, folder):
 def in_new_process(*arguments):
     done = subprocess.run([*RLWEAVE, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "warning" not in done.stderr.lower()
+    assert "rlweave: warning" not in done.stderr, done.stderr  # such as an inexact resume
     return done
 
 

@@ -15,6 +15,7 @@ from rlweave.cli.flags import parse
 from rlweave.cli.video import filmed_env
 from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, OnlineRLContext, tune_process
+from rlweave.framework.batch import as_arrays
 from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware import evaluator
 from rlweave.policies import load_policy
@@ -74,22 +75,26 @@ def main(arguments: Sequence[str]) -> None:
             env = config.make_env(count, seed)
         with env:
             scores = play(env, episodes)
-    _report(scores.returns.numpy(), scores.lengths.numpy(), flags.json)
+    _report(flags.json, **as_arrays(scores))
     if filmed is not None:
         which = "the first episode" if filmed is scores else "an episode that is not scored"
         facts = f"return {float(filmed.returns[0]):.2f}, {int(filmed.lengths[0]):,} steps"
         print(f"wrote {flags.video}: {which} ({facts})", file=sys.stderr)
 
 
-def _report(returns: np.ndarray, lengths: np.ndarray, as_json: bool) -> None:
+def _report(
+    as_json: bool, returns: np.ndarray, lengths: np.ndarray, successes: np.ndarray | None = None
+) -> None:
     if as_json:
         summary = {"mean_return": returns.mean(), "std_return": returns.std()}
+        summary |= {} if successes is None else {"success_rate": successes.mean()}
         print(json.dumps({**summary, "returns": returns.tolist(), "lengths": lengths.tolist()}))
     else:
         episodes = f"{len(returns):,} episode{'s' * (len(returns) > 1)}"
         print(
             f"mean return {returns.mean():.2f} ± {returns.std():.2f} over {episodes} "
             f"(from {returns.min():.2f} to {returns.max():.2f}; mean length {lengths.mean():.0f})"
+            + ("" if successes is None else f"; success rate {successes.mean():.3f}")
         )
 
 

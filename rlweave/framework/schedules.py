@@ -1,7 +1,7 @@
 """Numbers that change with a run's progress, and cadences that say when something is due."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from rlweave.framework.errors import ConfigError
@@ -47,6 +47,10 @@ def exponential(start: float, end: float, **length: int) -> Schedule:
     progress = _progress("exponential", length)
     ratio = check("end", end, Positive) / check("start", start, Positive)
     return lambda ctx: start * ratio ** progress(ctx)
+
+
+def values_now(schedules: Mapping[str, Schedule | float], ctx: Any) -> dict[str, float]:
+    return {key: value(ctx) if callable(value) else value for key, value in schedules.items()}
 
 
 class Cadence:

@@ -9,9 +9,11 @@ import numpy as np
 from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, Middleware, RlweaveWarning, middleware
 from rlweave.framework.batch import as_arrays, as_batch
-from rlweave.framework.options import Count, check
+from rlweave.framework.options import Count, Fraction, check
 from rlweave.middleware.collect import choose, require_same_spaces
 from rlweave.policies.loading import take_snapshot
+
+_SUCCESS = "is_success"
 
 
 def evaluator(
@@ -20,16 +22,19 @@ def evaluator(
     episodes: int = 10,
     *,
     stop_value: float | None = None,
+    stop_success: float | None = None,
     deterministic: bool = True,
     max_episode_steps: int = 30_000,
     name: str | None = None,
 ) -> Middleware:
     """Play `episodes` episodes, from the same seeds each time, and leave training untouched.
 
-    The environments play equal shares, so short episodes do not crowd out long ones.
+    The environments play equal shares, so short episodes do not crowd out long ones. Where
+    an episode's last `info` has "is_success", the rate of success is reported too.
 
     Args:
         stop_value: Stop the run once the mean return reaches this.
+        stop_success: Stop the run once the rate of success reaches this.
         deterministic: Take the best action; if false, explore as in training.
         max_episode_steps: Cut off an episode that is still going, with a warning.
         name: For a further evaluator: prefixes its metrics, and keeps it from choosing the best.
@@ -37,6 +42,7 @@ def evaluator(
     require_same_spaces(policy, env)
     episodes = check("episodes", episodes, Count)
     stop_value = check("stop_value", stop_value, float | None)
+    stop_success = check("stop_success", stop_success, Fraction | None)
     limit = check("max_episode_steps", max_episode_steps, Count)
     evaluating = getattr(policy, "evaluating", lambda seed: nullcontext())
 
@@ -58,9 +64,13 @@ def evaluator(
                 ]
         finally:
             env.forget()
-        returns, lengths = map(np.concatenate, zip(*rounds, strict=True))
+        returns, lengths, successes = map(np.concatenate, zip(*rounds, strict=True))
         ctx.eval_value = float(returns.mean())
-        ctx.eval_output = as_batch({"returns": returns, "lengths": lengths})
+        output = {"returns": returns, "lengths": lengths}
+        if not np.isnan(successes).all():  # some environments give the key only on success
+            output["successes"] = successes > 0
+            ctx.metrics.add(f"{name or 'eval'}/success", output["successes"].astype(float))
+        ctx.eval_output = as_batch(output)
         ctx.metrics.add(f"{name or 'eval'}/return", returns)
         ctx.metrics.add(f"{name or 'eval'}/length", lengths)
         if name is None and ctx.eval_value >= ctx.best_eval_value:
@@ -68,31 +78,35 @@ def evaluator(
             ctx.best_eval_value, ctx.best_policy = ctx.eval_value, take_snapshot(policy)
         if stop_value is not None and ctx.eval_value >= stop_value:
             ctx.stop()
+        if stop_success is not None and (successes > 0).mean() >= stop_success:
+            ctx.stop()
 
     return evaluator
 
 
 def _play(
     policy: Any, env: EnvManager, number: int, most: int, deterministic: bool, limit: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The return and length of one episode in each of the first `most` environments."""
+) -> tuple[np.ndarray, ...]:
+    """The return, length and success of one episode in each of the first `most` environments."""
     env.reset(number)
     if hasattr(policy, "reset"):
         policy.reset(np.ones(env.num_envs, bool))
     playing = np.arange(env.num_envs) < most
     returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
+    successes = np.full(env.num_envs, np.nan)
     for _ in range(limit):
         _, action, _ = choose(policy, env, {"deterministic": deterministic})
-        step = env.step(as_arrays(action))
+        step = env.step(as_arrays(action), (_SUCCESS,))
         returns += step.transition["reward"] * playing
         lengths += step.transition["valid"] & playing
         if step.ended is not None and step.returns is not None:
-            counted = playing[step.ended]
-            returns[step.ended[counted]] = step.returns[counted]  # summed in float64
+            counted = step.ended[playing[step.ended]]
+            returns[counted] = step.returns[playing[step.ended]]  # summed in float64
+            successes[counted] = step.transition["info"][_SUCCESS].reshape(-1)[counted]
             playing[step.ended] = False
             if not playing.any():
                 break
     else:
         message = f"an evaluation episode was cut off at {limit} steps; give it a time limit"
         warnings.warn(message, RlweaveWarning, stacklevel=2)
-    return returns[:most], lengths[:most]
+    return returns[:most], lengths[:most], successes[:most]

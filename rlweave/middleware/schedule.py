@@ -2,15 +2,15 @@
 
 from rlweave.framework import Context, Middleware, linear, middleware
 from rlweave.framework.options import Fraction, check
-from rlweave.framework.schedules import Schedule
+from rlweave.framework.schedules import Schedule, values_now
 
 
 def _scheduler(name: str, field: str, schedules: dict[str, Schedule | float]) -> Middleware:
     @middleware(writes=(field, "metrics"), name=name, detail=", ".join(schedules))
     def schedule(ctx: Context) -> None:
         keywords = getattr(ctx, field)
-        for key, value in schedules.items():
-            keywords[key] = now = value(ctx) if callable(value) else value
+        for key, now in values_now(schedules, ctx).items():
+            keywords[key] = now
             ctx.metrics.add(f"schedule/{key}", now)
 
     return schedule

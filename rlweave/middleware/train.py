@@ -1,6 +1,7 @@
 """Runs a learner's update."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,16 @@ from torch import Tensor
 
 from rlweave.framework import ConfigError, Middleware, NonFiniteError, middleware
 from rlweave.framework.batch import as_dict
+from rlweave.framework.schedules import Schedule, values_now
 
 
-def trainer(learner: Any, *, name: str | None = None, counts: bool = True) -> Middleware:
+def trainer(
+    learner: Any,
+    *,
+    name: str | None = None,
+    counts: bool = True,
+    schedules: Mapping[str, Schedule | float] | None = None,
+) -> Middleware:
     """Call `learner.learn(ctx.train_data, **ctx.train_kwargs)`, and log the numbers it returns.
 
     Args:
@@ -18,6 +26,8 @@ def trainer(learner: Any, *, name: str | None = None, counts: bool = True) -> Mi
             for the wiring check.
         name: Prefixes its metrics, in place of "train".
         counts: Whether its updates advance `train_iter`.
+        schedules: Keywords of its own for `learn`, each a number or a function of the context,
+            in place of `train_kwargs`. `{}` keeps another learner's schedule from reaching it.
     """
     if not callable(getattr(learner, "learn", None)):
         raise ConfigError(
@@ -27,7 +37,7 @@ def trainer(learner: Any, *, name: str | None = None, counts: bool = True) -> Mi
     fields = [f"train_data.{field}" for field in getattr(learner, "reads", ())]
 
     @middleware(
-        reads=("train_data", *fields, "train_kwargs"),
+        reads=("train_data", *fields, *["train_kwargs"] * (schedules is None)),
         writes=("train_output.*", *["train_iter"] * counts, "metrics"),
         uses={name or "learner": learner},
         detail=name or "",
@@ -37,7 +47,8 @@ def trainer(learner: Any, *, name: str | None = None, counts: bool = True) -> Mi
             ctx.train_output = None
             return
         earlier = as_dict(ctx.train_output) if name else None
-        ctx.train_output = output = learner.learn(ctx.train_data, **ctx.train_kwargs)
+        keywords = ctx.train_kwargs if schedules is None else values_now(schedules, ctx)
+        ctx.train_output = output = learner.learn(ctx.train_data, **keywords)
         numbers = {} if output is None else as_dict(output)
         if not isinstance(numbers, dict):
             raise ConfigError('learn must return None, a Batch or a dict, such as {"loss": loss}')

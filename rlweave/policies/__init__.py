@@ -3,7 +3,7 @@
 from rlweave.policies.base import Policy
 from rlweave.policies.dqn import DQNOptions, DQNPolicy
 from rlweave.policies.loading import load_policy
-from rlweave.policies.options import PolicyOptions
+from rlweave.policies.options import NetworkOptions, PolicyOptions
 from rlweave.policies.pg import PGOptions, PGPolicy
 from rlweave.policies.ppo import PPOOptions, PPOPolicy
 from rlweave.policies.sac import SACOptions, SACPolicy
@@ -13,6 +13,7 @@ from rlweave.policies.wrapper import PolicyWrapper
 __all__ = [
     "DQNOptions",
     "DQNPolicy",
+    "NetworkOptions",
     "PGOptions",
     "PGPolicy",
     "PPOOptions",

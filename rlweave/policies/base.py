@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rlweave.envs.spaces import Codec, space_to_data
 from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
-from rlweave.framework.errors import ConfigError, RlweaveWarning, StateError, suggest
+from rlweave.framework.errors import ConfigError, RlweaveWarning, suggest
 from rlweave.framework.options import Natural, check
 from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
 from rlweave.policies.acting import ArrayFunction, Player, Progress, SavedProgress
@@ -22,14 +22,16 @@ from rlweave.policies.actions import ActionLayout
 from rlweave.policies.compiling import CompiledUpdate
 from rlweave.policies.first_update import require_ready_to_learn
 from rlweave.policies.lowering import is_stock
-from rlweave.policies.networks import ReducedLinear, mlp, output_width
+from rlweave.policies.modes import UpdateMode
+from rlweave.policies.networks import mlp, output_width
 from rlweave.policies.observations import Encoder, Preprocessor
-from rlweave.policies.optimizer import Dial, Optimizer, Target
-from rlweave.policies.options import PolicyOptions
+from rlweave.policies.optimizer import Dial, Optimizer
+from rlweave.policies.options import NetworkOptions
+from rlweave.policies.weights import is_extra, require_fitting_weights, weights_of
 
 ExtraLoss: TypeAlias = Callable[[Any, dict[str, Any]], Tensor]
 Choice: TypeAlias = tuple[Tree, dict[str, Tensor], Tensor | None]
-Opts = TypeVar("Opts", bound=PolicyOptions)
+Opts = TypeVar("Opts", bound=NetworkOptions)
 
 
 class Policy(nn.Module, Generic[Opts]):
@@ -63,7 +65,7 @@ class Policy(nn.Module, Generic[Opts]):
         self.observation_space, self.action_space = observation_space, action_space
         self.observations = Codec(observation_space)
         self.actions = Codec(action_space, is_action=True)
-        self.prepare = Preprocessor(self.observations, self.options.normalize_observations)
+        self.prepare = self._make_preprocessor()
         self.layout = ActionLayout(self.actions)
         self.progress = Progress(seed, stream=3)
         self.saved_progress, self.rng = SavedProgress(self.progress), self.progress.rng
@@ -83,9 +85,13 @@ class Policy(nn.Module, Generic[Opts]):
 
     @property
     def gamma(self) -> float:
-        return self.options.gamma
+        return self.options.gamma  # type: ignore[attr-defined]
 
     # Building
+
+    def _make_preprocessor(self) -> Preprocessor:
+        normalize = getattr(self.options, "normalize_observations", False)
+        return Preprocessor(self.observations, normalize)
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -160,7 +166,7 @@ class Policy(nn.Module, Generic[Opts]):
         if action_mask is not None:
             action_mask = as_arrays(action_mask)
             self.masked.fill_(True)
-        if self._normalizers and player is self.progress and not deterministic:
+        if self._normalizers and type(player) is Progress and not deterministic:
             self._refresh_normalizers(obs)
         return self._play(player, obs, action_mask, deterministic, exploration)
 
@@ -202,7 +208,7 @@ class Policy(nn.Module, Generic[Opts]):
         return action, output
 
     def _own_modules(self) -> list[nn.Module]:
-        return [module for name, module in self.named_modules() if not name.startswith("extra_")]
+        return [module for name, module in self.named_modules() if not is_extra(name)]
 
     def _acts_by_stock_code(self) -> bool:
         return all(map(is_stock, self._own_modules()))
@@ -271,28 +277,19 @@ class Policy(nn.Module, Generic[Opts]):
             self._is_checked = True
         inputs = self.update_inputs(len(first_leaf(batch["obs"])))
         if self._users_modules or self._is_reduced:
-            with self._updating():
+            with self._update_mode:
                 output = self._update(batch, *inputs)
         else:
             output = self._update(batch, *inputs)
         self.progress.updates += 1
         return as_batch(output)
 
-    @contextmanager
-    def _updating(self) -> Iterator[None]:
-        """Batch norm, dropout and bfloat16 are for updates, never for acting."""
-        trained, reduced = self._switched_layers
-        try:
-            _switch(trained, reduced, True)
-            yield
-        finally:
-            _switch(trained, reduced, False)
-
     @cached_property
-    def _switched_layers(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        own = self._own_modules()
-        frozen = {m for target in own if isinstance(target, Target) for m in target.modules()}
-        return [m for m in own if m not in frozen], [m for m in own if isinstance(m, ReducedLinear)]
+    def _update_mode(self) -> UpdateMode:
+        return UpdateMode(self._trained_modules())
+
+    def _trained_modules(self) -> list[nn.Module]:
+        return self._own_modules()
 
     def on_device(self, batch: Any) -> Tree:
         """A Batch or tensor as a plain tree on the policy's device."""
@@ -312,31 +309,19 @@ class Policy(nn.Module, Generic[Opts]):
 
     def weights(self) -> dict[str, Tensor]:
         """The `state_dict` without optimisers and generators: networks, targets, normaliser."""
-        modules = self.named_modules(remove_duplicate=False)
-        left_out = tuple(
-            f"{name}." for name, m in modules if isinstance(m, Optimizer | SavedProgress)
-        )
-        return {key: x for key, x in self.state_dict().items() if not key.startswith(left_out)}
+        return weights_of(self)
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         """Load `weights` in place. Nothing changes if they do not fit."""
-        own = self.weights()
-        for key in sorted(own.keys() | weights.keys()):
-            shapes = [list(side[key].shape) if key in side else "absent" for side in (weights, own)]
-            # An extra loss's parameters are not needed to act.
-            if shapes[0] != shapes[1] and not (key.startswith("extra_") and "absent" in shapes):
-                raise StateError(
-                    f"{key} is {shapes[0]} in the weights and {shapes[1]} in this policy; "
-                    "build it with the same spaces, options and networks"
-                )
+        require_fitting_weights(weights, self.weights())
         self.load_state_dict(weights, strict=False)
 
     def copy_from(self, other: "Policy[Any]") -> None:
         """Take another policy's weights, in place. Optimisers and generators stay."""
         self.load_weights(other.weights())
 
-    def snapshot(self) -> dict[str, Any]:
-        """Everything that `load_policy` needs, as tensors and plain data."""
+    def blueprint(self) -> dict[str, Any]:
+        """How to build it again, as plain data. `policy` is `None` if that takes a user's code."""
         is_custom = bool(self._users_modules) or not type(self).__module__.startswith("rlweave.")
         return {
             "policy": None if is_custom else type(self).__name__,
@@ -344,16 +329,12 @@ class Policy(nn.Module, Generic[Opts]):
             "seed": self.seed,
             "observation_space": space_to_data(self.observation_space),
             "action_space": space_to_data(self.action_space),
-            "weights": {key: x.to("cpu", copy=True) for key, x in self.weights().items()},
         }
 
-
-def _switch(trained: list[nn.Module], reduced: list[nn.Module], on: bool) -> None:
-    # Not by `Module.train` or `setattr`, which take longer than a small update's forward pass.
-    for module in trained:
-        vars(module)["training"] = on
-    for module in reduced:
-        vars(module)["is_reduced"] = on
+    def snapshot(self) -> dict[str, Any]:
+        """Everything that `load_policy` needs, as tensors and plain data."""
+        weights = {key: x.to("cpu", copy=True) for key, x in self.weights().items()}
+        return {**self.blueprint(), "weights": weights}
 
 
 def _usable_device(name: str | torch.device) -> torch.device:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,19 @@ from rlweave.envs.spaces import space_from_data
 from rlweave.framework.checkpoints import policy_path
 from rlweave.framework.errors import CheckpointError, StateError
 from rlweave.framework.files import read_file
-from rlweave.policies.dqn import DQNPolicy
-from rlweave.policies.pg import PGPolicy
-from rlweave.policies.ppo import PPOPolicy
-from rlweave.policies.sac import SACPolicy
-from rlweave.policies.td3 import TD3Policy
 
-_STOCK = {kind.__name__: kind for kind in (DQNPolicy, PGPolicy, PPOPolicy, SACPolicy, TD3Policy)}
+# The policies that a snapshot may name, with their modules.
+_STOCK = {
+    "BCPolicy": "bc",
+    "DQNPolicy": "dqn",
+    "LatentActionPolicy": "latent",
+    "PGPolicy": "pg",
+    "PPOPolicy": "ppo",
+    "PolicyWrapper": "wrapper",
+    "SACPolicy": "sac",
+    "ShieldedPolicy": "shield",
+    "TD3Policy": "td3",
+}
 
 
 def take_snapshot(policy: Any) -> dict[str, Any] | None:
@@ -51,15 +58,30 @@ def load_policy(
                 f"{file} is of a policy with its own class or networks; build it the same way, "
                 "and call rlweave.load_policy(path, into=policy)"
             )
-        spaces = [space_from_data(snapshot[key]) for key in ("observation_space", "action_space")]
-        kind: Any = _STOCK[snapshot["policy"]]
-        into = kind(*spaces, seed=snapshot["seed"], device=device, **snapshot["options"])
+        into = _built(snapshot, device)
     if "options" not in snapshot:
         into.load_state_dict(snapshot["weights"])
         return into
-    # The weights' shapes show every other difference in the networks.
-    saved = snapshot["options"]["activation"], space_from_data(snapshot["action_space"])
-    if saved != (into.options.activation, into.action_space):
-        raise StateError(f"{file} is of a policy with {saved[0]} and {saved[1]}; build it likewise")
+    _require_alike(file, snapshot, into)
     into.load_weights(snapshot["weights"])
     return into
+
+
+def _built(blueprint: dict[str, Any], device: str) -> Any:
+    name = blueprint["policy"]
+    kind = getattr(import_module(f"rlweave.policies.{_STOCK[name]}"), name)
+    if "inner" in blueprint:
+        first = _built(blueprint["inner"], device)
+    else:
+        first = space_from_data(blueprint["observation_space"])
+    actions, options = space_from_data(blueprint["action_space"]), blueprint["options"]
+    return kind(first, action_space=actions, seed=blueprint["seed"], device=device, **options)
+
+
+def _require_alike(file: Path, blueprint: dict[str, Any], policy: Any) -> None:
+    """The weights' shapes show every other difference in the networks."""
+    saved = blueprint["options"]["activation"], space_from_data(blueprint["action_space"])
+    if saved != (policy.options.activation, policy.action_space):
+        raise StateError(f"{file} is of a policy with {saved[0]} and {saved[1]}; build it likewise")
+    if "inner" in blueprint and hasattr(policy, "inner"):
+        _require_alike(file, blueprint["inner"], policy.inner)

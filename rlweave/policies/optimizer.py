@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlweave.policies.options import PolicyOptions
+from rlweave.policies.options import NetworkOptions
 
 _BETA1, _BETA2 = 0.9, 0.999
 
@@ -34,7 +34,7 @@ class Optimizer(nn.Module):
     step: Tensor
     factors: Tensor
 
-    def __init__(self, parameters: Iterable[Tensor], options: PolicyOptions, rate: Dial) -> None:
+    def __init__(self, parameters: Iterable[Tensor], options: NetworkOptions, rate: Dial) -> None:
         super().__init__()
         self.trained = [p for p in dict.fromkeys(parameters) if p.requires_grad]
         self.options, self.rate = options, rate

@@ -9,9 +9,9 @@ Activation = Literal["relu", "tanh", "elu", "silu"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyOptions(Options):
-    gamma: Fraction = 0.99
-    """The discount."""
+class NetworkOptions(Options):
+    """For anything that trains networks, such as a policy's wrapper."""
+
     learning_rate: NonNegative = 3e-4
     """The optimiser's step size, unless a schedule gives one."""
     hidden_sizes: tuple[Count, ...] = (256, 256)
@@ -26,7 +26,13 @@ class PolicyOptions(Options):
     """Scale the gradient down to this norm."""
     max_grad_value: Positive | None = None
     """Clip each element of the gradient to this size, before the norm is clipped."""
-    normalize_observations: bool = False
-    """Standardise Box observations, other than images, by their running moments."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """For the products between hidden layers, in updates. bfloat16 needs hardware that has it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyOptions(NetworkOptions):
+    gamma: Fraction = 0.99
+    """The discount."""
+    normalize_observations: bool = False
+    """Standardise Box observations, other than images, by their running moments."""

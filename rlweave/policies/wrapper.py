@@ -1,26 +1,95 @@
 """A base for what must hold wherever a policy acts, such as a shield or an action decoder."""
 
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import nn
+import numpy as np
+from gymnasium import Space
+from torch import Tensor, nn
 
-# What middleware look for on a policy. A wrapper has each of them if its inner policy does.
-_PASSED_ON = frozenset(
-    {"collect", "act", "learn", "reads", "values", "q_values", "gamma"}
-    | {"reset", "observe", "evaluating", "observation_space", "action_space"}
-)
+from rlweave.framework.batch import Batch
+from rlweave.framework.errors import ConfigError
+from rlweave.framework.tree import Tree
+from rlweave.policies.base import Choice, Policy
+from rlweave.policies.observations import Preprocessor
+from rlweave.policies.options import NetworkOptions
+
+Opts = TypeVar("Opts", bound=NetworkOptions)
 
 
-class PolicyWrapper(nn.Module):
-    """Passes everything on to `inner`. Override `collect` and `act` to change the actions.
+class PolicyWrapper(Policy[Opts]):
+    """Acts as `inner` does. Override `choose`, and the change holds in training, evaluation,
+    `act` and export.
 
-    Its `state_dict` holds the inner policy's and its own modules'. It loads with
-    `load_policy(folder, into=wrapper)`.
+    A wrapper with networks of its own builds them as any policy does, and writes `update`. Then
+    `learn` trains those, and `inner` needs a trainer too. Without `update`, it trains `inner`.
+    The two share one observation normaliser.
     """
 
-    def __init__(self, inner: nn.Module) -> None:
-        super().__init__()
-        self.inner: Any = inner
+    inner: Any
+
+    def __init__(
+        self,
+        inner: Policy[Any],
+        defaults: Opts | None = None,
+        *,
+        action_space: Space | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(inner, Policy):
+            raise ConfigError(f"a wrapper takes a subclass of Policy, not {type(inner).__name__}")
+        vars(self)["_shared"] = (inner.prepare,)  # no module can be assigned yet
+        super().__init__(
+            inner.observation_space,
+            inner.action_space if action_space is None else action_space,
+            defaults or NetworkOptions(),  # type: ignore[arg-type]
+            **{"seed": inner.seed, "device": inner.device, **options},
+        )
+        self.inner = inner
+        self.noise_size, self.state_size = inner.noise_size, inner.state_size
+        self._explores_by |= inner._explores_by
+        self._players = inner._players  # so a wrapper that changes nothing explores as `inner` does
+        # For its own updates. With one seed, the two would otherwise draw the same noise.
+        self.rng.bit_generator.state = inner.rng.bit_generator.jumped().state  # type: ignore[attr-defined]
+        if not self._learns_itself():
+            vars(self)["reads"] = inner.reads
+
+    def _make_preprocessor(self) -> Preprocessor:
+        return vars(self).pop("_shared")[0]
+
+    @property
+    def gamma(self) -> float:
+        return self.inner.gamma
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name) if name in _PASSED_ON else super().__getattr__(name)
+        # The estimators look for these, so a wrapper has each only if its inner policy does.
+        is_passed_on = name in ("values", "q_values")
+        return getattr(self.inner, name) if is_passed_on else super().__getattr__(name)
+
+    def draw_noise(self, rng: np.random.Generator, rows: int, **exploration: Any) -> np.ndarray:
+        return self.inner.draw_noise(rng, rows, **exploration)
+
+    def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
+        return self.inner.choose(obs, noise, mask, state)
+
+    def _refresh_normalizers(self, obs: Tree) -> None:
+        self.inner._refresh_normalizers(obs)  # they follow the inner policy's updates
+
+    def fit_normalizer(self, obs: Any) -> None:
+        self.inner.fit_normalizer(obs)
+
+    def _learns_itself(self) -> bool:
+        return type(self).update is not Policy.update
+
+    def learn(self, batch: Any, **scheduled: float) -> Batch:
+        learner = super() if self._learns_itself() else self.inner
+        return learner.learn(batch, **scheduled)
+
+    def _trained_modules(self) -> list[nn.Module]:
+        inners = set(self.inner.modules())
+        return [module for module in super()._trained_modules() if module not in inners]
+
+    def blueprint(self) -> dict[str, Any]:
+        inner = self.inner.blueprint()
+        return (
+            super().blueprint() | {"inner": inner} | ({} if inner["policy"] else {"policy": None})
+        )

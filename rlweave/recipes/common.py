@@ -38,6 +38,8 @@ class RunConfig(Options):
     """Stop at this total of updates."""
     stop_value: float | None = None
     """Stop once an evaluation reaches this mean return."""
+    stop_success: Fraction | None = None
+    """Stop once an evaluation reaches this rate of info["is_success"]."""
     num_envs: Count = 1
     """Environments to collect from."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -162,7 +164,9 @@ def reporting(config: RunConfig, policy: Any, run_dir: Path) -> list[Middleware]
     if config.eval_env_steps:
         count = min(config.eval_envs, config.eval_episodes)
         env = config.make_env(count, seed=config.seed + EVAL_SEED_OFFSET)
-        evaluate = evaluator(policy, env, config.eval_episodes, stop_value=config.stop_value)
+        goals: dict[str, Any] = {"stop_value": config.stop_value}
+        goals["stop_success"] = config.stop_success
+        evaluate = evaluator(policy, env, config.eval_episodes, **goals)
         steps.append(every(evaluate, env_steps=config.eval_env_steps))
     if config.wandb_project:
         sinks.append(wandb_sink(run_dir, project=config.wandb_project, config=config.to_dict()))

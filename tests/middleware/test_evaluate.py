@@ -1,3 +1,4 @@
+import gymnasium as gym
 import pytest
 import torch
 
@@ -6,7 +7,7 @@ from rlweave.envs import make_env
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.middleware import collector, evaluator
 from rlweave.policies import PPOPolicy
-from rlweave.testing import FakePolicy, run_middleware
+from rlweave.testing import FakePolicy, ScriptedEnv, run_middleware
 from tests.middleware.helpers import scripted
 
 
@@ -51,3 +52,32 @@ def test_the_training_environments_are_refused():
     policy, env = FakePolicy(), scripted([1, 1])
     with pytest.raises(ConfigError, match="give it its own make_env"):
         run_middleware(collector(policy, env, steps=1), then=evaluator(policy, env))
+
+
+class EveryOther(gym.Wrapper):
+    """Claims success in the first step of each episode, and at the end of every other one."""
+
+    episodes = 0
+
+    def step(self, action):
+        obs, reward, terminated, truncated, _ = self.env.step(action)
+        self.episodes += terminated or truncated
+        is_success = not (terminated or truncated) or self.episodes % 2
+        return obs, reward, terminated, truncated, {"is_success": True} if is_success else {}
+
+
+@pytest.mark.parametrize(("stop_success", "iterations"), [(0.6, 1), (0.7, 2)])
+def test_success_is_read_at_the_end_of_each_episode(stop_success, iterations):
+    env = make_env(lambda: EveryOther(ScriptedEnv([1, 1])))
+    step = evaluator(FakePolicy(), env, episodes=3, stop_success=stop_success)
+    ctx = Task(OnlineRLContext()).use(step).run(max_iterations=2)
+    assert ctx.iteration == iterations
+    assert ctx.metrics.summary()["eval/success"].mean == pytest.approx(
+        [2 / 3, 1 / 2][iterations - 1]
+    )
+
+
+def test_no_success_is_reported_where_the_environment_gives_none():
+    ctx = run_middleware(evaluator(FakePolicy(), scripted([1])))
+    assert "eval/success" not in ctx.metrics.summary()
+    assert "successes" not in ctx.eval_output

@@ -58,3 +58,12 @@ def test_bad_learners():
         trainer("ppo")
     with pytest.raises(ConfigError, match="learn must return"):
         run_middleware(returning(torch.tensor(1.0)), train_data=DATA)
+
+
+def test_a_trainer_with_its_own_schedules_ignores_the_shared_ones():
+    seen = []
+    learner = SimpleNamespace(learn=lambda batch, **keywords: seen.append(keywords))
+    own = {"rate": lambda ctx: ctx.train_iter / 10, "weight": 3}
+    steps = chain(*(trainer(learner, schedules=given) for given in (None, {}, own)))
+    run_middleware(steps, train_data=DATA, train_kwargs={"rate": 1})
+    assert seen == [{"rate": 1}, {}, {"rate": 0.2, "weight": 3}]

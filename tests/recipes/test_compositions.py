@@ -43,6 +43,10 @@ def on_policy(policy, env_id="Pendulum-v1", **collecting):
     )
 
 
+class Unchanged(PolicyWrapper):
+    pass
+
+
 class Delegating:
     def __init__(self, inner):
         self.inner = inner
@@ -51,7 +55,7 @@ class Delegating:
         return getattr(self.inner, name)
 
 
-@pytest.mark.parametrize("wrap", [PolicyWrapper, Delegating])
+@pytest.mark.parametrize("wrap", [PolicyWrapper, Unchanged, Delegating])
 def test_a_wrapped_policy_trains_resumes_and_is_never_loaded_bare(tmp_path, wrap):
     def wrapped():
         return wrap(make_policy("ppo", normalize_observations=True))
@@ -62,8 +66,11 @@ def test_a_wrapped_policy_trains_resumes_and_is_never_loaded_bare(tmp_path, wrap
     task = Task(OnlineRLContext()).use(*on_policy(second), checkpointer(tmp_path))
     task.resume(tmp_path).run(max_iterations=3)
     assert not differing(bare.state_dict(), second.inner.state_dict())
-    with pytest.raises(CheckpointError, match="into=policy"):
-        load_policy(tmp_path)
+    if wrap is PolicyWrapper:
+        assert not differing(second.weights(), load_policy(tmp_path).weights())
+    else:
+        with pytest.raises(CheckpointError, match="into=policy"):
+            load_policy(tmp_path)
     assert not differing(bare.weights(), load_policy(tmp_path, into=wrapped()).inner.weights())
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from rlweave.framework.errors import ConfigError
-from rlweave.framework.options import Count, Positive, check
+from rlweave.framework.options import Count, Natural, Positive, check
 
 Schedule: TypeAlias = Callable[[Any], float]
 
@@ -27,24 +27,27 @@ def one_unit(owner: str, **lengths: float | None) -> tuple[str, Any]:
     return unit, check(unit, length, Positive if unit == "seconds" else Count)
 
 
-def _progress(owner: str, lengths: dict[str, int]) -> Schedule:
+def _progress(owner: str, after: int, lengths: dict[str, int]) -> Schedule:
     unit, length = one_unit(owner, **{**dict.fromkeys(COUNTERS), **lengths})
     if unit not in COUNTERS:
         raise ConfigError(f"{owner} counts in {', '.join(COUNTERS)}, not in {unit}")
-    counter = COUNTERS[unit]
-    return lambda ctx: min(getattr(ctx, counter) / length, 1.0)
+    counter, after = COUNTERS[unit], check("after", after, Natural)
+    return lambda ctx: min(max(getattr(ctx, counter) - after, 0) / length, 1.0)
 
 
-def linear(start: float, end: float, **length: int) -> Schedule:
-    """Go from `start` to `end` over `env_steps=`, `train_iters=`, `episodes=` or `iterations=`."""
-    progress = _progress("linear", length)
+def linear(start: float, end: float, *, after: int = 0, **length: int) -> Schedule:
+    """Go from `start` to `end` over `env_steps=`, `train_iters=`, `episodes=` or `iterations=`.
+
+    It stays at `start` until that counter reaches `after`.
+    """
+    progress = _progress("linear", after, length)
     start, end = check("start", start, float), check("end", end, float)
     return lambda ctx: end + (start - end) * (1.0 - progress(ctx))
 
 
-def exponential(start: float, end: float, **length: int) -> Schedule:
+def exponential(start: float, end: float, *, after: int = 0, **length: int) -> Schedule:
     """Like `linear`, by a constant factor a step. Both ends must be above 0."""
-    progress = _progress("exponential", length)
+    progress = _progress("exponential", after, length)
     ratio = check("end", end, Positive) / check("start", start, Positive)
     return lambda ctx: start * ratio ** progress(ctx)
 

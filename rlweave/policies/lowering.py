@@ -18,6 +18,7 @@ from rlweave.framework.tree import Tree
 from rlweave.policies.native import Call, to_native
 
 _BINARY = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "=="}
+_BINARY |= {"ge": ">=", "gt": ">", "le": "<=", "lt": "<", "__and__": "&", "__or__": "|"}
 
 # By torch's name for a call. Each entry takes the call's arguments, as source text.
 _TABLE: dict[str, Callable[..., str]] = {

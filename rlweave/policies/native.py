@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from rlweave.framework.tree import Tree, flatten, leaf_at, map_leaves
 
@@ -28,6 +29,8 @@ _TYPES |= {torch.int32: "int", torch.int8: "signed char", torch.uint8: "unsigned
 _ELEMENTWISE = {
     **{"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}"},
     **{"eq": "{0} == {1}", "neg": "-{0}", "float": "{0}", "clone": "{0}", "exp": "expf({0})"},
+    **{"ge": "{0} >= {1}", "gt": "{0} > {1}", "le": "{0} <= {1}", "lt": "{0} < {1}"},
+    **{"__and__": "{0} & {1}", "__or__": "{0} | {1}"},
     "tanh": "1 - 2 / (expf(2 * {0}) + 1)",
     "sigmoid": "1 / (1 + expf(-{0}))",
     "relu": "{0} < 0 ? 0 : {0}",
@@ -66,6 +69,7 @@ class _Writer:
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.arrays: dict[int, np.ndarray] = {}
+        self._varying: set[int] = set()  # the ids of inputs and results
         self.lines: list[str] = []
         self.products = 0
         self._held: list[Tensor] = []  # so that their ids stay unique
@@ -79,6 +83,7 @@ class _Writer:
             array, place = tensor.numpy(force=True), len(self.arrays)
             self.arrays[id(tensor)] = array if is_constant else np.array(array, order="C")
             self._held.append(tensor)
+            self._varying |= set() if is_constant else {id(tensor)}
             kind = _TYPES[tensor.dtype]
             self.lines.append(f"{kind} *__restrict t{place} = ({kind} *) p[{place}];")
         return f"t{list(self.arrays).index(id(tensor))}"
@@ -101,6 +106,9 @@ class _Writer:
         if name in _ELEMENTWISE:
             value = _ELEMENTWISE[name].format(*[self._element(x, result.shape) for x in args])
             code = f"FOR(i, {count}) {y}[i] = {value};"
+        elif name == "index_select" and args[1] == 0:
+            n, x, index = args[0][0].numel(), self.name(args[0]), self.name(args[2])
+            code = f"FOR(i, {count}) {y}[i] = {x}[{index}[i / {n}] * {n} + i % {n}];"
         elif name in _MOVES:
             code = self._move(call, y)
         elif name == "linear":
@@ -128,6 +136,8 @@ class _Writer:
 
     def _move(self, call: Call, y: str) -> str:
         """Moving elements: make the same call on their numbers, to see where each one goes."""
+        if self._varying.intersection(map(id, tree_leaves((call.args[1:], call.kwargs)))):
+            raise NotImplementedError  # where the elements go would change from call to call
         is_cat = isinstance(call.args[0], list | tuple)
         parts, numbered, first = call.args[0] if is_cat else [call.args[0]], [], 0
         for part in parts:

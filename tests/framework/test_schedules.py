@@ -32,3 +32,8 @@ def test_schedules_follow_their_own_counter_and_then_hold(unit, field):
 def test_bad_schedules(build, message):
     with pytest.raises(ConfigError, match=message):
         build()
+
+
+@pytest.mark.parametrize(("step", "expected"), [(0, 4), (100, 4), (105, 2.5), (110, 1), (999, 1)])
+def test_a_schedule_may_begin_late(step, expected):
+    assert linear(4, 1, env_steps=10, after=100)(OnlineRLContext(env_step=step)) == expected

@@ -90,3 +90,20 @@ def test_act_remembers_until_it_is_reset():
     policy.reset()
     assert first != second
     assert policy.act([1.0]) == first
+
+
+@pytest.mark.parametrize("in_c", [False, True])
+def test_a_computed_index_is_computed_again_at_each_call(in_c):
+    table = torch.tensor([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]])
+
+    def select(x):
+        return table.index_select(0, x.argmax(1)), (x >= 1.0) & (x < 2.0)
+
+    def subscript(x):
+        return (table[x.argmax(1)],)
+
+    first, later = torch.eye(3)[:2], np.float32([[0, 1, 2], [1, 0, 0]])
+    rows, between = lower(select, [first], in_c=in_c).run(later)
+    assert between.tolist() == [[False, True, False], [True, False, False]]
+    for got in (rows, lower(subscript, [first], in_c=in_c).run(later)[0]):
+        assert got.tolist() == [[4, 5], [0, 1]]

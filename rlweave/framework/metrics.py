@@ -44,6 +44,20 @@ class Metrics:
         elif value > running[4]:
             running[4] = value
 
+    def set(self, name: str, value: Any) -> None:
+        """Record only this value, as for a running total."""
+        self._running.pop(name, None)
+        self.add(name, value)
+
+    def merge(self, other: "Metrics") -> None:
+        """Add all that `other` has recorded (Chan, Golub and LeVeque 1979)."""
+        for name, (n, mean, squares, least, greatest) in other._running.items():
+            own = self._running.setdefault(name, [0, mean, 0.0, least, greatest])
+            total, delta = own[0] + n, mean - own[1]
+            own[2] += squares + delta * delta * own[0] * n / total
+            own[0], own[1] = total, own[1] + delta * n / total
+            own[3], own[4] = min(own[3], least), max(own[4], greatest)
+
     def summary(self) -> dict[str, Summary]:
         return {
             name: Summary(int(n), mean, math.sqrt(squares / n), least, greatest)

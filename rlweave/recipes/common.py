@@ -101,6 +101,10 @@ class RunConfig(Options):
             mask_key=self.mask_key,
         )
 
+    def make_eval_env(self) -> EnvManager:
+        """The environments to evaluate in."""
+        return self.make_env(min(self.eval_envs, self.eval_episodes), self.seed + EVAL_SEED_OFFSET)
+
     def policy_keywords(self) -> dict[str, Any]:
         run = {"seed": self.seed, "device": self.device, "compile": self.compile}
         return run | self.policy.to_dict()
@@ -146,32 +150,45 @@ class OffPolicyConfig(RunConfig):
     """Steps over which that exponent rises to 1."""
 
 
-def replay_updates(config: OffPolicyConfig, policy: Any) -> list[Middleware]:
-    """Push what was collected into a new buffer, then run a round of updates from it."""
+def replay_buffer(config: OffPolicyConfig) -> ReplayBuffer:
+    """A new buffer, prioritised if that is asked for."""
     shared = {"n_step": config.n_step, "seed": config.seed}
-    buffer, beta = ReplayBuffer(config.buffer_size, **shared), None
     if config.prioritized:
-        buffer = PrioritizedReplayBuffer(config.buffer_size, alpha=config.priority_alpha, **shared)
+        return PrioritizedReplayBuffer(config.buffer_size, alpha=config.priority_alpha, **shared)
+    return ReplayBuffer(config.buffer_size, **shared)
+
+
+def replay_fetcher(config: OffPolicyConfig, buffer: Any) -> Middleware:
+    """Sample from `buffer`, once it holds the random steps and a batch."""
+    beta = None
+    if config.prioritized:
         beta = linear(config.priority_beta, 1.0, env_steps=config.priority_beta_env_steps)
     least = max(config.batch_size, min(config.random_steps, config.buffer_size))
-    fetcher = data_fetcher(buffer, config.batch_size, min_size=least, beta=beta)
-    return [data_pusher(buffer), repeat(fetcher, trainer(policy), times=config.updates)]
+    return data_fetcher(buffer, config.batch_size, min_size=least, beta=beta)
+
+
+def replay_updates(config: OffPolicyConfig, policy: Any) -> list[Middleware]:
+    """Push what was collected into a new buffer, then run a round of updates from it."""
+    buffer = replay_buffer(config)
+    updates = repeat(replay_fetcher(config, buffer), trainer(policy), times=config.updates)
+    return [data_pusher(buffer), updates]
 
 
 def reporting(config: RunConfig, policy: Any, run_dir: Path) -> list[Middleware]:
     """The evaluator, the logger and the checkpointer."""
-    steps, sinks = [], []
-    if config.eval_env_steps:
-        count = min(config.eval_envs, config.eval_episodes)
-        env = config.make_env(count, seed=config.seed + EVAL_SEED_OFFSET)
-        goals: dict[str, Any] = {"stop_value": config.stop_value}
-        goals["stop_success"] = config.stop_success
-        evaluate = evaluator(policy, env, config.eval_episodes, **goals)
-        steps.append(every(evaluate, env_steps=config.eval_env_steps))
+    if not config.eval_env_steps:
+        return saving(config, run_dir)
+    goals: dict[str, Any] = {"stop_value": config.stop_value, "stop_success": config.stop_success}
+    evaluate = evaluator(policy, config.make_eval_env(), config.eval_episodes, **goals)
+    return [every(evaluate, env_steps=config.eval_env_steps), *saving(config, run_dir)]
+
+
+def saving(config: RunConfig, run_dir: Path) -> list[Middleware]:
+    """The logger and the checkpointer."""
+    sinks = []
     if config.wandb_project:
         sinks.append(wandb_sink(run_dir, project=config.wandb_project, config=config.to_dict()))
     return [
-        *steps,
         logger(run_dir, env_steps=config.log_env_steps, sinks=sinks),
         checkpointer(
             run_dir,

@@ -11,6 +11,7 @@ from rlweave.envs.spaces import Codec
 from rlweave.framework.errors import ConfigError
 
 Leaves = list[np.ndarray]
+_MOST_RECENT = 256  # steps
 
 
 @dataclass(slots=True)
@@ -43,6 +44,9 @@ class Backend(Protocol):
 
     def step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome: ...
 
+    def call(self, name: str, arguments: Sequence[Any], is_lasting: bool) -> list[Any]:
+        """Call a method of each environment. A lasting call is repeated for a replaced one."""
+
     def save(self) -> list[Any]:
         """What `restore` needs, as plain data."""
 
@@ -72,8 +76,8 @@ class ActionLog:
         self._bytes = [bytearray() for _ in self._leaves]
         self.steps = 0
 
-    def add(self, action: Leaves, rows: slice) -> None:
-        self.steps += 1
+    def add(self, action: Leaves, rows: slice = slice(None), steps: int = 1) -> None:
+        self.steps += steps
         if self.steps * self._width > self._limit:
             self._bytes = []
         for k, log in enumerate(self._bytes):
@@ -97,6 +101,39 @@ class ActionLog:
     def replay(self) -> Iterator[Leaves]:
         actions = self.save()["actions"]
         return ([leaf[step] for leaf in actions] for step in range(self.steps))
+
+
+class ActionLogs:
+    """A log for each environment. Steps are kept whole, and shared out only now and then."""
+
+    def __init__(self, actions: Codec, limit: int, count: int) -> None:
+        self._logs = [ActionLog(actions, limit) for _ in range(count)]
+        self._recent: list[list[bytes]] = []
+        self._begins = [0] * count  # where in `_recent` each one's episode begins
+
+    def add(self, action: Leaves) -> None:
+        self._recent.append([*map(np.ndarray.tobytes, action)])
+        if len(self._recent) == _MOST_RECENT:
+            self._share_out()
+
+    def clear(self, index: int) -> None:
+        self._logs[index].clear()
+        self._begins[index] = len(self._recent)
+
+    def __getitem__(self, index: int) -> ActionLog:
+        self._share_out()
+        return self._logs[index]
+
+    def _share_out(self) -> None:
+        shape = steps, _, _ = len(self._recent), len(self._logs), -1
+        if steps:
+            leaves = zip(*self._recent, strict=True)
+            tables = [np.frombuffer(b"".join(leaf), np.uint8).reshape(shape) for leaf in leaves]
+            for i, begin in enumerate(self._begins):
+                self._logs[i].add(
+                    [table[:, i] for table in tables], slice(begin, None), steps - begin
+                )
+            self._recent, self._begins = [], [0] * len(self._logs)
 
 
 def unsteady_mask(key: str | None) -> ConfigError:

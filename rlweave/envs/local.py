@@ -18,7 +18,7 @@ import numpy as np
 from rlweave.envs.backend import (
     DIVERGED,
     SPACES_DIFFER,
-    ActionLog,
+    ActionLogs,
     Leaves,
     Outcome,
     View,
@@ -64,9 +64,8 @@ class LocalEnvs:
             raise self._failure("could not be built", error) from error
         self._mask_key = mask_key if self.actions.choice_sizes.size else None
         self._shapes = [leaf.shape for leaf in self.observations.leaves]
-        self._logs = [ActionLog(self.actions, replay_limit) for _ in indices]
+        self._logs = ActionLogs(self.actions, replay_limit, len(indices))
         self._layout = [((len(indices), *x.shape), x.dtype) for x in self.observations.leaves]
-        self._rows = [slice(i, i + 1) for i in range(len(indices))]
         self._no = np.zeros(len(indices), bool)  # shared by every step that ends nothing
         self._seed, self._episodes, self._masked = 0, [0] * len(indices), False
         self._returns = [0.0] * len(indices)
@@ -100,15 +99,22 @@ class LocalEnvs:
     def step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
         reached, rewards, endings = self._empty_view(), [], []
         infos: dict[str, list[Any]] = {key: [] for key in info_keys} if info_keys else {}
+        busy, first, returns, mask_key = self._busy, self._indices[0], self._returns, self._mask_key
+        # The usual observation, one array and no mask, is spared a call.
+        is_usual = self.observations.is_plain and not self._masked
+        usual_shape, rows = self._shapes[0] if is_usual else None, reached.obs[0]
+        self._logs.add(action)
         try:
             for i, value in enumerate(self.actions.to_values(action, are_legal=True)):
-                self._busy[0] = self._indices[i]
-                self._logs[i].add(action, self._rows[i])
+                busy[0] = first + i
                 obs, reward, terminated, truncated, info = self._envs[i].step(value)
                 # Copied at once: the environment may overwrite its arrays in reset.
-                self._write(reached, i, obs, info, terminated or truncated)
+                if type(obs) is np.ndarray and obs.shape == usual_shape and mask_key not in info:
+                    rows[i] = obs
+                else:
+                    self._write(reached, i, obs, info, terminated or truncated)
                 rewards.append(reward := reward if type(reward) is float else _scalar(reward))
-                self._returns[i] += reward
+                returns[i] += reward
                 for key in info_keys:
                     infos[key].append(np.array(info[key]) if key in info else None)
                 if terminated or truncated:
@@ -134,7 +140,7 @@ class LocalEnvs:
 
     def _start(self, i: int) -> tuple[Any, dict[str, Any]]:
         self._busy[0] = self._indices[i]
-        self._logs[i].clear()
+        self._logs.clear(i)
         self._returns[i] = 0.0
         seed = episode_seed(self._seed, self._indices[i], self._episodes[i])
         obs, info = self._envs[i].reset(seed=seed)
@@ -155,6 +161,22 @@ class LocalEnvs:
             view.mask[i] = self.actions.flat_mask(info[self._mask_key])
         elif (view.mask is not None and not ended) or self._mask_key in info:
             raise unsteady_mask(self._mask_key)
+
+    def call(self, name: str, arguments: Sequence[Any], is_lasting: bool) -> list[Any]:
+        results = []
+        try:
+            for self._busy[0], env in zip(self._indices, self._envs, strict=True):
+                if not env.has_wrapper_attr(name):
+                    raise ConfigError("neither it nor its wrappers have that name")
+                found = env.get_wrapper_attr(name)
+                if callable(found):
+                    found = found(*deepcopy(arguments))
+                elif arguments or is_lasting:
+                    raise ConfigError("that is no method; give the environment one that sets it")
+                results.append(deepcopy(found))  # a copy, as a worker would give
+        except Exception as error:
+            raise self._failure(f"failed in {name}", error) from error
+        return results
 
     def _failure(self, what: str, error: BaseException) -> EnvError:
         if isinstance(error, RlweaveError):  # our own check, so its place is of no interest

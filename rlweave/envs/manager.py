@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -57,6 +58,7 @@ class EnvManager:
         self._info_shapes: dict[str, tuple[int, ...]] = {}
         self._view: View | None = None
         self._episodes_begun = 0
+        self._configured: dict[str, tuple[Any, ...]] = {}
 
     @property
     def obs(self) -> Tree:
@@ -91,6 +93,23 @@ class EnvManager:
         self.reset(self._episodes_begun)
         assert self._view is not None
         return self._view
+
+    def call(self, name: str, *arguments: Any) -> list[Any]:
+        """Each environment's attribute, or its method's result. `configure` changes them."""
+        self._require_open()
+        return self._backend.call(name, arguments, False)
+
+    def configure(self, method: str, *arguments: Any) -> None:
+        """Drop the running episodes, and call a method that changes each environment.
+
+        Each method's last arguments, which must be plain data, are saved with the run. They are
+        given again before a resume replays its actions, and to a worker that is replaced.
+        """
+        self._require_open()
+        self._view, self.steps_taken = None, 0
+        self._backend.call(method, arguments, True)
+        self._configured.pop(method, None)  # so that they are repeated in this order
+        self._configured[method] = deepcopy(arguments)
 
     def random_action(self) -> Tree:
         """A legal, uniformly random action for each environment."""
@@ -218,6 +237,8 @@ class EnvManager:
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"num_envs": self.num_envs, "seed": self.seed, "running": None}
         state |= {"rng": self._rng.bit_generator.state, "episodes_begun": self._episodes_begun}
+        if self._configured:
+            state["configured"] = dict(self._configured)
         if self._view is not None:
             self._require_open()
             state["running"] = {
@@ -237,6 +258,8 @@ class EnvManager:
         if state["num_envs"] != self.num_envs:
             raise StateError(f"it had {state['num_envs']} environments, not {self.num_envs}")
         self.forget()
+        for method, arguments in state.get("configured", {}).items():
+            self.configure(method, *arguments)
         self.seed, self._episodes_begun = state["seed"], state["episodes_begun"]
         self._rng.bit_generator.state = state["rng"]
         if (running := state["running"]) is None:

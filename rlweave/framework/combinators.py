@@ -107,6 +107,7 @@ class Phase:
     steps: Middleware
     unit: str
     length: float
+    until: Callable[[Any], bool] | None = None
 
 
 def phase(
@@ -115,8 +116,9 @@ def phase(
     env_steps: int | None = None,
     episodes: int | None = None,
     train_iters: int | None = None,
+    until: Callable[[Any], bool] | None = None,
 ) -> Phase:
-    """One stage of `phases`. Without a length it lasts for the rest of the run."""
+    """One stage of `phases`: for a length, `until` a test holds after a pass, or for good."""
     lengths = {
         "iterations": iterations,
         "env_steps": env_steps,
@@ -124,7 +126,12 @@ def phase(
         "train_iters": train_iters,
     }
     if all(length is None for length in lengths.values()):
-        return Phase(combinator(*steps, name="phase")(run_children), "iterations", float("inf"))
+        if until is not None:
+            _require_test("until", until)
+        declare = combinator(*steps, name="phase", detail="until=…" if until else "")
+        return Phase(declare(run_children), "iterations", float("inf"), until)
+    if until is not None:
+        raise ConfigError("phase takes a length or until=, not both")
     unit, length = one_unit("phase", **lengths)
     declare = combinator(*steps, name="phase", reads=COUNTERS[unit], detail=f"{unit}={length}")
     return Phase(declare(run_children), unit, length)
@@ -150,7 +157,7 @@ def phases(*stages: Phase, cycle: bool = False) -> Middleware:
     """Run one pass of the current phase a call. After the last, start again or stop the run."""
     if not stages or not all(isinstance(stage, Phase) for stage in stages):
         raise ConfigError("phases takes one or more phase(…)")
-    if any(stage.length == float("inf") for stage in stages[:-1]):
+    if any(stage.length == float("inf") and not stage.until for stage in stages[:-1]):
         raise ConfigError("only the last phase may be left without a length")
     place = _Place(len(stages))
 
@@ -170,7 +177,8 @@ def phases(*stages: Phase, cycle: bool = False) -> Middleware:
                 place.began = count(ctx)
             run.steps[place.index](ctx)
             place.passes += 1
-            if count(ctx) - place.began >= stages[place.index].length:
+            stage = stages[place.index]
+            if stage.until(ctx) if stage.until else count(ctx) - place.began >= stage.length:
                 place.index = (place.index + 1) % len(stages) if cycle else place.index + 1
                 place.began = count(ctx) if place.index < len(stages) else None
         if place.index == len(stages):

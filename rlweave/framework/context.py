@@ -42,10 +42,17 @@ class Context:
 
     # What the wiring check tells a user to add when a field is missing.
     usual_writers: ClassVar[Mapping[str, str]] = {}
+    # Fields of a subclass that the checkpointer also writes into each policy's file.
+    saved_with_policy: ClassVar[tuple[str, ...]] = ()
 
     def stop(self) -> None:
         """End the run after this iteration."""
         self._stopping = True
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether `stop` has been called. It stays true until the next `run`."""
+        return self._stopping
 
     def defer(self, action: Callable[[Any], None]) -> None:
         """Ask the Task to call `action(task)` after this iteration, when its state is whole."""

@@ -145,7 +145,7 @@ class _Saver:
                     f"the policy's {key} is not finite after iteration {ctx.iteration}, so it is "
                     "not saved; lower the learning rate, or clip gradients"
                 )
-        names = ("iteration", "env_step", "train_iter", "eval_value")
+        names = ("iteration", "env_step", "train_iter", "eval_value", *ctx.saved_with_policy)
         progress = {name: getattr(ctx, name, None) for name in names}
         write_file(policy_path(self._folder, name), "policy", {**snapshot, **progress})
 

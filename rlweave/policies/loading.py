@@ -34,14 +34,8 @@ def take_snapshot(policy: Any) -> dict[str, Any] | None:
     return None
 
 
-def load_policy(
-    path: str | os.PathLike[str], *, best: bool = False, into: Any = None, device: str = "cpu"
-) -> Any:
-    """A run folder's latest or best policy, or the one in a snapshot file, ready to `act`.
-
-    Snapshots hold no code. So for a policy class or a network of your own, build the policy
-    again and pass it as `into`.
-    """
+def read_snapshot(path: str | os.PathLike[str], *, best: bool = False) -> dict[str, Any]:
+    """What a snapshot file holds, or a run folder's latest or best one."""
     file = folder = Path(path)
     if not file.is_file():
         file = policy_path(folder, "best" if best else "latest")
@@ -51,18 +45,29 @@ def load_policy(
                 f"{folder} has no best policy, because it was never evaluated; load the latest one"
             )
         raise CheckpointError(f"there is no policy in {folder}; give the folder of a saved run")
-    snapshot = read_file(file, "policy")
+    return read_file(file, "policy")
+
+
+def load_policy(
+    path: str | os.PathLike[str], *, best: bool = False, into: Any = None, device: str = "cpu"
+) -> Any:
+    """A run folder's latest or best policy, or the one in a snapshot file, ready to `act`.
+
+    Snapshots hold no code. So for a policy class or a network of your own, build the policy
+    again and pass it as `into`.
+    """
+    snapshot = read_snapshot(path, best=best)
     if into is None:
         if snapshot["policy"] not in _STOCK:
             raise CheckpointError(
-                f"{file} is of a policy with its own class or networks; build it the same way, "
+                f"{path} has a policy with its own class or networks; build it the same way, "
                 "and call rlweave.load_policy(path, into=policy)"
             )
         into = _built(snapshot, device)
     if "options" not in snapshot:
         into.load_state_dict(snapshot["weights"])
         return into
-    _require_alike(file, snapshot, into)
+    _require_alike(Path(path), snapshot, into)
     into.load_weights(snapshot["weights"])
     return into
 
@@ -82,6 +87,6 @@ def _require_alike(file: Path, blueprint: dict[str, Any], policy: Any) -> None:
     """The weights' shapes show every other difference in the networks."""
     saved = blueprint["options"]["activation"], space_from_data(blueprint["action_space"])
     if saved != (policy.options.activation, policy.action_space):
-        raise StateError(f"{file} is of a policy with {saved[0]} and {saved[1]}; build it likewise")
+        raise StateError(f"{file} has a policy with {saved[0]} and {saved[1]}; build it likewise")
     if "inner" in blueprint and hasattr(policy, "inner"):
         _require_alike(file, blueprint["inner"], policy.inner)

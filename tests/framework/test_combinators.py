@@ -172,3 +172,13 @@ def test_a_place_beyond_the_last_phase_is_refused():
 def test_bad_arguments(build, message):
     with pytest.raises(ConfigError, match=message):
         build()
+
+
+def test_a_phase_may_last_until_a_test_holds():
+    seen = []
+    first = phase(lambda ctx: seen.append("a"), until=lambda ctx: len(seen) == 3)
+    both = phases(first, phase(lambda ctx: seen.append("b"), iterations=2))
+    Task(OnlineRLContext()).use(both).run()
+    assert "".join(seen) == "aaabb"
+    with pytest.raises(ConfigError, match="not both"):
+        phase(print, iterations=1, until=bool)

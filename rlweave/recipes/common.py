@@ -1,5 +1,6 @@
 """What recipes share: the settings of any run, and the parts of a pipeline that follow them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -105,6 +106,11 @@ class RunConfig(Options):
         """The environments to evaluate in."""
         return self.make_env(min(self.eval_envs, self.eval_episodes), self.seed + EVAL_SEED_OFFSET)
 
+    def period(self, part: str) -> dict[str, Any]:
+        """How often "eval", "log" or "checkpoint" is due, as keywords; empty for never."""
+        steps = getattr(self, f"{part}_env_steps")
+        return {"env_steps": steps} if steps else {}
+
     def policy_keywords(self) -> dict[str, Any]:
         run = {"seed": self.seed, "device": self.device, "compile": self.compile}
         return run | self.policy.to_dict()
@@ -174,25 +180,36 @@ def replay_updates(config: OffPolicyConfig, policy: Any) -> list[Middleware]:
     return [data_pusher(buffer), updates]
 
 
-def reporting(config: RunConfig, policy: Any, run_dir: Path) -> list[Middleware]:
+def reporting(
+    config: RunConfig,
+    policy: Any,
+    run_dir: Path,
+    *,
+    chooses_best: bool = True,
+    save_when: Callable[[Any], bool] | None = None,
+) -> list[Middleware]:
     """The evaluator, the logger and the checkpointer."""
-    if not config.eval_env_steps:
-        return saving(config, run_dir)
+    if not config.period("eval"):
+        return saving(config, run_dir, save_when)
     goals: dict[str, Any] = {"stop_value": config.stop_value, "stop_success": config.stop_success}
+    goals["name"] = None if chooses_best else "eval"
     evaluate = evaluator(policy, config.make_eval_env(), config.eval_episodes, **goals)
-    return [every(evaluate, env_steps=config.eval_env_steps), *saving(config, run_dir)]
+    return [every(evaluate, **config.period("eval")), *saving(config, run_dir, save_when)]
 
 
-def saving(config: RunConfig, run_dir: Path) -> list[Middleware]:
+def saving(
+    config: RunConfig, run_dir: Path, when: Callable[[Any], bool] | None = None
+) -> list[Middleware]:
     """The logger and the checkpointer."""
     sinks = []
     if config.wandb_project:
         sinks.append(wandb_sink(run_dir, project=config.wandb_project, config=config.to_dict()))
     return [
-        logger(run_dir, env_steps=config.log_env_steps, sinks=sinks),
+        logger(run_dir, **config.period("log"), sinks=sinks),
         checkpointer(
             run_dir,
-            env_steps=config.checkpoint_env_steps,
+            **config.period("checkpoint"),
+            when=when,
             keep=config.keep_checkpoints,
             snapshots=config.snapshots,
         ),

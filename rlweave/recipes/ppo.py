@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rlweave import OnlineRLContext, Task
+from rlweave.framework import Middleware
 from rlweave.framework.options import Count, Fraction
 from rlweave.middleware import collector, epochs, gae_estimator, reward_normalizer, trainer
 from rlweave.policies import PPOOptions, PPOPolicy
@@ -29,11 +31,9 @@ class PPOConfig(RunConfig):
     policy: PPOOptions = field(default_factory=PPOOptions)
 
 
-def build(config: PPOConfig, run_dir: Path) -> Task[OnlineRLContext]:
-    env = config.make_env()
-    policy = PPOPolicy(env.observation_space, env.action_space, **config.policy_keywords())
-    return Task(OnlineRLContext()).use(
-        collector(policy, env, steps=config.collect_steps),
+def rollout_updates(config: PPOConfig, policy: Any) -> list[Middleware]:
+    """Estimate the advantages of what was collected, then run the epochs of updates."""
+    return [
         *config.clipping(),
         *([reward_normalizer(policy.gamma)] if config.normalize_rewards else []),
         gae_estimator(policy, gae_lambda=config.gae_lambda),
@@ -45,5 +45,14 @@ def build(config: PPOConfig, run_dir: Path) -> Task[OnlineRLContext]:
             sequence_length=config.sequence_length if config.policy.lstm_size else None,
             seed=config.seed,
         ),
+    ]
+
+
+def build(config: PPOConfig, run_dir: Path) -> Task[OnlineRLContext]:
+    env = config.make_env()
+    policy = PPOPolicy(env.observation_space, env.action_space, **config.policy_keywords())
+    return Task(OnlineRLContext()).use(
+        collector(policy, env, steps=config.collect_steps),
+        *rollout_updates(config, policy),
         *reporting(config, policy, run_dir),
     )

@@ -165,7 +165,8 @@ class LocalEnvs:
     def call(self, name: str, arguments: Sequence[Any], is_lasting: bool) -> list[Any]:
         results = []
         try:
-            for self._busy[0], env in zip(self._indices, self._envs, strict=True):
+            for index, env in zip(self._indices, self._envs, strict=True):
+                self._busy[0] = index
                 if not env.has_wrapper_attr(name):
                     raise ConfigError("neither it nor its wrappers have that name")
                 found = env.get_wrapper_attr(name)

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ def checkpointer(
     episodes: int | None = None,
     iterations: int | None = None,
     seconds: float | None = None,
+    when: Callable[[Any], bool] | None = None,
     keep: int = 2,
     snapshots: bool = False,
     policy: Any = None,
@@ -44,6 +45,7 @@ def checkpointer(
     While it is in a pipeline, SIGINT and SIGTERM finish the iteration and save before they act.
 
     Args:
+        when: Also save whenever this test holds, as in a stage that the period does not count.
         keep: How many full checkpoints to keep.
         snapshots: Also keep the policy of every checkpoint.
         policy: The policy to save apart; by default the one that is evaluated, or else trained.
@@ -67,7 +69,7 @@ def checkpointer(
     )
     def checkpointer(ctx: Context) -> None:
         ctx.defer(saver.save_best)
-        if cadence and cadence.due(ctx):
+        if (cadence and cadence.due(ctx)) or (when and when(ctx)):
             ctx.defer(saver.save)
 
     return checkpointer

@@ -11,7 +11,7 @@ from rlweave.framework.state import Record
 from rlweave.policies.moments import Moments
 
 
-def _require_unestimated(name: str, data: Any) -> None:
+def require_unestimated(name: str, data: Any) -> None:
     if "advantage" in data:
         raise WiringError(
             f"{name} comes too late to change the advantages; move it before the estimator"
@@ -32,7 +32,7 @@ def reward_normalizer(gamma: float, *, clip: float = 10.0) -> Middleware:
         if ctx.trajectories is None:
             return
         data = as_arrays(ctx.trajectories)
-        _require_unestimated("reward_normalizer", data)
+        require_unestimated("reward_normalizer", data)
         returns, carry = data["reward"].astype(np.float64), gamma * (data["episode_step"] > 0)
         for t in range(len(returns)):
             returns[t] += carry[t] * (returns[t - 1] if t else running.returns)
@@ -53,7 +53,7 @@ def reward_clipper(limit: float = 1.0) -> Middleware:
     def reward_clipper(ctx: OnlineRLContext) -> None:
         for batch in (ctx.trajectories, *(ctx.episodes or ())):
             if batch is not None:
-                _require_unestimated("reward_clipper", batch)
+                require_unestimated("reward_clipper", batch)
                 batch.reward = batch.reward.clamp(-limit, limit)
 
     return reward_clipper

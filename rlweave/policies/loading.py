@@ -42,7 +42,7 @@ def read_snapshot(path: str | os.PathLike[str], *, best: bool = False) -> dict[s
     if not file.is_file():
         if best and policy_path(folder, "latest").is_file():
             raise CheckpointError(
-                f"{folder} has no best policy, because it was never evaluated; load the latest one"
+                f"{folder} has no best policy, because no evaluation chose one; load the latest one"
             )
         raise CheckpointError(f"there is no policy in {folder}; give the folder of a saved run")
     return read_file(file, "policy")

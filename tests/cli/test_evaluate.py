@@ -97,7 +97,7 @@ def test_the_seed_chooses_the_episodes(cli):
 
 def test_best_takes_the_best_policy(cli):
     always(0)
-    assert "never evaluated" in cli("eval", "run", "--env", "Lamp-v0", "--best", code=1).err
+    assert "no evaluation chose one" in cli("eval", "run", "--env", "Lamp-v0", "--best", code=1).err
     always(2, "best")
     assert scores(cli, "run", "--env", "Lamp-v0")["mean_return"] == 0
     best = scores(cli, "run", "--env", "Lamp-v0", "--best")

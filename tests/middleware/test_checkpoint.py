@@ -134,3 +134,8 @@ def test_bad_arguments(tmp_path):
         checkpointer(tmp_path, keep=0)
     with pytest.raises(ConfigError, match="exactly one"):
         checkpointer(tmp_path, env_steps=1, seconds=1)
+
+
+def test_it_also_saves_when_a_test_holds(tmp_path):
+    build(tmp_path, when=lambda ctx: ctx.env_step == 6, keep=9).run(max_iterations=4)
+    assert saved(tmp_path) == [2, 4]

@@ -1,6 +1,7 @@
 """A stochastic actor with an optional value function: the network behind PG and PPO."""
 
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, NonNegative
-from rlweave.framework.tree import Tree, map_leaves
+from rlweave.framework.tree import Tree, first_leaf, flatten, map_leaves
 from rlweave.policies.base import Choice, ExtraLoss, Policy
 from rlweave.policies.distributions import ActionDistribution
 from rlweave.policies.networks import LSTM, orthogonal
@@ -122,13 +123,31 @@ class ActorCritic(Policy[Opts]):
             return None
         data = self.on_device(transitions)
         reward, state = data["reward"], data.get("inference_output", {}).get("state")
-        wanted = {"obs": data["obs"], "next_obs": data["next_obs"]}
-        wanted |= {} if state is None else {"state": state}
-        chunks = map_leaves(lambda x: x.flatten(0, reward.dim() - 1).split(_ROWS_AT_ONCE), wanted)
-        values, next_values = [], []
-        for k in range(-(-reward.numel() // _ROWS_AT_ONCE)):
-            chunk = map_leaves(lambda parts, k=k: parts[k], chunks)
-            features, next_state = self._features(chunk["obs"], chunk.get("state"))
-            values.append(self.critic(features))
-            next_values.append(self.critic(self._features(chunk["next_obs"], next_state)[0]))
-        return torch.cat(values).view_as(reward).cpu(), torch.cat(next_values).view_as(reward).cpu()
+        shape = reward.shape
+        obs, next_obs = (_as_rows(data[name], reward.dim()) for name in ("obs", "next_obs"))
+        value, next_state = self._values(obs, None if state is None else state.flatten(0, -2))
+        if next_state is not None:
+            return value.view(shape), self._values(next_obs, next_state)[0].view(shape)
+        # Most next observations are the observations of the following step, valued already.
+        stride = shape[1:].numel()
+        next_value, is_new = value.roll(-stride), torch.zeros(len(value), dtype=torch.bool)
+        for now, then in zip(flatten(obs).values(), flatten(next_obs).values(), strict=True):
+            is_new |= (now.roll(-stride, 0) != then).reshape(len(value), -1).any(1).cpu()
+        if len(rows := is_new.nonzero()[:, 0]):
+            next_value[rows] = self._values(map_leaves(lambda x: x[rows], next_obs), None)[0]
+        return value.view(shape), next_value.view(shape)
+
+    def _values(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        values, states = [], []
+        for start in range(0, len(first_leaf(obs)), _ROWS_AT_ONCE):
+            part = itemgetter(slice(start, start + _ROWS_AT_ONCE))
+            features, after = self._features(
+                map_leaves(part, obs), None if state is None else part(state)
+            )
+            values.append(self.critic(features)[:, 0])  # type: ignore[misc]
+            states += [] if after is None else [after]
+        return torch.cat(values).cpu(), torch.cat(states) if states else None
+
+
+def _as_rows(tree: Tree, leading: int) -> Tree:
+    return map_leaves(lambda x: x.flatten(0, leading - 1), tree)

@@ -107,3 +107,15 @@ def test_a_computed_index_is_computed_again_at_each_call(in_c):
     assert between.tolist() == [[False, True, False], [True, False, False]]
     for got in (rows, lower(subscript, [first], in_c=in_c).run(later)[0]):
         assert got.tolist() == [[4, 5], [0, 1]]
+
+
+@pytest.mark.parametrize("shape", [(1,), (5,), (5, 3), (1, 3)])
+def test_next_values_are_reused_only_where_the_observation_is_the_same(shape):
+    policy = PPOPolicy(Dict(a=Box(-9, 9, (2,)), b=Discrete(3)), Discrete(2), hidden_sizes=(4,))
+    obs = {"a": policy.normal(*shape, 2), "b": torch.zeros(shape, dtype=torch.int64)}
+    later = {key: x.roll(-1, 0) for key, x in obs.items()}
+    later["b"][0] = 2  # as a relabelling middleware might
+    later["a"][-1] += 1
+    _, got = policy.values({"obs": obs, "next_obs": later, "reward": torch.zeros(shape)})
+    alone, _ = policy.values({"obs": later, "next_obs": obs, "reward": torch.zeros(shape)})
+    torch.testing.assert_close(got, alone)

@@ -1,0 +1,68 @@
+"""SAC behind a shield, which learns from failed episodes and overrides dangerous actions."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlweave import OnlineRLContext, Task, every, repeat, when
+from rlweave.data.danger import DangerBuffer, Label
+from rlweave.framework.options import Count, Natural
+from rlweave.middleware import collector, data_fetcher, data_pusher, trainer
+from rlweave.middleware.failure import failure_detector, failure_info_keys
+from rlweave.middleware.shield import action_guard, danger_evaluator, override_counter
+from rlweave.policies import SACOptions, SACPolicy
+from rlweave.policies.shield import ShieldedPolicy, ShieldOptions
+from rlweave.recipes.common import OffPolicyConfig, replay_updates, reporting
+
+
+@dataclass(frozen=True, kw_only=True)
+class SafeSACConfig(OffPolicyConfig):
+    failure: str = "failure"
+    """The info key that is true as an episode fails, or a predicate as module:function."""
+    horizon: Count = 10
+    """How many of a failed episode's last steps are dangerous."""
+    first_label: Label = 0.7
+    """The danger of the first of them. It rises to 1 at the failure."""
+    holdout_period: Count = 5
+    """One episode in this many is kept from the shield, to measure its critic's AUC."""
+    shield_updates: Natural = 8
+    """The shield's updates in each round. With 0 this is plain SAC, with failures counted."""
+    shield_batch_size: Count = 512
+    """Steps in each of them: half safe, and half dangerous."""
+    policy: SACOptions = field(default_factory=SACOptions)
+    shield: ShieldOptions = field(default_factory=ShieldOptions)
+
+
+def build(config: SafeSACConfig, run_dir: Path) -> Task[OnlineRLContext]:
+    env = config.make_env()
+    sac = SACPolicy(env.observation_space, env.action_space, **config.policy_keywords())
+    shield = ShieldedPolicy(sac, compile=config.compile, **config.shield.to_dict())
+    labelled = DangerBuffer(
+        config.buffer_size,
+        horizon=config.horizon,
+        first_label=config.first_label,
+        holdout_period=config.holdout_period,
+        seed=config.seed,
+    )
+    return Task(OnlineRLContext()).use(
+        collector(
+            shield,
+            env,
+            steps=config.collect_steps,
+            random_steps=config.random_steps,
+            before_step=when(lambda ctx: ctx.env_step < config.random_steps, action_guard(shield)),
+            info_keys=failure_info_keys(config.failure),
+        ),
+        failure_detector(config.failure),
+        override_counter(),
+        *config.clipping(),
+        *config.decay("learning_rate", "critic_learning_rate"),
+        *replay_updates(config, sac),
+        data_pusher(labelled),
+        repeat(
+            data_fetcher(labelled, config.shield_batch_size, min_size=1),
+            trainer(shield, name="shield", counts=False, schedules={}),
+            times=config.shield_updates,
+        ),
+        every(danger_evaluator(shield, labelled), env_steps=config.log_env_steps),
+        *reporting(config, shield, run_dir),
+    )

@@ -208,9 +208,11 @@ def _converter(space: Any) -> Any:
 
 
 def _rows(leaf: Leaf, array: np.ndarray) -> list[Any]:
-    if leaf.shape or not leaf.is_box:
+    if leaf.shape:
         # Iterating over an array ends in an IndexError, which costs more than a few rows do.
         return [*map(array.__getitem__, range(len(array)))]
+    if not leaf.is_box:
+        return [*array.flat]
     return [array[i, ...] for i in range(len(array))]  # a scalar Box wants a 0-d array
 
 

@@ -52,6 +52,8 @@ def _tensors(tree: Mapping[str, Any]) -> dict[str, Any]:
         if type(x) is np.ndarray
         else x
         if type(x) is Tensor
+        else _tensors(x)
+        if type(x) is dict
         else _tensor(x)
         for key, x in tree.items()
     }

@@ -1,6 +1,7 @@
 """Feeds collected data to a learner in shuffled minibatches."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinat
 from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.options import Count, Natural, check
-from rlweave.framework.tree import Path, flatten, unflatten
+from rlweave.framework.tree import Path, flatten, map_leaves, unflatten
 
 
 def epochs(
@@ -85,6 +86,6 @@ def _minibatches(
     shuffled = {path: column.take(order, axis=0) for path, column in columns.items()}
     weight = (order >= 0) * shuffled.pop(("valid",), True) * shuffled.get(("weight",), 1)
     shuffled["weight",] = weight.astype(np.float32)
-    parts = [torch.from_numpy(column).split(size) for column in shuffled.values()]
-    for leaves in zip(*parts, strict=True):
-        yield as_batch(unflatten(zip(shuffled, leaves, strict=True)) | extra)
+    table = unflatten(shuffled.items())
+    for start in range(0, len(order), size):
+        yield as_batch(map_leaves(itemgetter(slice(start, start + size)), table) | extra)

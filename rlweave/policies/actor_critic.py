@@ -17,6 +17,8 @@ from rlweave.policies.networks import LSTM, orthogonal
 from rlweave.policies.options import Activation, PolicyOptions
 
 _ROWS_AT_ONCE = 2048  # bounds the memory that valuing a long rollout of images takes
+# NumPy would convert a type and a number at each step.
+_FLOAT32, _FLOOR = np.dtype(np.float32), np.array(1e-30, np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,7 @@ class ActorCritic(Policy[Opts]):
         logits, parts = self._logits, []
         if logits:
             # Gumbel noise. The floor keeps it finite, so that it can never beat a mask.
-            parts.append(-np.log(rng.standard_exponential((rows, logits), np.float32) + 1e-30))
+            parts.append(-np.log(rng.standard_exponential((rows, logits), _FLOAT32) + _FLOOR))
         if logits < self.noise_size:
             parts.append(rng.standard_normal((rows, self.noise_size - logits), np.float32))
         return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from rlweave.framework.errors import RlweaveWarning
 from rlweave.framework.tree import Path, flatten, leaf_at
 from rlweave.policies.native import compiler
+from rlweave.policies.networks import THIN
 
 Output = dict[str, Tensor]
 
@@ -166,11 +167,14 @@ class CompiledUpdate:
 
 
 def _thin_product(bias: Tensor | None, a: Tensor, b: Tensor, **scales: float) -> Any:
-    """A small first or last layer's product as a loop, which fuses with its neighbours."""
-    sides = *a.shape, b.shape[1]
-    if scales or min(sides) > 8 or max(sides) > 64:  # at 256 rows the loop is much the slower
+    """A first or last layer's product, in a form that is quicker than the plain call."""
+    rows, _, columns = sides = *a.shape, b.shape[1]
+    if not scales and min(sides) <= 8 and max(sides) <= 64:
+        product = (a.unsqueeze(2) * b.unsqueeze(0)).sum(1)  # a loop that fuses with its neighbours
+    elif not scales and 1 < columns < THIN <= rows:
+        product = b.t().mm(a.t()).t()
+    else:
         return NotImplemented
-    product = (a.unsqueeze(2) * b.unsqueeze(0)).sum(1)
     return product if bias is None else product + bias
 
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +13,23 @@ from torch import Tensor, nn
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Tree
 
-_ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+_ACTIVATIONS: dict[str, Any] = {"tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+_ACTIVATIONS["relu"] = partial(nn.ReLU, inplace=True)
+
+# MKL takes up to six times as long over a product with fewer columns than this, and many rows,
+# as over its transpose.
+THIN = 32
+
+
+class ThinLinear(nn.Linear):
+    """For few inputs. With the weight laid out the other way, both gradients are quick ones."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_eager_update = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        is_large = input.shape[0] * self.out_features >= 2**15  # or the copy takes the gain
+        if not (is_eager_update and is_large):
+            return super().forward(input)
+        return nn.functional.linear(input, self.weight.t().contiguous().t(), self.bias)
 
 
 class ReducedLinear(nn.Linear):
@@ -32,7 +49,8 @@ def mlp(
     """`reduced` spares the first and last layers: they are cheap, and their precision matters."""
     layers: list[nn.Module] = []
     for k, (before, after) in enumerate(pairwise([inputs, *hidden, outputs])):
-        kind = ReducedLinear if reduced and 0 < k < len(hidden) else nn.Linear
+        kind: Any = ThinLinear if before < THIN <= after else nn.Linear
+        kind = ReducedLinear if reduced and 0 < k < len(hidden) else kind
         layers += [kind(before, after), _ACTIVATIONS[activation]()]
     return nn.Sequential(*layers[:-1])
 

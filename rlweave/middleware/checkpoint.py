@@ -65,7 +65,7 @@ def checkpointer(
     @middleware(
         uses={"checkpointer": saver, "checkpoint_cadence": cadence},
         during=saver.during,
-        on_finish=lambda ctx: ctx.defer(saver.save),
+        on_finish=lambda ctx: ctx.defer(saver.finish),
     )
     def checkpointer(ctx: Context) -> None:
         ctx.defer(saver.save_best)
@@ -84,6 +84,7 @@ class _Saver:
         self._run_id = uuid.uuid4().hex
         self._saved_at: int | None = None  # the iteration of this run's last checkpoint
         self._is_current = False  # whether nothing has happened since
+        self._best: Any = None  # the last iteration's `best_policy`
 
     @contextmanager
     def during(self, ctx: Context) -> Iterator[None]:
@@ -115,9 +116,15 @@ class _Saver:
         self._overwrite = False
 
     def save_best(self, task: Task[Any]) -> None:
-        self._is_current = False
-        if (snapshot := getattr(task.ctx, "best_policy", None)) is not None:
-            self._write_policy(task.ctx, snapshot, "best")
+        self._is_current, self._best = False, getattr(task.ctx, "best_policy", None)
+        if self._best is not None:
+            self._write_policy(task.ctx, self._best, "best")
+
+    def finish(self, task: Task[Any]) -> None:
+        # An evaluation that ran elsewhere may have been taken in after the last iteration.
+        if getattr(task.ctx, "best_policy", None) is not self._best:
+            self.save_best(task)
+        self.save(task)
 
     def save(self, task: Task[Any]) -> None:
         ctx = task.ctx
@@ -149,7 +156,7 @@ class _Saver:
                 )
         names = ("iteration", "env_step", "train_iter", "eval_value", *ctx.saved_with_policy)
         progress = {name: getattr(ctx, name, None) for name in names}
-        write_file(policy_path(self._folder, name), "policy", {**snapshot, **progress})
+        write_file(policy_path(self._folder, name), "policy", {**progress, **snapshot})
 
     def state_dict(self) -> dict[str, Any]:
         return {"run_id": self._run_id, "saved_at": self._saved_at}

@@ -63,7 +63,7 @@ def load_policy(
                 f"{path} has a policy with its own class or networks; build it the same way, "
                 "and call rlweave.load_policy(path, into=policy)"
             )
-        into = _built(snapshot, device)
+        into = build_policy(snapshot, device)
     if "options" not in snapshot:
         into.load_state_dict(snapshot["weights"])
         return into
@@ -72,11 +72,12 @@ def load_policy(
     return into
 
 
-def _built(blueprint: dict[str, Any], device: str) -> Any:
+def build_policy(blueprint: dict[str, Any], device: str = "cpu") -> Any:
+    """A stock policy with new weights, from what its `blueprint` method gave."""
     name = blueprint["policy"]
     kind = getattr(import_module(f"rlweave.policies.{_STOCK[name]}"), name)
     if "inner" in blueprint:
-        first = _built(blueprint["inner"], device)
+        first = build_policy(blueprint["inner"], device)
     else:
         first = space_from_data(blueprint["observation_space"])
     actions, options = space_from_data(blueprint["action_space"]), blueprint["options"]

@@ -1,6 +1,8 @@
 """Runs a list of middleware, and then the second halves of its generators."""
 
+import itertools
 from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractContextManager
 from types import GeneratorType
 from typing import Any, TypeAlias
 
@@ -46,3 +48,28 @@ def _finish(waiting: list[Generator[Any, None, Any]], error: BaseException | Non
             error = raised
     if error is not None:
         raise error
+
+
+def around_halves(inner: Any, around: Callable[[bool], AbstractContextManager[Any]]) -> Any:
+    """A middleware's result, such that a generator runs each half inside `around(is_second)`."""
+    if type(inner) is not GeneratorType:
+        return None
+
+    def halves() -> Generator[None, None, None]:
+        error: BaseException | None = None
+        for is_second in itertools.chain([False], itertools.repeat(True)):
+            with around(is_second):
+                try:
+                    next(inner) if error is None else inner.throw(error)
+                except StopIteration:
+                    return
+            try:
+                error = yield
+            except GeneratorExit:
+                return
+            except BaseException as raised:
+                error = raised
+
+    outer: Any = halves()
+    outer.__name__ = inner.__name__
+    return outer

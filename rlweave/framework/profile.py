@@ -1,13 +1,14 @@
 """Times each middleware of a pipeline."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
-from types import GeneratorType
 from typing import Any
 
 from rlweave.framework.declare import Middleware, declaration_of, with_children
 from rlweave.framework.describe import label
+from rlweave.framework.dispatch import around_halves
 
 
 @dataclass
@@ -18,6 +19,14 @@ class Timing:
     depth: int
     calls: int = 0
     seconds: float = 0.0
+
+    @contextmanager
+    def half(self, is_second: bool) -> Iterator[None]:
+        start = perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds += perf_counter() - start
 
 
 class Profile:
@@ -57,27 +66,6 @@ def _timed(step: Middleware, timing: Timing) -> Middleware:
         start = perf_counter()
         result = step(ctx)
         timing.seconds += perf_counter() - start
-        if type(result) is not GeneratorType:
-            return None
-        halves: Any = _timed_halves(result, timing)
-        halves.__name__ = result.__name__
-        return halves
+        return around_halves(result, timing.half)
 
     return timed
-
-
-def _timed_halves(inner: Generator[Any, None, Any], timing: Timing) -> Generator[None, None, None]:
-    error: BaseException | None = None
-    while True:
-        start = perf_counter()
-        try:
-            next(inner) if error is None else inner.throw(error)
-        except StopIteration:
-            return
-        finally:
-            timing.seconds += perf_counter() - start
-        try:
-            yield
-            error = None
-        except BaseException as raised:
-            error = raised

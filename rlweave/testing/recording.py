@@ -1,10 +1,10 @@
 """Watches a context, and puts each read and write down to the middleware that made it."""
 
 from collections import defaultdict, deque
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import GeneratorType
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from rlweave.framework import Context, Middleware
 from rlweave.framework.batch import as_dict
 from rlweave.framework.context import ARRAY_FIELDS, field_names
 from rlweave.framework.declare import Declaration, declaration_of, with_children
+from rlweave.framework.dispatch import around_halves
 
 Contents = dict[str, list[Any]]  # by dotted name; the items of a list share their names
 _ALIASES = {alias: name for name, alias in ARRAY_FIELDS.items()}  # `ctx.arrays` reads these
@@ -75,33 +76,14 @@ class Recorder:
             call = _Call(path)
             with self._running(call):
                 result = step(ctx)
-            if type(result) is not GeneratorType:
-                return None
-            halves: Any = self._halves(result, call)
-            halves.__name__ = result.__name__
-            return halves
+            return around_halves(result, partial(self._running, call))
 
         watched.declaration = declaration  # type: ignore[attr-defined]
         return watched
 
-    def _halves(self, inner: Generator[Any, None, Any], call: _Call) -> Iterator[None]:
-        error: BaseException | None = None
-        while True:
-            with self._running(call):
-                try:
-                    next(inner) if error is None else inner.throw(error)
-                except StopIteration:
-                    return
-            call.has_yielded, error = True, None
-            try:
-                yield
-            except GeneratorExit:
-                return
-            except BaseException as raised:
-                error = raised
-
     @contextmanager
-    def _running(self, call: _Call) -> Iterator[None]:
+    def _running(self, call: _Call, has_yielded: bool = False) -> Iterator[None]:
+        call.has_yielded = has_yielded
         self._compare()
         self._calls.append(call)
         self._look()

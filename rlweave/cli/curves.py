@@ -13,16 +13,19 @@ import numpy as np
 from rlweave.cli.runs import CONFIG
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.tree import flatten
+from rlweave.middleware.design import DESIGNS
 from rlweave.recipes import load_config
 from rlweave.recipes.catalog import recipe_name
 
 METRICS = "metrics.jsonl"
 # Settings that change how long a run is, where it runs or what it reports, but not how it learns.
 _INCIDENTAL = (
-    *("seed", "max_env_steps", "max_train_iters", "stop_value"),
+    *("seed", "max_env_steps", "max_train_iters", "stop_value", "stop_success"),
     *("env_workers", "env_timeout", "env_restart", "compile", "device", "threads"),
     *("eval_env_steps", "eval_episodes", "eval_envs", "log_env_steps", "wandb_project"),
     *("checkpoint_env_steps", "keep_checkpoints", "snapshots"),
+    *("eval_train_iters", "log_train_iters", "checkpoint_train_iters"),
+    *("ray_address", "worker_cpus", "worker_timeout", "remote_eval"),
 )
 _SEED_IN_A_NAME = re.compile(r"(^|[-_ /\\])seed[-_= ]?\d+", re.IGNORECASE)
 _MOST_POINTS, _RESAMPLES = 1_000, 2_000
@@ -37,11 +40,26 @@ class Run(NamedTuple):
 
     def curve(self, x: str, y: str) -> Curve:
         """The rows that have both numbers, in order of `x`. Of two at one `x`, the later counts."""
-        points = {
-            row[x]: row[y] for row in self.rows if _is_number(row.get(x)) and _is_number(row.get(y))
-        }
+        # A remote evaluation arrives late, and says which moment's weights it scored.
+        own = f"eval/{x}" if y.startswith("eval/") else x
+        pairs = ((row.get(own, row.get(x)), row.get(y)) for row in self.rows)
+        points = {at: value for at, value in pairs if _is_number(at) and _is_number(value)}
         xs, ys = np.array(sorted(points.items()), float).reshape(-1, 2).T
         return xs, ys
+
+    def designs(self) -> list[dict[str, Any]]:
+        """The record of each design that it has finished, if it is a run that changes designs."""
+        path = self.folder / DESIGNS
+        records = [row for row in _rows(path) if row] if path.is_file() else []
+        for number, record in enumerate(records, 1):
+            design, size = record.get("design"), records[0].get("design")
+            is_whole = isinstance(design, list) and design and len(design) == len(size)
+            if not (is_whole and all(map(_is_number, [*design, record.get("return")]))):
+                raise ConfigError(
+                    f"record {number} of {path} needs a return, and a design as long as the "
+                    "others; mend or delete it"
+                )
+        return records
 
 
 class Band(NamedTuple):

@@ -14,10 +14,12 @@ from rlweave.cli import runs
 from rlweave.cli.flags import parse
 from rlweave.cli.video import filmed_env
 from rlweave.envs import EnvManager
+from rlweave.envs.design import design_wrapper
 from rlweave.framework import ConfigError, OnlineRLContext, tune_process
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware import evaluator
+from rlweave.middleware.design import load_design
 from rlweave.policies import load_policy
 from rlweave.recipes import RunConfig
 from rlweave.recipes.common import EVAL_SEED_OFFSET
@@ -54,7 +56,12 @@ def main(arguments: Sequence[str]) -> None:
     episodes = check("episodes", flags.episodes, Count)
     seed = check("seed", flags.seed, Natural) + 2 * EVAL_SEED_OFFSET
     tune_process()
-    policy, config = load_policy(flags.dir, best=flags.best), _config(flags)
+    policy, design = (
+        load_policy(flags.dir, best=flags.best),
+        load_design(flags.dir, best=flags.best),
+    )
+    config = runs.playing_config(flags.dir, flags.env, flags.env_kwargs, flags.wrappers)
+    config = config_for_policy(config, flags.dir, best=flags.best)
     count = min(episodes, config.eval_envs)
 
     def play(env: EnvManager, episodes: int) -> Any:
@@ -75,19 +82,31 @@ def main(arguments: Sequence[str]) -> None:
             env = config.make_env(count, seed)
         with env:
             scores = play(env, episodes)
-    _report(flags.json, **as_arrays(scores))
+    _report(flags.json, design, **as_arrays(scores))
     if filmed is not None:
         which = "the first episode" if filmed is scores else "an episode that is not scored"
         facts = f"return {float(filmed.returns[0]):.2f}, {int(filmed.lengths[0]):,} steps"
         print(f"wrote {flags.video}: {which} ({facts})", file=sys.stderr)
 
 
+def config_for_policy(config: RunConfig, path: Path, *, best: bool = False) -> RunConfig:
+    """The config, with the design that a run's policy or a snapshot file belongs to, if any."""
+    if (design := load_design(path, best=best)) is None:
+        return config
+    return config.merged({"wrappers": (*config.wrappers, design_wrapper(design))})
+
+
 def _report(
-    as_json: bool, returns: np.ndarray, lengths: np.ndarray, successes: np.ndarray | None = None
+    as_json: bool,
+    design: list[float] | None,
+    returns: np.ndarray,
+    lengths: np.ndarray,
+    successes: np.ndarray | None = None,
 ) -> None:
     if as_json:
         summary = {"mean_return": returns.mean(), "std_return": returns.std()}
         summary |= {} if successes is None else {"success_rate": successes.mean()}
+        summary |= {} if design is None else {"design": design}
         print(json.dumps({**summary, "returns": returns.tolist(), "lengths": lengths.tolist()}))
     else:
         episodes = f"{len(returns):,} episode{'s' * (len(returns) > 1)}"
@@ -96,6 +115,8 @@ def _report(
             f"(from {returns.min():.2f} to {returns.max():.2f}; mean length {lengths.mean():.0f})"
             + ("" if successes is None else f"; success rate {successes.mean():.3f}")
         )
+        if design is not None:
+            print(f"on the design [{', '.join(f'{x:.4g}' for x in design)}]")
 
 
 def _require_same_spaces(policy: Any, env: EnvManager, name: str) -> None:
@@ -106,19 +127,3 @@ def _require_same_spaces(policy: Any, env: EnvManager, name: str) -> None:
                 f"the policy's {kind} is {ours}, but {name} has {theirs}; use the environment, "
                 "--env-kwargs and --wrappers that it was trained with"
             )
-
-
-def _config(flags: EvalFlags) -> RunConfig:
-    if (flags.dir / runs.CONFIG).is_file():
-        config = runs.stored_config(flags.dir)
-    elif flags.env is None:
-        raise ConfigError(f"{flags.dir} has no {runs.CONFIG} to name its environment; add --env ID")
-    else:
-        config = RunConfig(env=flags.env)
-    return config.merged(
-        {
-            "env": flags.env or config.env,
-            "env_kwargs": config.env_kwargs | flags.env_kwargs,
-            "wrappers": flags.wrappers or config.wrappers,
-        }
-    )

@@ -13,6 +13,7 @@ import tyro
 
 from rlweave.cli.curves import Band, Run, band, by_environment, find_runs, grouped, smoothed
 from rlweave.cli.flags import output_file, parse
+from rlweave.cli.plot_designs import Records, draw_designs
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.errors import suggest
 from rlweave.framework.files import replacing
@@ -26,7 +27,10 @@ _STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.u
 
 @dataclass(frozen=True)
 class PlotFlags:
-    """Draw learning curves. Runs of one config become their mean and its 95% confidence band."""
+    """Draw learning curves. Runs of one config become their mean and its 95% confidence band.
+
+    The designs that coadapt has tried are drawn below, unless a metric is asked for.
+    """
 
     dirs: tyro.conf.Positional[tuple[Path, ...]]
     """Runs' folders, or folders that hold runs."""
@@ -51,11 +55,25 @@ def main(arguments: Sequence[str]) -> None:
         message = f"there is no {metric} in {', '.join(left_out)}"
         warnings.warn(message, RlweaveWarning, stacklevel=2)
 
+    designs = _designs(shown) if flags.metric is None else []
+
     import matplotlib
 
     with matplotlib.rc_context(_STYLE), replacing(path) as file:
-        draw(shown, metric, smooth).savefig(file, format=path.suffix[1:].lower(), dpi=150)
-    print(f"wrote {path}: {metric} of {_counted(shown)}")
+        figure = draw(shown, metric, smooth, designs)
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+    print(f"wrote {path}: {metric}{' and the designs' * bool(designs)} of {_counted(shown)}")
+
+
+def _designs(runs: Sequence[Run]) -> list[tuple[str, list[Records]]]:
+    """A title and each run's records, for each config that has any."""
+    found: dict[tuple[str, int], list[Records]] = {}
+    for env, members in by_environment(runs).items():
+        for label, group in grouped(members).items():
+            for records in filter(None, map(Run.designs, group)):
+                title = f"designs of {label}{f' on {env}' * bool(env)}"
+                found.setdefault((title, len(records[0]["design"])), []).append(records)
+    return [(textwrap.fill(title, 80), group) for (title, _), group in found.items()]
 
 
 def _has(run: Run, metric: str) -> bool:
@@ -78,7 +96,12 @@ def _counted(runs: Sequence[Run]) -> str:
     return f"{len(runs)} run{'s' * (len(runs) > 1)}"
 
 
-def draw(runs: Sequence[Run], metric: str, smooth: float) -> Any:
+def draw(
+    runs: Sequence[Run],
+    metric: str,
+    smooth: float,
+    designs: Sequence[tuple[str, list[Records]]] = (),
+) -> Any:
     """A figure with a panel for each environment. It needs no backend and no pyplot."""
     from matplotlib.figure import Figure
 
@@ -87,10 +110,13 @@ def draw(runs: Sequence[Run], metric: str, smooth: float) -> Any:
     columns = math.ceil(math.sqrt(len(panels)))
     rows = math.ceil(len(panels) / columns)
     legend_lines = max(sum(len(k) // 70 + 1 for k in groups) for groups in panels.values())
-    size = 6.8 * columns, (4.2 + 0.19 * legend_lines) * rows
-    figure = Figure(figsize=size, layout="constrained")
+    heights = [(4.2 + 0.19 * legend_lines) * rows, *[3.6] * len(designs)]
+    figure = Figure(figsize=(6.8 * columns, sum(heights)), layout="constrained")
+    curves, *below = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
+    for part, (title, records) in zip(below, designs, strict=True):
+        draw_designs(part, title, records)
     for place, (env, groups) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, place)
+        axes = curves.add_subplot(rows, columns, place)
         axes.set(title=env, ylabel=_RETURNS.get(metric, metric))
         _draw_panel(axes, groups, labels, metric, smooth)
     return figure

@@ -111,6 +111,12 @@ class VectorEnvs:
                 mask[i] = self.actions.flat_mask(given)
         return View(leaves, mask)
 
+    def call(self, name: str, arguments: Sequence[Any], is_lasting: bool) -> list[Any]:
+        raise ConfigError(
+            f"{name} cannot be reached in a vector environment, which hides its single ones; "
+            "give make_env an id or a factory, with vector='separate'"
+        )
+
     def save(self) -> list[Any]:
         own = deepcopy(self._env.state_dict()) if hasattr(type(self._env), "state_dict") else None
         return [

@@ -16,6 +16,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from itertools import pairwise
 from multiprocessing.connection import Connection
 from typing import Any
@@ -129,6 +130,7 @@ class WorkerEnvs:
         self.observations = Codec(observation_space)
         self.actions = Codec(action_space, is_action=True)
         self._seed, self._restarts, self._failures_in_a_row = 0, 0, [0] * workers
+        self._lasting: dict[str, Sequence[Any]] = {}  # calls to repeat for a replaced worker
 
     def _build(self, workers: list[_Worker]) -> Any:
         self._ask(workers, None, "load", lambda w: (self._factory,))
@@ -198,6 +200,8 @@ class WorkerEnvs:
         self._workers[k].close()
         worker = self._workers[k] = _Worker(self._workers[k].indices)
         self._build([worker])
+        for name, arguments in self._lasting.items():
+            self._call([worker], name, arguments, True)
         self._restarts += 1
         episode = self._restarts << 32  # far from any episode that has been played
         (view,) = self._ask([worker], self._timeout, "reset", lambda w: (self._seed, episode))
@@ -205,6 +209,35 @@ class WorkerEnvs:
         no = np.zeros(len(worker.indices), bool)
         info = {key: [None] * len(no) for key in info_keys}
         return Outcome(view, view, np.zeros(len(no)), no, ~no, ~no, no, info)
+
+    def call(self, name: str, arguments: Sequence[Any], is_lasting: bool) -> list[Any]:
+        results = self._call(self._workers, name, arguments, is_lasting)
+        if is_lasting:
+            self._lasting.pop(name, None)  # so that they are repeated in this order
+            self._lasting[name] = deepcopy(arguments)
+        return results
+
+    def _call(
+        self, workers: list[_Worker], name: str, arguments: Sequence[Any], is_lasting: bool
+    ) -> list[Any]:
+        self._require_idle(workers)
+        try:
+            pickle.dumps(arguments)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise ConfigError(
+                f"the arguments of {name} cannot be sent to a worker ({error}); give plain data"
+            ) from error
+        for worker in workers:
+            worker.send("call", name, arguments, is_lasting)
+        results, errors = [], []
+        for worker in workers:  # every reply is taken, so that a refused call does no harm
+            try:
+                results += worker.receive(self._timeout)
+            except EnvError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return results
 
     def save(self) -> list[Any]:
         parts = self._ask(self._workers, self._timeout, "save", lambda w: ())

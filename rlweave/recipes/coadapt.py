@@ -1,0 +1,156 @@
+"""Learn a design and its control together (Luck, Ben Amor and Calandra, CoRL 2019)."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlweave import Task, every, phase, phases, repeat, when
+from rlweave.data import ReplayBuffer, WeightedMix
+from rlweave.envs.design import design_wrapper
+from rlweave.framework import ConfigError, Middleware
+from rlweave.framework.options import Count, Fraction, Natural
+from rlweave.middleware import collector, data_fetcher, data_pusher, evaluator, trainer
+from rlweave.middleware.design import (
+    DesignContext,
+    design_lister,
+    design_optimizer,
+    design_recorder,
+    design_sampler,
+    design_setter,
+)
+from rlweave.middleware.restart import buffer_clearer, first_state_pusher, policy_restarter
+from rlweave.policies import SACOptions, SACPolicy
+from rlweave.policies.design_search import SwarmOptions
+from rlweave.recipes.common import RunConfig, saving
+
+_PAPERS_SAC = SACOptions(
+    hidden_sizes=(200, 200, 200), temperature=0.01, learn_temperature=False, max_grad_value=1.0
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoadaptConfig(RunConfig):
+    max_env_steps: Natural | None = None
+    """Stop at this total of transitions, if the last design has not ended the run before."""
+    eval_env_steps: Count | None = None
+    """Steps between interim evaluations. Each design is evaluated at its end in any case."""
+    fixed_designs: tuple[tuple[float, ...], ...] = ()
+    """The designs that come first; by default the centre of the bounds and four random ones."""
+    fixed_episodes: Count = 300
+    """Episodes for each of those."""
+    further_designs: Count | None = 55
+    """Optimised and random designs that then take turns; with None they go on without end."""
+    further_episodes: Count = 100
+    """Episodes for each of those."""
+    population_episodes: Count = 3
+    """How many of a design's episodes the population plays first, with no updates."""
+    collect_steps: Count = 1_000
+    """Steps in each environment between two rounds of updates; in the paper, one episode."""
+    updates: Natural = 1_000
+    """Updates of the individual in each round; 0 turns them off."""
+    population_updates: Natural = 250
+    """Updates of the population in each round; 0 turns them off."""
+    population_delay: Natural = 3
+    """Designs that pass before the population's updates begin."""
+    population_share: Fraction = 0.1
+    """The share of the individual's batches that comes from the population's buffer."""
+    copy_population: bool = True
+    """Start the individual from the population's networks at each design."""
+    batch_size: Count = 256
+    """Transitions in each update."""
+    buffer_size: Count = 1_000_000
+    """Transitions that the individual's buffer holds, and states that the first states' does."""
+    population_buffer_size: Count = 10_000_000
+    """Transitions that the population's buffer holds."""
+    n_step: Count = 1
+    """Rewards in each target."""
+    search_states: Count = 32
+    """First states over which a design's value is averaged."""
+    swarm: SwarmOptions = field(default_factory=SwarmOptions)
+    policy: SACOptions = field(default_factory=lambda: _PAPERS_SAC)
+
+
+def build(config: CoadaptConfig, run_dir: Path) -> Task[DesignContext]:
+    if config.population_episodes >= min(config.fixed_episodes, config.further_episodes):
+        raise ConfigError(
+            f"population_episodes is {config.population_episodes}, which leaves the individual "
+            "none; lower it, or raise fixed_episodes and further_episodes"
+        )
+    designed = config.merged({"wrappers": (*config.wrappers, design_wrapper())})
+    env, eval_env = designed.make_env(), designed.make_eval_env()
+    space, seed = env.call("design_space")[0], config.seed
+    individual, population = (
+        SACPolicy(env.observation_space, env.action_space, **config.policy_keywords() | {"seed": k})
+        for k in (2 * seed, 2 * seed + 1)
+    )
+    own = ReplayBuffer(config.buffer_size, n_step=config.n_step, seed=3 * seed)
+    shared = ReplayBuffer(config.population_buffer_size, n_step=config.n_step, seed=3 * seed + 1)
+    first_states = ReplayBuffer(config.buffer_size, seed=3 * seed + 2)
+
+    restart = policy_restarter(individual, population if config.copy_population else None)
+    begin = [design_setter(env, eval_env), restart, buffer_clearer(own)]
+    store = [*config.clipping(), data_pusher(own, shared), first_state_pusher(first_states)]
+    watch = [collector(population, env, steps=config.collect_steps), *store]
+    learn = [collector(individual, env, steps=config.collect_steps), *store]
+    learn += updates(config, individual, population, own, shared)
+    goals: dict[str, Any] = {"stop_value": config.stop_value, "stop_success": config.stop_success}
+    evaluate = evaluator(individual, eval_env, config.eval_episodes, **goals)
+    record = design_recorder(run_dir)
+
+    def in_turn(*proposers: Middleware, episodes: int) -> Middleware:
+        stages = []
+        for propose in proposers:
+            stages += [
+                phase(propose, *begin, iterations=1),
+                phase(*watch, episodes=config.population_episodes),
+                phase(*learn, episodes=episodes - config.population_episodes),
+                phase(evaluate, record, iterations=1),
+            ]
+        return phases(*stages, cycle=True)
+
+    fixed = config.fixed_designs or spread_designs(space, seed)
+    search = {"states": config.search_states, "seed": seed, **config.swarm.to_dict()}
+    optimize = design_optimizer(space, population, first_states, **search)
+    first = in_turn(design_lister(space, fixed), episodes=config.fixed_episodes)
+    further = in_turn(optimize, design_sampler(space, seed=seed), episodes=config.further_episodes)
+    total = None if config.further_designs is None else len(fixed) + config.further_designs
+    interim = evaluator(individual, eval_env, config.eval_episodes, name="eval")  # never the best
+    return Task(DesignContext()).use(
+        *config.decay("learning_rate", "critic_learning_rate"),
+        phases(
+            phase(first, until=lambda ctx: len(ctx.designs) == len(fixed)),
+            phase(further, until=lambda ctx: len(ctx.designs) == total),
+        ),
+        *([every(interim, **config.period("eval"))] if config.period("eval") else []),
+        *saving(config, run_dir),
+    )
+
+
+def updates(
+    config: CoadaptConfig, individual: Any, population: Any, own: Any, shared: Any
+) -> list[Middleware]:
+    """A round for the individual, on a mix of both buffers, and then one for the population."""
+    mix = WeightedMix(
+        {"individual_buffer": own, "population_buffer": shared},
+        {
+            "individual_buffer": 1 - config.population_share,
+            "population_buffer": config.population_share,
+        },
+    )
+    one = data_fetcher(mix, config.batch_size), trainer(individual, name="individual")
+    other = data_fetcher(shared, config.batch_size), trainer(population, name="population")
+    return [
+        repeat(*one, times=config.updates),
+        when(
+            lambda ctx: len(ctx.designs) >= config.population_delay,
+            repeat(*other, times=config.population_updates),
+        ),
+    ]
+
+
+def spread_designs(space: Any, seed: int) -> Any:
+    """The centre of the bounds, and four random designs."""
+    others = np.random.default_rng([seed, 22]).uniform(space.low, space.high, (4, *space.shape))
+    return [(space.low + space.high) / 2, *others]

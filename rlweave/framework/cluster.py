@@ -4,10 +4,12 @@ import logging
 import math
 import os
 import secrets
+import signal
 import site
 import socket
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +17,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 from unittest.mock import patch
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 from rlweave.framework.errors import ConfigError, RlweaveError, import_extra
 
@@ -31,12 +34,13 @@ class Cluster:
 
     If Ray is initialised already, that cluster is used and left running. Otherwise `address`
     (by default `$RAY_ADDRESS`) is joined, and without one a local cluster starts, with as many
-    CPUs as were reserved. It keeps to loopback and reports nothing to anyone.
+    CPUs as this process has reserved. It keeps to loopback and reports nothing to anyone.
     """
 
     # Ray allows a process one connection. If we opened it, its last user here closes it.
     _users: ClassVar[list["Cluster"]] = []
     _opened: ClassVar[ExitStack] = ExitStack()
+    _expected: ClassVar[WeakSet["Cluster"]] = WeakSet()  # a local cluster is made to fit them all
 
     def __init__(self, address: str | None = None) -> None:
         self.address = (address or "").strip() or None
@@ -47,6 +51,7 @@ class Cluster:
     def reserve(self, count: int, cpus: float = 1.0) -> "Cluster":
         """Add `count` actors or trials of `cpus` each to what `connect` must find room for."""
         self._reserved += [cpus] * count
+        self._expected.add(self)
         return self
 
     @property
@@ -65,9 +70,12 @@ class Cluster:
             return ray
         if not ray.is_initialized():
             self._opened.close()
-            address, cpus = self._target(), math.ceil(round(sum(self._reserved), 4))
+            address = self._target()
+            wanted = sum(sum(each._reserved) for each in {self, *self._expected} if each.is_local)
+            cpus = math.ceil(round(wanted, 4))
             opening = _local(ray, cpus) if address == "local" else _joined(ray, address)
-            self._opened.enter_context(opening)
+            with _keeping_sigterm():
+                self._opened.enter_context(opening)
         self._users.append(self)
         try:
             _check_room(ray, self._reserved)
@@ -78,6 +86,7 @@ class Cluster:
 
     def close(self) -> None:
         """Stop a cluster that was started here, or leave one that was joined here."""
+        self._expected.discard(self)
         if self in self._users:
             self._users.remove(self)
             if not self._users:
@@ -88,6 +97,17 @@ class Cluster:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray would replace the handler with which the checkpointer saves before it exits."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
@@ -116,8 +136,9 @@ def _local(ray: Any, cpus: int) -> Iterator[None]:
                     include_dashboard=False,
                     logging_level=logging.ERROR,
                     runtime_env={"env_vars": {"HOME": str(real_home)}},
-                    # Idle workers started ahead would have the wrong home, and never be used.
                     _system_config={
+                        "worker_niceness": 0,  # or on a busy machine they would hardly run
+                        # Idle workers started ahead would have the wrong home, and go unused.
                         "enable_worker_prestart": False,
                         "prestart_worker_first_driver": False,
                     },

@@ -25,6 +25,15 @@ class Moments:
         self._squares += np.add.reduce(offsets * offsets)
         self.count += len(rows)
 
+    def merge(self, other: "Moments") -> None:
+        """Add the rows that `other` has seen."""
+        if not self.count:
+            self._origin[...] = other._origin
+        shift = other._origin - self._origin
+        self._squares += other._squares + shift * (2 * other._sum + other.count * shift)
+        self._sum += other._sum + other.count * shift
+        self.count += other.count
+
     @property
     def mean(self) -> np.ndarray:
         return self._origin + self._sum / max(self.count, 1)
@@ -48,6 +57,7 @@ class Normalizer(nn.Module):
 
     mean: Tensor
     scale: Tensor
+    is_frozen = False  # as on a worker, which is sent its statistics
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -60,6 +70,8 @@ class Normalizer(nn.Module):
 
     def refresh(self, current: np.ndarray) -> None:
         """Adopt the moments. Until there are any, at least centre on the `current` rows."""
+        if self.is_frozen:
+            return
         if self.moments.count < 2:
             self.mean.copy_(torch.as_tensor(current.mean(axis=0)))
             return

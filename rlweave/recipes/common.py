@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from rlweave.data import PrioritizedReplayBuffer, ReplayBuffer
 from rlweave.envs import EnvManager, make_env
 from rlweave.envs.make import Vectorizer
-from rlweave.framework import Middleware, every, linear, repeat
+from rlweave.framework import ConfigError, Middleware, every, linear, repeat
 from rlweave.framework.options import Count, Fraction, Natural, NonNegative, Options, Positive
 from rlweave.middleware import (
     checkpointer,
+    collector,
     data_fetcher,
     data_pusher,
     evaluator,
@@ -21,6 +22,8 @@ from rlweave.middleware import (
     trainer,
     wandb_sink,
 )
+from rlweave.middleware.remote_collect import remote_collector
+from rlweave.middleware.remote_evaluate import remote_evaluator
 from rlweave.policies import PolicyOptions
 
 # Far from the seeds that people train with, so that no evaluation episode is a training one.
@@ -29,6 +32,8 @@ EVAL_SEED_OFFSET = 1_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Options):
+    unit: ClassVar[str] = "env_steps"  # what its limit and its periods count
+    _runs_on_ray: ClassVar[bool] = False
     env: str
     """A Gymnasium id, or module:Id for one that your module registers."""
     seed: Natural = 0
@@ -52,11 +57,21 @@ class RunConfig(Options):
     env_workers: Natural = 0
     """Processes to step the environments in; 0 uses this one."""
     env_timeout: Positive | None = 120.0
-    """Seconds that a worker may take to answer."""
+    """Seconds that one of those may take to answer."""
     env_restart: bool = False
-    """Replace a worker that fails, and count its episodes as truncated."""
+    """Replace one that fails, and count its episodes as truncated."""
     mask_key: str | None = "action_mask"
     """The observation key or info key of the action mask; None ignores masks."""
+    workers: Natural = 0
+    """Ray workers to collect on; 0 collects in this process."""
+    remote_eval: bool = False
+    """Evaluate on a Ray worker, while training goes on."""
+    ray_address: str | None = None
+    """HOST:PORT of a Ray cluster, or auto. Without one, a local cluster starts."""
+    worker_cpus: Positive = 1.0
+    """CPUs that each Ray worker reserves; it may be a fraction of one."""
+    worker_timeout: Positive = 600.0
+    """Seconds that a Ray worker may take to start, or to answer."""
     reward_clip: Positive | None = None
     """Clip the rewards that are learned from to this size."""
     decay_env_steps: Count | None = None
@@ -87,6 +102,18 @@ class RunConfig(Options):
     """Log to this Weights & Biases project too."""
     policy: PolicyOptions = field(default_factory=PolicyOptions)
 
+    def __init_subclass__(cls, *, runs_on_ray: bool = False) -> None:
+        # Not inherited: a recipe that borrows another's settings has a pipeline of its own.
+        cls._runs_on_ray = runs_on_ray
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.workers or self.remote_eval) and not self._runs_on_ray:
+            raise ConfigError(
+                "this recipe runs in one process; leave out workers and remote_eval. To step its "
+                "environments in parallel, use env_workers"
+            )
+
     def make_env(self, num_envs: int | None = None, seed: int | None = None) -> EnvManager:
         """The training environments or, with arguments, others of the same kind."""
         return make_env(
@@ -104,12 +131,24 @@ class RunConfig(Options):
 
     def make_eval_env(self) -> EnvManager:
         """The environments to evaluate in."""
-        return self.make_env(min(self.eval_envs, self.eval_episodes), self.seed + EVAL_SEED_OFFSET)
+        return self.make_env(**self.eval_env_keywords())
+
+    def eval_env_keywords(self) -> dict[str, Any]:
+        num_envs = min(self.eval_envs, self.eval_episodes)
+        return {"num_envs": num_envs, "seed": self.seed + EVAL_SEED_OFFSET}
 
     def period(self, part: str) -> dict[str, Any]:
         """How often "eval", "log" or "checkpoint" is due, as keywords; empty for never."""
-        steps = getattr(self, f"{part}_env_steps")
-        return {"env_steps": steps} if steps else {}
+        length = getattr(self, f"{part}_{self.unit}")
+        return {self.unit: length} if length else {}
+
+    def ray_keywords(self) -> dict[str, Any]:
+        cluster = {"address": self.ray_address, "timeout": self.worker_timeout}
+        return {"cpus": self.worker_cpus, **cluster}
+
+    def worker_keywords(self) -> dict[str, Any]:
+        sizes = {"workers": self.workers, "num_envs": self.num_envs, "seed": self.seed}
+        return sizes | self.ray_keywords()
 
     def policy_keywords(self) -> dict[str, Any]:
         run = {"seed": self.seed, "device": self.device, "compile": self.compile}
@@ -154,6 +193,22 @@ class OffPolicyConfig(RunConfig):
     """The first exponent of the importance weights."""
     priority_beta_env_steps: Count = 100_000
     """Steps over which that exponent rises to 1."""
+    asynchronous: bool = True
+    """Workers collect while the learner trains. Without this, a run repeats exactly."""
+    max_lag: Natural | None = None
+    """The most rounds that a worker's weights may be behind; by default twice the workers."""
+
+    def worker_keywords(self) -> dict[str, Any]:
+        timing = {"asynchronous": self.asynchronous, "max_lag": self.max_lag}
+        return super().worker_keywords() | timing
+
+
+def collecting(config: RunConfig, policy: Any, env: EnvManager, **amount: Any) -> Middleware:
+    """The collector, here or on Ray workers. Either gives an iteration the same amount."""
+    if not config.workers:
+        return collector(policy, env, **amount)
+    env.close()  # the workers build their own
+    return remote_collector(policy, config.make_env, **amount, **config.worker_keywords())
 
 
 def replay_buffer(config: OffPolicyConfig) -> ReplayBuffer:
@@ -189,12 +244,19 @@ def reporting(
     save_when: Callable[[Any], bool] | None = None,
 ) -> list[Middleware]:
     """The evaluator, the logger and the checkpointer."""
-    if not config.period("eval"):
-        return saving(config, run_dir, save_when)
     goals: dict[str, Any] = {"stop_value": config.stop_value, "stop_success": config.stop_success}
+    if not config.period("eval"):
+        for name in (name for name, goal in goals.items() if goal is not None):
+            raise ConfigError(f"{name} needs evaluations; set eval_{config.unit} too")
+        return saving(config, run_dir, save_when)
     goals["name"] = None if chooses_best else "eval"
-    evaluate = evaluator(policy, config.make_eval_env(), config.eval_episodes, **goals)
-    return [every(evaluate, **config.period("eval")), *saving(config, run_dir, save_when)]
+    if config.remote_eval:
+        goals |= config.eval_env_keywords() | config.period("eval") | config.ray_keywords()
+        evaluate = remote_evaluator(policy, config.make_env, config.eval_episodes, **goals)
+    else:
+        evaluate = evaluator(policy, config.make_eval_env(), config.eval_episodes, **goals)
+        evaluate = every(evaluate, **config.period("eval"))
+    return [evaluate, *saving(config, run_dir, save_when)]
 
 
 def saving(

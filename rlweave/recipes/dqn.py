@@ -5,13 +5,13 @@ from pathlib import Path
 
 from rlweave import OnlineRLContext, Task
 from rlweave.framework.options import Count, Fraction
-from rlweave.middleware import collector, epsilon_greedy
+from rlweave.middleware import epsilon_greedy
 from rlweave.policies import DQNOptions, DQNPolicy
-from rlweave.recipes.common import OffPolicyConfig, replay_updates, reporting
+from rlweave.recipes.common import OffPolicyConfig, collecting, replay_updates, reporting
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNConfig(OffPolicyConfig):
+class DQNConfig(OffPolicyConfig, runs_on_ray=True):
     updates: Count = 2
     """Updates in each round."""
     batch_size: Count = 64
@@ -34,7 +34,9 @@ def build(config: DQNConfig, run_dir: Path) -> Task[OnlineRLContext]:
         epsilon_greedy(
             config.epsilon_start, config.epsilon_end, env_steps=config.epsilon_env_steps
         ),
-        collector(policy, env, steps=config.collect_steps, random_steps=config.random_steps),
+        collecting(
+            config, policy, env, steps=config.collect_steps, random_steps=config.random_steps
+        ),
         *config.clipping(),
         *config.decay("learning_rate"),
         *replay_updates(config, policy),

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from rlweave import OnlineRLContext, Task
 from rlweave.framework.options import Count
-from rlweave.middleware import collector, epochs, monte_carlo_estimator, trainer
+from rlweave.middleware import epochs, monte_carlo_estimator, trainer
 from rlweave.policies import PGOptions, PGPolicy
-from rlweave.recipes.common import RunConfig, reporting
+from rlweave.recipes.common import RunConfig, collecting, reporting
 
 
 @dataclass(frozen=True, kw_only=True)
-class PGConfig(RunConfig):
+class PGConfig(RunConfig, runs_on_ray=True):
     collect_episodes: Count = 8
     """Whole episodes in each collection."""
     batch_size: Count = 64
@@ -23,7 +23,7 @@ def build(config: PGConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env = config.make_env()
     policy = PGPolicy(env.observation_space, env.action_space, **config.policy_keywords())
     return Task(OnlineRLContext()).use(
-        collector(policy, env, episodes=config.collect_episodes),
+        collecting(config, policy, env, episodes=config.collect_episodes),
         *config.clipping(),
         monte_carlo_estimator(policy),
         *config.decay("learning_rate"),

@@ -7,13 +7,13 @@ from typing import Any
 from rlweave import OnlineRLContext, Task
 from rlweave.framework import Middleware
 from rlweave.framework.options import Count, Fraction
-from rlweave.middleware import collector, epochs, gae_estimator, reward_normalizer, trainer
+from rlweave.middleware import epochs, gae_estimator, reward_normalizer, trainer
 from rlweave.policies import PPOOptions, PPOPolicy
-from rlweave.recipes.common import RunConfig, reporting
+from rlweave.recipes.common import RunConfig, collecting, reporting
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(RunConfig):
+class PPOConfig(RunConfig, runs_on_ray=True):
     num_envs: Count = 8
     """Environments to collect from."""
     collect_steps: Count = 128
@@ -52,7 +52,7 @@ def build(config: PPOConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env = config.make_env()
     policy = PPOPolicy(env.observation_space, env.action_space, **config.policy_keywords())
     return Task(OnlineRLContext()).use(
-        collector(policy, env, steps=config.collect_steps),
+        collecting(config, policy, env, steps=config.collect_steps),
         *rollout_updates(config, policy),
         *reporting(config, policy, run_dir),
     )

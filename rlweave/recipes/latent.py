@@ -1,0 +1,77 @@
+"""What `td3-vae` and `hyar` share: their settings, and the stages of their pipelines."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlweave.data import ReplayBuffer
+from rlweave.envs import EnvManager
+from rlweave.framework import Middleware, chain, phase, repeat
+from rlweave.framework.combinators import Phase
+from rlweave.framework.options import Count
+from rlweave.middleware import data_fetcher, trainer
+from rlweave.middleware.latent import latent_bounds_fitter, latent_relabeler
+from rlweave.policies import TD3Options, TD3Policy
+from rlweave.policies.latent import LatentActionOptions, LatentActionPolicy, latent_space
+from rlweave.recipes.common import OffPolicyConfig, replay_buffer, replay_fetcher
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentConfig(OffPolicyConfig):
+    batch_size: Count = 128
+    """Transitions in each update of TD3."""
+    random_steps: Count = 10_000
+    """Steps of random actions, for the VAE's warm-up."""
+    vae_warmup_updates: Count = 10_000
+    """Updates of the VAE before TD3 starts."""
+    vae_updates: Count = 10
+    """Updates of the VAE each time that its turn comes."""
+    vae_batch_size: Count = 128
+    """Transitions in each update of the VAE."""
+    bounds_samples: Count = 5_000
+    """Transitions that are encoded to find the latent bounds."""
+    policy: TD3Options = field(default_factory=lambda: TD3Options(target_noise=0.1))
+    vae: LatentActionOptions = field(default_factory=LatentActionOptions)
+
+
+def latent_td3(config: LatentConfig, env: EnvManager) -> LatentActionPolicy:
+    """The stock TD3 on the latent space, inside the policy that decodes its actions."""
+    space = latent_space(env.action_space, config.vae.latent_size, config.vae.embedding_size)
+    td3 = TD3Policy(env.observation_space, space, **config.policy_keywords())
+    return LatentActionPolicy(td3, env.action_space, compile=config.compile, **config.vae.to_dict())
+
+
+def latent_buffers(config: LatentConfig) -> list[ReplayBuffer]:
+    """TD3's buffer and, last, the VAE's history: the same one, if it gives plain single steps."""
+    if config.prioritized or config.n_step > 1:
+        return [replay_buffer(config), ReplayBuffer(config.buffer_size, seed=config.seed)]
+    return [replay_buffer(config)]
+
+
+def td3_updates(config: LatentConfig, policy: Any, buffer: ReplayBuffer) -> Middleware:
+    """A round of TD3's updates, on relabelled batches."""
+    steps = replay_fetcher(config, buffer), latent_relabeler(policy), trainer(policy.inner)
+    decay = config.decay("learning_rate", "critic_learning_rate")
+    return chain(*decay, repeat(*steps, times=config.updates))
+
+
+def vae_updates(config: LatentConfig, policy: Any, source: Any, times: int) -> Middleware:
+    """Updates of the VAE, from a buffer or a mix."""
+    fetcher = data_fetcher(source, config.vae_batch_size, min_size=1)
+    return repeat(fetcher, trainer(policy, name="vae", counts=False, schedules={}), times=times)
+
+
+def new_bounds(config: LatentConfig, policy: Any, history: ReplayBuffer) -> Middleware:
+    fetcher = data_fetcher(history, config.bounds_samples, min_size=1)
+    return chain(fetcher, latent_bounds_fitter(policy))
+
+
+def vae_warm_up(config: LatentConfig, policy: Any, history: ReplayBuffer) -> list[Phase]:
+    """The VAE's first training, then its first bounds."""
+    # Each iteration gets a row in the log, and a signal waits for its end.
+    each = math.gcd(config.vae_warmup_updates, 100)
+    updates = vae_updates(config, policy, history, each)
+    return [
+        phase(updates, iterations=config.vae_warmup_updates // each),
+        phase(new_bounds(config, policy, history), iterations=1),
+    ]

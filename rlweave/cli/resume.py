@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tyro
 
 from rlweave.cli import runs
+from rlweave.cli.curves import METRICS, find_runs
 from rlweave.cli.flags import parse
-from rlweave.framework import RlweaveWarning
+from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.checkpoints import locked
-from rlweave.recipes import save_config
+from rlweave.recipes import RunConfig, save_config
+from rlweave.recipes.offline import OfflineConfig
 
 
 @dataclass(frozen=True)
@@ -33,17 +36,33 @@ def main(arguments: Sequence[str]) -> None:
     folder, config = flags.dir, runs.stored_config(flags.dir)
     limits = {"max_env_steps": flags.max_env_steps, "max_train_iters": flags.max_train_iters}
     is_extended = any(limit is not None for limit in limits.values())
+    if isinstance(config, OfflineConfig) and limits.pop("max_env_steps") is not None:
+        raise ConfigError(
+            f"{folder} learns from a dataset and takes no steps; give --max-train-iters"
+        )
     if is_extended:
-        config = config.merged({**limits, "stop_value": None})
+        config = config.merged({**limits, "stop_value": None, "stop_success": None})
     with locked(folder, "run"), runs.build_task(config, folder) as task:
         _warn_of_other_versions(folder)
         task.resume(folder, missing_ok=True)
-        if config.stop_value is not None and task.ctx.best_eval_value >= config.stop_value:
-            print(f"{folder} has reached its stop value; to go on, give --max-env-steps")
+        if _has_reached_its_goal(config, task.ctx, folder):
+            flag = f"--max-{config.unit.replace('_', '-')}"
+            print(f"{folder} has reached its stop value; to go on, give {flag}")
             return
         if is_extended:
             save_config(config, folder / runs.CONFIG)
         runs.run_task(task, config, folder)
+
+
+def _has_reached_its_goal(config: RunConfig, ctx: Any, folder: Path) -> bool:
+    if config.stop_value is not None and ctx.best_eval_value >= config.stop_value:
+        return True
+    if config.stop_success is None or not (folder / METRICS).is_file():
+        return False
+    # Only the log holds the rate. A row after the checkpoint is about to be taken back.
+    (run,) = find_runs([folder / METRICS])
+    iterations, rates = run.curve("iteration", "eval/success")
+    return bool((rates[iterations <= ctx.iteration] >= config.stop_success).any())
 
 
 def _warn_of_other_versions(folder: Path) -> None:

@@ -6,31 +6,35 @@ import platform
 import re
 import shlex
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from rlweave.data.datasets import find_dataset, save_demonstrations
+from rlweave.data.demonstrations import Demonstrations
 from rlweave.framework import ConfigError, EnvError, Task, tune_process
 from rlweave.framework.checkpoints import list_checkpoints, locked
 from rlweave.framework.files import replacing
+from rlweave.policies.reward_ensemble import REWARD_FILE
 from rlweave.recipes import RECIPES, RunConfig, load_config
 from rlweave.recipes.catalog import recipe_name
+from rlweave.recipes.offline import DatasetOptions
 
 CONFIG, VERSIONS = "config.toml", "versions.json"
 _CONTENTS = (
     *(CONFIG, VERSIONS, "metrics.jsonl", "log.txt", "run-id.txt", "wandb-id.txt"),
     *("tensorboard/events.out.tfevents.0", "checkpoints/iteration-*", "policies/iteration-*.pt"),
     *("policies/latest.pt", "policies/best.pt"),
+    *(REWARD_FILE, "designs.jsonl"),  # what single recipes add
 )
 _LIBRARIES = ("rlweave", "torch", "numpy", "gymnasium", "mujoco", "Box2D", "ale-py", "envpool")
 
 
 def build_task(config: RunConfig, folder: Path, *, profile: bool = False) -> Task[Any]:
     """Build and check the recipe's pipeline. It writes nothing until it runs."""
-    if config.stop_value is not None and config.eval_env_steps is None:
-        raise ConfigError("stop_value needs evaluations; set eval_env_steps too")
     tune_process(threads=config.threads)
     with unbuildable_as_bad_input():
         task = RECIPES[recipe_name(config)].build(config, folder)
@@ -41,8 +45,21 @@ def build_task(config: RunConfig, folder: Path, *, profile: bool = False) -> Tas
 def describe(config: RunConfig) -> str:
     """The pipeline as a tree. It is built here on the CPU, wherever it is meant to run."""
     here = {"device": "cpu", "compile": False, "env_workers": 0, "env_restart": False}
-    with build_task(config.merged(here), Path("runs") / run_name(config)) as task:
-        return task.describe()
+    config = config.merged(here)
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(config, DatasetOptions) and config.dataset is None:
+            _write_example_dataset(config, scratch)
+            config = config.merged({"dataset": scratch})
+        with build_task(config, Path("runs") / run_name(config)) as task:
+            return task.describe()
+
+
+def _write_example_dataset(config: RunConfig, folder: str) -> None:
+    """Made-up episodes of one step, which are enough to build a pipeline on."""
+    with unbuildable_as_bad_input(), config.make_env(1) as env:
+        step = {"obs": env.obs, **env.step(env.random_action()).transition}
+    shown = Demonstrations(env.observation_space, env.action_space, [step] * 20, range(20))
+    save_demonstrations(shown, folder)
 
 
 @contextmanager
@@ -62,7 +79,8 @@ def run_task(task: Task[Any], config: RunConfig, folder: Path) -> None:
         raise
     if task.profile:
         print(task.profile)
-    print(f"{ctx.env_step:,} steps and {ctx.train_iter:,} updates; saved in {folder}")
+    steps = f"{ctx.env_step:,} steps and " if hasattr(ctx, "env_step") else ""
+    print(f"{steps}{ctx.train_iter:,} updates; saved in {folder}")
     print(f"to score it, run: rlweave eval {_quoted(folder)}")
 
 
@@ -82,14 +100,40 @@ def stored_config(folder: Path) -> RunConfig:
     return load_config(config_path(folder))
 
 
+def playing_config(
+    folder: Path, env: str | None, env_kwargs: dict[str, Any], wrappers: tuple[str, ...]
+) -> RunConfig:
+    """Where to play a run's policy: in its own environment, with these changes."""
+    if (folder / CONFIG).is_file():
+        config = stored_config(folder)
+    elif env is None:
+        raise ConfigError(f"{folder} has no {CONFIG} to name its environment; add --env ID")
+    else:
+        config = RunConfig(env=env)
+    return config.merged(
+        {
+            "env": env or config.env,
+            "env_kwargs": config.env_kwargs | env_kwargs,
+            "wrappers": wrappers or config.wrappers,
+        }
+    )
+
+
+def anchored(config: RunConfig) -> RunConfig:
+    """With its dataset's whole path, so that the run can be resumed from any directory."""
+    if not isinstance(config, DatasetOptions) or config.dataset is None:
+        return config
+    return config.merged({"dataset": str(find_dataset(config.dataset))})
+
+
 def run_name(config: RunConfig) -> str:
     env = re.sub(r"[^\w.-]+", "-", config.env)
     return f"{recipe_name(config)}-{env}-seed{config.seed}"
 
 
-def default_folder(config: RunConfig) -> Path:
+def default_folder(config: RunConfig, stem: str | None = None) -> Path:
     """Make a new folder under runs/. Jobs that start together get different ones."""
-    stem = run_name(config)
+    stem = stem or run_name(config)
     for number in itertools.count(1):
         folder = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
         try:

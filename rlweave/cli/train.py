@@ -24,6 +24,7 @@ class TrainFlags(RecipeFlags):
 
 def main(arguments: Sequence[str]) -> None:
     config, flags = parse_recipe(TrainFlags, "train", arguments)
+    config = runs.anchored(config)
     inside = flags.run_dir or Path("runs")
     absent = [path for path in (inside, *inside.parents) if not path.exists()]
     for path in (inside, *inside.parents):

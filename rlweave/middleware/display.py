@@ -14,6 +14,11 @@ from rlweave.framework import Context
 
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 5.0
 _UNITS = {"env_step": "steps", "train_iter": "updates", "iteration": "iterations"}
+_SHOWN = {
+    "pair accuracy": "reward/pair_accuracy",
+    "return": "episode/return_mean",
+    "eval": "eval/return_mean",
+}
 
 
 class Display:
@@ -74,7 +79,7 @@ class Display:
 
     def _status(self, unit: str, done: int, total: int | None) -> str:
         parts = [f"{done:,}{f'/{total:,}' if total else ''} {_UNITS[unit]}"]
-        for label, name in (("return", "episode/return_mean"), ("eval", "eval/return_mean")):
+        for label, name in _SHOWN.items():
             if (value := self._latest.get(name)) is not None:
                 parts.append(f"{label} {value:,.{0 if abs(value) >= 100 else 2}f}")
         (then, before), now = self._marks[0], self._marks[-1][0]

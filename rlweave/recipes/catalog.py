@@ -7,7 +7,20 @@ from typing import Any, NamedTuple
 
 from rlweave.framework import ConfigError, Task
 from rlweave.framework.errors import suggest
-from rlweave.recipes import dqn, pg, ppo, sac, td3
+from rlweave.recipes import (
+    bc,
+    coadapt,
+    dqn,
+    hyar,
+    pg,
+    ppo,
+    sac,
+    safe_sac,
+    td3,
+    td3_vae,
+    trex,
+    trex_sac,
+)
 from rlweave.recipes.common import RunConfig
 
 
@@ -24,6 +37,13 @@ RECIPES: Mapping[str, Recipe] = MappingProxyType(
         "dqn": Recipe(dqn.DQNConfig, dqn.build, "CartPole-v1"),
         "td3": Recipe(td3.TD3Config, td3.build, "Pendulum-v1"),
         "sac": Recipe(sac.SACConfig, sac.build, "Pendulum-v1"),
+        "td3-vae": Recipe(td3_vae.TD3VAEConfig, td3_vae.build, "Pendulum-v1"),
+        "hyar": Recipe(hyar.HyARConfig, hyar.build, "rlweave/HardMove-v0"),
+        "trex": Recipe(trex.TREXConfig, trex.build, "Pendulum-v1"),
+        "trex-sac": Recipe(trex_sac.TREXSACConfig, trex_sac.build, "Pendulum-v1"),
+        "bc": Recipe(bc.BCConfig, bc.build, "Pendulum-v1"),
+        "coadapt": Recipe(coadapt.CoadaptConfig, coadapt.build, "rlweave/DesignPoint-v0"),
+        "safe-sac": Recipe(safe_sac.SafeSACConfig, safe_sac.build, "rlweave/Cliff-v0"),
     }
 )
 

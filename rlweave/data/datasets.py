@@ -1,0 +1,208 @@
+"""Demonstrations on disk, as Minari datasets. Nothing is ever downloaded."""
+
+import os
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Dict, Space, Tuple
+
+from rlweave.data.demonstrations import Demonstrations
+from rlweave.envs.spaces import Codec
+from rlweave.framework.errors import CheckpointError, ConfigError, MissingExtraError, import_extra
+from rlweave.framework.tree import map_leaves
+
+FORMAT_VERSION = 1
+_FORMAT_KEY, _METADATA = "rlweave_format", "metadata.json"
+
+
+def _minari() -> Any:
+    for module in ("h5py", "PIL"):
+        import_extra(module, "minari", "a dataset")
+    return import_extra("minari", "minari", "a dataset")
+
+
+def _storage() -> Any:
+    # Not `load_dataset` or `create_dataset_from_buffers`: they make folders in the user's home.
+    return _minari().dataset.minari_storage.MinariStorage
+
+
+def _minari_root() -> Path:
+    return Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
+
+
+def find_dataset(name: str | os.PathLike[str]) -> Path:
+    """The folder of a dataset, given that, something inside it, or its id in Minari's store."""
+    path = Path(os.path.expanduser(name))
+    inner = path.parent if path.is_file() else path
+    for data in (path / "data", inner, _minari_root() / path / "data"):
+        if (data / _METADATA).is_file() and data.resolve().name == "data":
+            return data.resolve().parent
+    raise ConfigError(
+        f"there is no Minari dataset at {name}, nor one of that id in {_minari_root()}; give a "
+        f"folder that holds data/{_METADATA}, such as one that `rlweave demos` wrote"
+    )
+
+
+def load_demonstrations(name: str | os.PathLike[str]) -> Demonstrations:
+    """Read a local Minari dataset. Ours have their own ranks; any other is ranked by return."""
+    data, storage = find_dataset(name) / "data", _storage()
+    try:
+        version = storage.read_raw_metadata(data).get(_FORMAT_KEY)
+        if version is not None and version > FORMAT_VERSION:
+            raise ConfigError(
+                f"it has format {version}, and this rlweave reads up to format {FORMAT_VERSION}; "
+                "upgrade rlweave"
+            )
+        stored = storage.read(data)
+        spaces, numbers = (
+            (stored.observation_space, stored.action_space),
+            range(stored.total_episodes),
+        )
+        codecs = Codec(spaces[0]), Codec(spaces[1], is_action=True)
+        episodes = [_transitions(episode, *codecs) for episode in stored.get_episodes(numbers)]
+        ranks = version and [facts.get("rank") for facts in stored.get_episode_metadata(numbers)]
+        if ranks and None in ranks:
+            raise ConfigError(f"episode {ranks.index(None)} has no rank; add one to its metadata")
+        return Demonstrations(*spaces, episodes, ranks)
+    except (ConfigError, ImportError) as error:  # Minari names what its Arrow formats need
+        kind = ConfigError if isinstance(error, ConfigError) else MissingExtraError
+        raise kind(f"the dataset {name}: {error}") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # damage can surface in JSON, in HDF5 or in Minari's assertions
+        raise CheckpointError(
+            f"cannot read the dataset {name} ({type(error).__name__}: {error}); it is cut off or "
+            "damaged, so copy or record it again"
+        ) from error
+
+
+def _transitions(episode: dict[str, Any], observations: Codec, actions: Codec) -> dict[str, Any]:
+    steps = len(episode["rewards"])
+    seen = observations.to_tree(observations.read(episode["observations"], (steps + 1,)))
+    return {
+        "obs": map_leaves(itemgetter(slice(-1)), seen),
+        "action": actions.to_tree(actions.read(episode["actions"], (steps,))),
+        "reward": np.array(episode["rewards"], np.float32).reshape(steps),
+        "next_obs": map_leaves(itemgetter(slice(1, None)), seen),
+        "terminated": np.array(episode["terminations"], bool).reshape(steps),
+        "truncated": np.array(episode["truncations"], bool).reshape(steps),
+    }
+
+
+def require_room_for_dataset(folder: Path, overwrite: bool) -> None:
+    """Refuse a place that is taken. Only a dataset of ours is ever replaced."""
+    storage, data = _storage(), folder / "data"
+    for path in (folder, *folder.parents):
+        if path.is_file():
+            raise ConfigError(f"{path} is a file, so no dataset can go there; give a folder")
+    if not data.exists():
+        return
+    is_ours = False
+    with suppress(OSError, ValueError, TypeError):
+        is_ours = _FORMAT_KEY in storage.read_raw_metadata(data)
+    if not is_ours:
+        raise ConfigError(f"{data} exists and rlweave did not write it; choose another folder")
+    if not overwrite:
+        raise ConfigError(f"{folder} holds a dataset; choose another folder, or ask to overwrite")
+
+
+def save_demonstrations(
+    demonstrations: Demonstrations,
+    folder: str | os.PathLike[str],
+    *,
+    episode_metadata: Sequence[Mapping[str, float]] | None = None,
+    env_spec: EnvSpec | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write a Minari dataset, which appears whole or not at all.
+
+    Args:
+        episode_metadata: For each episode, numbers to store beside its `rank` and `return`.
+        env_spec: For Minari's `recover_environment`.
+    """
+    folder = Path(folder).expanduser()
+    require_room_for_dataset(folder, overwrite)
+    _require_plain_keys(demonstrations.observation_space, demonstrations.action_space)
+    more = [{}] * len(demonstrations) if episode_metadata is None else episode_metadata
+    if len(more) != len(demonstrations):
+        raise ConfigError(f"episode_metadata needs {len(demonstrations)} entries, not {len(more)}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".data-", folder) as scratch:
+            # Minari measures its files rightly only at an absolute path.
+            new, old = (Path(scratch, name).absolute() for name in ("new", "old"))
+            _write(demonstrations, new, _dataset_id(folder), more, env_spec)
+            for path in new.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            if overwrite and (folder / "data").exists():
+                (folder / "data").rename(old)
+            new.rename(folder / "data")
+    except (OSError, RuntimeError) as error:  # h5py reports some failed writes as the latter
+        raise CheckpointError(
+            f"cannot write {folder}: {error}; check the disk's free space and permissions"
+        ) from error
+
+
+def _require_plain_keys(*spaces: Space) -> None:
+    """HDF5 takes a key for a path, and Minari could not read the result."""
+    for space in spaces:
+        if isinstance(space, Dict):
+            if odd := [k for k in space if not isinstance(k, str) or "/" in k or k in ("", ".")]:
+                raise ConfigError(
+                    f"a dataset cannot hold the key {odd[0]!r}; rename it to text without a /"
+                )
+            _require_plain_keys(*space.values())
+        elif isinstance(space, Tuple):
+            _require_plain_keys(*space)
+
+
+def _dataset_id(folder: Path) -> str:
+    """Minari wants NAME-vN, and in its store the folder's path from there."""
+    path, root = folder.resolve(), _minari_root().resolve()
+    name = path.relative_to(root).as_posix() if root in path.parents else path.name
+    return re.sub(r"[^\w/-]", "-", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
+
+
+def _write(
+    shown: Demonstrations, data: Path, dataset_id: str, more: Any, env_spec: EnvSpec | None
+) -> None:
+    minari, spaces = _minari(), (shown.observation_space, shown.action_space)
+    storage = _storage().new(data, *spaces, jpeg_encoding=False)  # JPEG would change images
+    about = {"dataset_id": dataset_id, "minari_version": minari.__version__}
+    if env_spec is not None:
+        with suppress(TypeError, ValueError):  # one that holds a function has no JSON form
+            about["env_spec"] = env_spec.to_json()
+    storage.update_metadata({**about, _FORMAT_KEY: FORMAT_VERSION})
+    storage.update_episodes(
+        minari.data_collector.EpisodeBuffer(
+            observations=_nested(spaces[0], map_leaves(_with_last, e["obs"], e["next_obs"])),
+            actions=_nested(spaces[1], e["action"]),
+            rewards=e["reward"].astype(float),
+            terminations=e["terminated"],
+            truncations=e["truncated"],
+            infos={},
+        )
+        for e in shown.episodes
+    )
+    storage.update_episode_metadata(
+        {**more[k], "rank": shown.ranks[k], "return": shown.returns[k]} for k in range(len(shown))
+    )
+
+
+def _with_last(obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+    return np.concatenate([obs, next_obs[-1:]])
+
+
+def _nested(space: Any, tree: Any) -> Any:
+    """In the space's own dicts, tuples and dtypes."""
+    codec = Codec(space)
+    pairs = zip(codec.from_tree(tree), codec.leaves, strict=True)
+    return codec.nest([array.astype(leaf.space.dtype) for array, leaf in pairs])

@@ -1,0 +1,122 @@
+"""Whole episodes with a ranking, in memory."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space
+
+from rlweave.envs.spaces import Codec
+from rlweave.framework.batch import as_arrays
+from rlweave.framework.errors import ConfigError
+from rlweave.framework.options import Fraction, check
+from rlweave.framework.tree import Tree, flatten
+
+FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+
+def ranks_of(scores: Any) -> np.ndarray:
+    """0 for the lowest score, 1 for the next, and so on. Equal scores share a rank."""
+    return np.unique(scores, return_inverse=True)[1]
+
+
+class Demonstrations:
+    """Episodes, as `collector(episodes=…)` gives them, each with a rank. Higher is better.
+
+    Args:
+        ranks: One number for each episode; only their order counts. By default, the returns.
+
+    Attributes:
+        episodes: For each, a dict of arrays [time], which a replay buffer accepts.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        episodes: Sequence[Any],
+        ranks: Any = None,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.episodes: list[dict[str, Tree]] = [
+            _checked(number, as_arrays(episode)) for number, episode in enumerate(episodes)
+        ]
+        if not self.episodes:
+            raise ConfigError("there are no episodes; record some first")
+        self.lengths = np.array([len(episode["reward"]) for episode in self.episodes])
+        self.returns = np.array([episode["reward"].sum(dtype=float) for episode in self.episodes])
+        scores = self.returns if ranks is None else np.asarray(ranks, float)
+        if scores.shape != self.returns.shape or not np.isfinite(scores).all():
+            raise ConfigError(f"ranks must be {len(self)} finite numbers, one for each episode")
+        self.ranks = ranks_of(scores)
+
+    def __len__(self) -> int:
+        return len(self.episodes)
+
+    def select(self, numbers: Any) -> Self:
+        """The episodes with these numbers."""
+        episodes = [self.episodes[number] for number in numbers]
+        return type(self)(self.observation_space, self.action_space, episodes, self.ranks[numbers])
+
+    def best(self, share: float) -> Self:
+        """This share of the episodes from the top, and all that rank with the last of them."""
+        count = max(1, round(check("share", share, Fraction) * len(self)))
+        return self.select(np.flatnonzero(self.ranks >= np.sort(self.ranks)[-count]))
+
+    def split(self, share: float) -> tuple[Self, Self]:
+        """The rest, and this share of the episodes (two or more), spread evenly over the ranks."""
+        count = max(2, round(check("share", share, Fraction) * len(self)))
+        order = self.ranks.argsort(kind="stable")
+        is_held = np.zeros(len(self), bool)
+        is_held[order[(np.arange(1, 2 * count, 2) * len(self)) // (2 * count)]] = True
+        if min(len(set(self.ranks[side])) for side in (is_held, ~is_held)) < 2:
+            raise ConfigError(
+                f"with {count} of {len(self)} episodes held out, one side has no two of different "
+                "rank; record more episodes, or hold none out"
+            )
+        return self.select(np.flatnonzero(~is_held)), self.select(np.flatnonzero(is_held))
+
+    def require_fit(self, observation_space: Space, action_space: Space | None = None) -> None:
+        """Refuse an environment's spaces if these episodes cannot be from it."""
+        for name, own, given in (
+            ("observation", self.observation_space, observation_space),
+            ("action", self.action_space, action_space),
+        ):
+            if given is not None and _form(own, name) != _form(given, name):
+                ours, theirs = (" ".join(str(space).split()) for space in (own, given))
+                raise ConfigError(
+                    f"the dataset's {name} space is {ours}, but the environment's is {theirs}; "
+                    "use the environment, keywords and wrappers that it was recorded with"
+                )
+
+    def checksum(self) -> int:
+        """Of the ranks and the observations reached: all that a reward is learned from."""
+        total = zlib.crc32(self.ranks.astype("<i8").tobytes())
+        for episode in self.episodes:
+            for _, leaf in sorted(flatten(episode["next_obs"]).items()):
+                total = zlib.crc32(leaf.tobytes(), total)
+        return total
+
+
+def _checked(number: int, episode: dict[str, Tree]) -> dict[str, Tree]:
+    if missing := [field for field in FIELDS if field not in episode]:
+        raise ConfigError(f"episode {number} has no {', '.join(missing)}")
+    kept = {field: episode[field] for field in FIELDS}
+    for path, leaf in flatten(kept).items():
+        if not len(leaf) or len(leaf) != len(kept["reward"]):
+            raise ConfigError(
+                f"episode {number} has {len(leaf)} of {'.'.join(path)} and {len(kept['reward'])} "
+                "rewards; give one of each for every step, and at least one step"
+            )
+        if not np.isfinite(leaf).all():
+            raise ConfigError(f"{'.'.join(path)} of episode {number} is not finite; leave it out")
+    return kept
+
+
+def _form(space: Space, name: str) -> dict[Any, Any]:
+    """Without the order of a Dict, which Minari loses, or the bounds of an observation."""
+    return {
+        leaf.path: (leaf.shape, (leaf.is_box and name == "observation") or leaf.space)
+        for leaf in Codec(space).leaves
+    }

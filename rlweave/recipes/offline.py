@@ -1,0 +1,49 @@
+"""Settings for the recipes that learn from a dataset."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rlweave.data.datasets import load_demonstrations
+from rlweave.data.demonstrations import Demonstrations
+from rlweave.framework import ConfigError
+from rlweave.framework.options import Count, Natural, Options
+from rlweave.recipes.common import RunConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetOptions(Options):
+    dataset: str | None = None
+    """A Minari dataset's folder, as `rlweave demos` writes one, or its id in Minari's own store."""
+
+    def demonstrations(self) -> Demonstrations:
+        if self.dataset is None:
+            raise ConfigError(
+                "no dataset is given; record one with `rlweave demos DIR`, and add --dataset "
+                "DIR/demos"
+            )
+        return load_demonstrations(self.dataset)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineConfig(DatasetOptions, RunConfig):
+    """A run that counts updates. It uses its environment only for evaluation."""
+
+    unit: ClassVar[str] = "train_iters"
+    max_train_iters: Natural | None = 20_000
+    """Stop at this total of updates."""
+    eval_train_iters: Count | None = 2_000
+    """Updates between evaluations; None turns them off."""
+    log_train_iters: Count = 200
+    """Updates between rows of the log."""
+    checkpoint_train_iters: Count = 10_000
+    """Updates between checkpoints."""
+
+    # Nothing is collected, so these are no settings here: a dataclass leaves out a ClassVar.
+    max_env_steps: ClassVar[None] = None  # type: ignore[misc]
+    num_envs: ClassVar[int] = 1  # type: ignore[misc]
+    reward_clip: ClassVar[None] = None  # type: ignore[misc]
+    decay_env_steps: ClassVar[None] = None  # type: ignore[misc]
+    decay_to: ClassVar[float] = 0.0  # type: ignore[misc]
+    eval_env_steps: ClassVar[None] = None  # type: ignore[misc]
+    log_env_steps: ClassVar[int]  # type: ignore[misc]
+    checkpoint_env_steps: ClassVar[int]  # type: ignore[misc]

@@ -1,0 +1,3 @@
+from tests.tiny.trex import settings
+
+__all__ = ["settings"]

@@ -77,16 +77,16 @@ def _keywords(words: list[str]) -> dict[str, Any]:
     keywords: dict[str, Any] = {}
     for word in words:
         key, equals, value = word.partition("=")
-        if isinstance(whole := _literal(word), dict):
+        if isinstance(whole := literal(word), dict):
             keywords |= whole
         elif equals and key.isidentifier():
-            keywords[key] = _literal(value)
+            keywords[key] = literal(value)
         else:
             raise ValueError(f"cannot read {word!r}; write key=value, or one JSON object")
     return keywords
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
     """JSON (false, null) or Python (False, None); anything else is text."""
     for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError):
@@ -134,7 +134,8 @@ def parse_recipe(
     if early.config:
         start = load_config(early.config, name, early.env, early.preset)
     elif name is None:
-        forms = {"train": "RECIPE --env ID", "describe": "DIR, or rlweave describe RECIPE"}
+        forms = dict.fromkeys(("train", "sweep"), "RECIPE --env ID")
+        forms["describe"] = "DIR, or rlweave describe RECIPE"
         form = forms.get(command, "RECIPE")
         usage = f"rlweave {command} {form}, where RECIPE is one of {', '.join(RECIPES)}"
         if not wants_help:

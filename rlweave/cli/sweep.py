@@ -1,0 +1,258 @@
+"""`rlweave sweep`."""
+
+import math
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from rlweave.cli import runs, sweep_report
+from rlweave.cli.flags import RecipeFlags, parse_recipe
+from rlweave.cli.sweep_results import ERROR, Setting, best_of, ranked
+from rlweave.cli.sweep_space import Choices, Space, read_space, size, try_out, with_values
+from rlweave.framework import ConfigError, RlweaveError
+from rlweave.framework.checkpoints import locked
+from rlweave.framework.cluster import Cluster, ClusterError
+from rlweave.framework.errors import import_extra
+from rlweave.framework.options import NonNegative, Positive, Range, check
+from rlweave.recipes import RunConfig, save_config
+from rlweave.recipes.catalog import recipe_name
+
+RESULTS, PLOT, BEST = "results.json", "sweep.png", f"best/{runs.CONFIG}"
+_USUAL_SETTINGS = 20
+_Many = Annotated[int, Range("between 1 and 1,000", 1, 1_000)]
+
+
+class SweepError(RlweaveError):
+    """A sweep in which no setting finished."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepFlags(RecipeFlags):
+    search: Annotated[
+        list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="KEY=VALUES [...]")
+    ] = field(default_factory=list)
+    """What to vary: batch-size=64,128 or epochs=2..20 or policy.learning-rate=1e-4..1e-2:log."""
+    seeds: int = 5
+    """Runs for each setting, with seeds that count up from --seed."""
+    settings: int | None = None
+    """Settings to try; by default every combination of lists, or 20 if there is a range."""
+    early_stopping: bool = True
+    """Stop settings that are below the median after a quarter, or half, of their training."""
+    run_dir: Path | None = None
+    """Where to save the sweep; by default a new folder under runs/."""
+    overwrite: bool = False
+    """Delete the sweep that is already in that folder."""
+    cpus: int | None = None
+    """CPUs for a cluster that starts on this machine; by default all of them."""
+    cpus_per_run: float | None = None
+    """By default --threads plus --env-workers."""
+    gpus_per_run: float | None = None
+    """By default 1 with --device cuda. With a fraction, runs share a GPU."""
+    parallel_settings: int | None = None
+    """Settings to train at once; by default enough to fill the cluster. 1 is repeatable."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    config, flags = parse_recipe(SweepFlags, "sweep", arguments)
+    space = read_space([word for words in flags.search for word in words], config)
+    seeds = range(config.seed, config.seed + check("--seeds", flags.seeds, _Many))
+    count, needs = _setting_count(flags, space), _needs(flags, config)
+    at_once = check("--parallel-settings", flags.parallel_settings, _Many | None)
+    has_limits = bool(config.max_env_steps or config.max_train_iters)
+    cluster = _cluster(config.ray_address, flags.cpus, needs["num_cpus"], count * len(seeds))
+    _check_folder(flags)
+    try_out(space, config)
+    for module in ("ray.tune", "optuna"):
+        import_extra(module, "ray", "rlweave sweep")
+    from rlweave.cli.sweep_search import SettingSearcher, quiet_libraries, run_search
+
+    with ExitStack() as stack:
+        ray = stack.enter_context(cluster)
+        usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        stack.callback(signal.signal, signal.SIGTERM, usual)
+        room = _room(ray, needs)
+        stem = f"sweep-{runs.run_name(config).rpartition('-')[0]}"
+        folder = flags.run_dir or runs.default_folder(config, stem)
+        stack.enter_context(locked(folder, "sweep"))
+        _check_folder(flags)  # again: another sweep may have come and gone while Ray started
+        _delete_sweep(folder)
+        sweep = Sweep(config.merged({"ray_address": None}), seeds, count, folder)
+        _say(f"training {count} × {len(seeds)} runs (settings × seeds) in {folder}")
+        try:
+            with quiet_libraries():
+                run_search(
+                    SettingSearcher(space, count, config.seed, sweep.begin, sweep.end),
+                    needs,
+                    at_once=min(count, at_once or room // len(seeds) + 1),
+                    early_stopping=flags.early_stopping and has_limits and count > 1,
+                )
+        except (KeyboardInterrupt, SystemExit):
+            stack.close()  # first end the runs, which are still writing their logs
+            _say("interrupted; `rlweave resume` goes on with any one run")
+            sweep.report()
+            raise
+    sweep.report()
+    if best_of(sweep.settings) is None:
+        raise SweepError("no setting finished, so none is the best; mend the failures above")
+
+
+@dataclass
+class Sweep:
+    """Gives each setting its folders, and keeps the user and `results.json` up to date."""
+
+    config: RunConfig
+    seeds: range
+    count: int
+    folder: Path
+    settings: list[Setting] = field(default_factory=list)
+
+    def begin(self, values: dict[str, Any]) -> Setting:
+        number = len(self.settings) + 1
+        parent = self.folder / f"setting-{number:0{len(str(self.count))}}"
+        setting = Setting(number, values, {seed: parent / f"seed-{seed}" for seed in self.seeds})
+        self.settings.append(setting)
+        try:
+            config = runs.anchored(with_values(self.config, values))
+        except ConfigError as error:
+            setting.error = str(error)
+            return setting
+        for seed, folder in setting.folders.items():
+            save_config(config.merged({"seed": seed}), folder / runs.CONFIG)
+        return setting
+
+    def end(self, setting: Setting) -> None:
+        sweep_report.write_results(self.settings, self.folder / RESULTS)
+        score = "" if setting.score is None else f", IQM {sweep_report.number(setting.score)}"
+        name = f"setting {setting.number} of {self.count}"
+        _say(f"{name} {sweep_report.status(setting)}{score}  {sweep_report.label(setting)}")
+        for line in sweep_report.failures(setting):
+            _say(f"  {line}")
+        if traces := [path for run in setting.folders.values() for path in run.glob(ERROR)]:
+            _say(f"  for the traceback, see {traces[0]}")
+
+    def report(self) -> None:
+        if not self.settings:
+            return
+        sweep_report.write_results(self.settings, self.folder / RESULTS)
+        if best := best_of(self.settings):
+            save_config(runs.stored_config(best.folders[self.config.seed]), self.folder / BEST)
+        print(sweep_report.table(self.settings), end="\n\n")
+        if best and (rivals := _rivals(best, self.settings)):
+            print(f"settings whose interval overlaps the best one's: {', '.join(rivals)}")
+        title = f"{recipe_name(self.config)} on {self.config.env}"
+        sweep_report.write_plot(self.settings, title, self.folder / PLOT)
+        print(f"wrote {RESULTS} and {PLOT} in {self.folder}")
+        if best:
+            file = shlex.quote(str(self.folder / BEST))
+            print(f"to train with setting {best.number}, run: rlweave train --config {file}")
+
+
+def _rivals(best: Setting, settings: Sequence[Setting]) -> list[str]:
+    low = (best.interval or [math.inf])[0]
+    others = [each for each in ranked(settings) if each.status == "finished" and each is not best]
+    return [str(each.number) for each in others if (ends := each.interval) and ends[1] >= low]
+
+
+def _say(line: str) -> None:
+    print(line.rstrip(), file=sys.stderr)
+
+
+def _setting_count(flags: SweepFlags, space: Space) -> int:
+    asked = check("--settings", flags.settings, _Many | None)
+    if not space and asked not in (None, 1):
+        raise ConfigError("--settings needs something to vary; add --search, or use --seeds N")
+    if asked is None and all(isinstance(part, Choices) for part in space.values()):
+        return check("the number of combinations (or else --settings)", size(space), _Many)
+    return int(min(asked or _USUAL_SETTINGS, size(space)))
+
+
+def _needs(flags: SweepFlags, config: RunConfig) -> dict[str, float]:
+    if config.workers or config.remote_eval:  # runs could fill the cluster, and wait for ever
+        raise ConfigError(
+            "a sweep fills the cluster with whole runs, which have no Ray workers of their own; "
+            "give --workers 0 and --no-remote-eval, and --cpus N to size a local cluster"
+        )
+    cpus = check("--cpus-per-run", flags.cpus_per_run, Positive | None)
+    gpus = check("--gpus-per-run", flags.gpus_per_run, NonNegative | None)
+    for flag, amount in (("--cpus-per-run", cpus), ("--gpus-per-run", gpus)):
+        if amount and (amount < 0.01 or (amount > 1 and amount % 1)):
+            raise ConfigError(f"{flag} must be from 0.01 to 1, or a whole number, not {amount:g}")
+    return {
+        "num_cpus": cpus or config.threads + config.env_workers,
+        "num_gpus": float(config.device.startswith("cuda")) if gpus is None else gpus,
+    }
+
+
+def _cluster(
+    address: str | None, cpus: int | None, cpus_per_run: float, total_runs: int
+) -> Cluster:
+    cluster, cpus = Cluster(address), check("--cpus", cpus, _Many | None)
+    if (cluster.address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://"):
+        raise ConfigError(
+            "a sweep cannot go through a ray:// client; run it on one of the cluster's "
+            "machines, with --ray-address auto"
+        )
+    if not cluster.is_local:
+        if cpus:
+            raise ConfigError("--cpus sizes a local cluster; here, use --parallel-settings")
+        return cluster
+    if cpus and cpus < cpus_per_run:
+        raise ConfigError(f"a run takes {cpus_per_run:g} CPUs; raise --cpus or set --cpus-per-run")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    fitting = int((cpus or cores or 1) / cpus_per_run)
+    return cluster.reserve(min(max(fitting, 1), total_runs), cpus_per_run)
+
+
+def _room(ray: Any, needs: dict[str, float]) -> int:
+    """How many runs the cluster can hold. If none, Ray would keep them waiting for ever."""
+    asked = {"CPU": needs["num_cpus"], "GPU": needs["num_gpus"]}
+    room = sum(
+        min(
+            int(node["Resources"].get(kind, 0) / amount) for kind, amount in asked.items() if amount
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    )
+    if not room:
+        raise ClusterError(
+            f"no machine of the Ray cluster has the {asked['CPU']:g} CPUs and {asked['GPU']:g} "
+            "GPUs that a run takes; lower --cpus-per-run or --gpus-per-run, or add a machine"
+        )
+    return room
+
+
+def _check_folder(flags: SweepFlags) -> None:
+    folder = flags.run_dir or Path("runs")
+    for path in (folder, *folder.parents):
+        if path.is_file():
+            raise ConfigError(f"{path} is a file; give --run-dir a folder")
+    if flags.run_dir and not flags.overwrite and any(folder.glob("[!.]*")):
+        raise ConfigError(
+            f"{folder} is not empty; choose another --run-dir, or add --overwrite to replace "
+            "the sweep in it"
+        )
+
+
+def _delete_sweep(folder: Path) -> None:
+    """Only a sweep's own files are ever deleted, and none while one of its runs is training."""
+    old = [path for path in folder.glob("setting-[0-9]*/seed-[0-9]*") if path.is_dir()]
+    for run in old:
+        with locked(run, "run"):
+            pass
+    for run in old:
+        runs.claim(run, overwrite=True)
+        for path in (run / ERROR, *run.glob(".*.lock")):
+            path.unlink(missing_ok=True)
+    for name in (RESULTS, PLOT, BEST):
+        (folder / name).unlink(missing_ok=True)
+    for path in (*old, *{run.parent for run in old}, (folder / BEST).parent):
+        with suppress(OSError):  # a user's own files keep it
+            path.rmdir()

@@ -1,0 +1,62 @@
+"""What a Ray worker does for a sweep: take one run some of its way, and score it."""
+
+import io
+import math
+import os
+import sys
+import traceback
+import warnings
+from contextlib import ExitStack, chdir, redirect_stderr, suppress
+from pathlib import Path
+
+from rlweave.cli import runs
+from rlweave.cli.evaluate import config_for_policy
+from rlweave.cli.sweep_results import ERROR, RunResult
+from rlweave.framework import CheckpointError, NonFiniteError, OnlineRLContext, RlweaveWarning
+from rlweave.framework.checkpoints import locked
+from rlweave.middleware import evaluator
+from rlweave.policies import load_policy
+from rlweave.recipes import RunConfig
+
+
+def advance(folder: Path, share: float, working_dir: Path) -> RunResult:
+    """Go on with the run in `folder` to this share of its limits. A failure is a result too."""
+    with ExitStack() as stack:
+        # As on the command line: for `--env module:Id`, and for relative paths in the config.
+        if working_dir.is_dir():
+            stack.enter_context(chdir(working_dir))
+            sys.path += {os.getcwd()} - {*sys.path}
+        stack.enter_context(redirect_stderr(io.StringIO()))  # progress is in log.txt
+        caught = stack.enter_context(warnings.catch_warnings(record=True))
+        try:
+            result = _train(folder, share)
+        except Exception as error:
+            with suppress(OSError):
+                (folder / ERROR).write_text(traceback.format_exc(), encoding="utf-8")
+            result = RunResult(error=f"{type(error).__name__}: {error}")
+    ours = {str(each.message) for each in caught if issubclass(each.category, RlweaveWarning)}
+    return result._replace(warnings=tuple(sorted(ours)))
+
+
+def _train(folder: Path, share: float) -> RunResult:
+    if not (folder / runs.CONFIG).is_file():
+        raise CheckpointError(
+            f"a machine of the cluster cannot see {folder}; give a --run-dir on a file system "
+            "that all of them mount at the same path"
+        )
+    config = runs.stored_config(folder)
+    limits = [n and math.ceil(n * share) for n in (config.max_env_steps, config.max_train_iters)]
+    with locked(folder, "run"), runs.build_task(config, folder) as task:
+        runs.save_versions(folder)
+        ctx = task.resume(folder, missing_ok=True).run(*limits)
+    return RunResult(_score(config, folder), is_whole=share == 1 or ctx.is_stopping)
+
+
+def _score(config: RunConfig, folder: Path) -> float:
+    """The latest policy on the run's own evaluation episodes, so `rlweave eval` has new ones."""
+    ctx = OnlineRLContext()
+    with config_for_policy(config, folder).make_eval_env() as env:
+        evaluator(load_policy(folder), env, config.eval_episodes)(ctx)
+    if ctx.eval_value is None or not math.isfinite(ctx.eval_value):
+        raise NonFiniteError(f"its mean return is {ctx.eval_value}; check the rewards")
+    return ctx.eval_value

@@ -1,6 +1,7 @@
 """Tiny runs of any recipe, and ways to compare their folders."""
 
 import dataclasses
+import importlib.util
 import json
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.recipes import RECIPES, preset_config, save_config
 
 RLWEAVE = [sys.executable, "-m", "rlweave"]
+ONLINE = [name for name, recipe in RECIPES.items() if recipe.config.unit == "env_steps"]
 
 # Each recipe takes the settings that it has. As much state as possible is switched on, and the
 # periods are odd, so that checkpoints fall inside episodes and between rows of the log.
@@ -43,7 +45,10 @@ TINY = {
 def tiny_config(recipe, env=None, **changes):
     config = preset_config(recipe, env or RECIPES[recipe].example_env, "none")
     fields = {field.name for field in dataclasses.fields(config)}
-    return config.merged({k: v for k, v in TINY.items() if k in fields}).merged(changes)
+    config = config.merged({k: v for k, v in TINY.items() if k in fields})
+    if importlib.util.find_spec(own := f"tests.tiny.{recipe.replace('-', '_')}"):
+        config = config.merged(importlib.import_module(own).settings(config.env))
+    return config.merged(changes)
 
 
 def train_arguments(config, folder):

@@ -1,37 +1,26 @@
 """`rlweave describe` and `rlweave script`."""
 
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 
 from rlweave.cli.script import script
-from rlweave.recipes import RECIPES, preset_config
+from rlweave.recipes import preset_config, save_config
 from tests.cli.test_train import logged, same_weights
-
-SMALL = {
-    "max_env_steps": 96,
-    "num_envs": 2,
-    "collect_steps": 8,
-    "collect_episodes": 2,
-    "epochs": 2,
-    "updates": 2,
-    "batch_size": 16,
-    "random_steps": 32,
-    "buffer_size": 500,
-    "reward_clip": 0.5,
-    "decay_env_steps": 200,
-    "eval_env_steps": 90,
-    "eval_episodes": 1,
-    "seed": 3,
-}
+from tests.runs import ONLINE, tiny_config
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_the_script_trains_as_the_command_does(cli, recipe):
-    config = preset_config(recipe, RECIPES[recipe].example_env)
-    flags = [f"--{k.replace('_', '-')}={v}" for k, v in SMALL.items() if hasattr(config, k)]
-    flags += ["--env", config.env, "--policy.hidden-sizes", 16]
+def tiny_flags(recipe, folder, **changes):
+    save_config(tiny_config(recipe, **changes), file := folder / "tiny.toml")
+    return ["--config", file]
+
+
+@pytest.mark.parametrize("recipe", ONLINE)
+def test_the_script_trains_as_the_command_does(cli, recipe, tmp_path_factory):
+    changes = {"max_env_steps": 160, "reward_clip": 0.5, "eval_env_steps": 90, "seed": 3}
+    flags = tiny_flags(recipe, tmp_path_factory.mktemp("config"), **changes)
     source = cli("script", recipe, *flags, "--run-dir", "scripted").out
     assert not list(Path().iterdir())
     for call in ("collector(", "trainer(", "evaluator(", "logger(", "reward_clipper("):
@@ -58,10 +47,11 @@ def test_users_text_stays_text():
     assert (made["CONFIG"], made["RUN_DIR"]) == (config, Path(text))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ONLINE)
 def test_describe_shows_the_tree_and_makes_no_folder(cli, recipe):
-    tree = cli("describe", recipe).out
-    assert tree.startswith("Task(OnlineRLContext)\n")
+    dataset = getattr(tiny_config(recipe), "dataset", None)
+    tree = cli("describe", recipe, *(["--dataset", dataset] if dataset else [])).out
+    assert re.match(r"Task\(\w+Context\)\n", tree)
     assert tree.index("inferencer") < tree.index("reads train_data") < tree.index("checkpointer")
     assert not list(Path().iterdir())
 

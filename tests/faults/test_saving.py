@@ -16,7 +16,7 @@ from rlweave.cli import main
 from rlweave.framework import CheckpointError, RlweaveWarning
 from rlweave.framework.checkpoints import list_checkpoints, read_last_checkpoint
 from rlweave.recipes import RECIPES, load_config
-from tests.runs import assert_same_run, differences, in_new_process, tiny_config, train
+from tests.runs import ONLINE, assert_same_run, differences, in_new_process, tiny_config, train
 
 
 def far_from_zero(env):
@@ -26,9 +26,10 @@ def far_from_zero(env):
 
 def test_row_22_a_normalising_policy_acts_the_same_in_a_new_process(tmp_path):
     cases, expected = {}, {}
-    for name, recipe in RECIPES.items():
+    # The others have two learners, or a dataset of the plain environment.
+    for name in ("pg", "ppo", "dqn", "td3", "sac", "td3-vae", "safe-sac"):
         config = tiny_config(name, wrappers=[f"{__name__}:far_from_zero"])
-        with recipe.build(config, tmp_path / name) as task:
+        with RECIPES[name].build(config, tmp_path / name) as task:
             task.run(max_env_steps=300)  # past an evaluation
         policy, (normalizer,) = task.objects["policy"], task.objects["policy"].prepare.steps
         assert normalizer.moments.count == task.ctx.env_step  # evaluation has added nothing
@@ -47,20 +48,24 @@ def test_row_22_a_normalising_policy_acts_the_same_in_a_new_process(tmp_path):
 
 
 def resume_cases():
-    for name, recipe in RECIPES.items():
+    for name in ONLINE:
         yield pytest.param(name, None, {}, id=name)
         variants = {
             "workers": (None, {"env_workers": 2}),
             "compiled": (None, {"compile": True}),
             "compiled-workers": (None, {"compile": True, "env_workers": 2}),
         }
-        # Recipes with a choice of actions meet both simulators.
-        takes_box = recipe.example_env == "Pendulum-v1" or name in ("pg", "ppo")
-        lander = {"env_kwargs": {"continuous": recipe.example_env == "Pendulum-v1"}}
-        variants["lander"] = ("LunarLander-v3", lander)
-        variants["lander-workers"] = ("LunarLander-v3", {**lander, "env_workers": 2})
-        if takes_box:
-            variants["cheetah"] = ("HalfCheetah-v5", {"env_kwargs": {"max_episode_steps": 90}})
+        short = {"env_kwargs": {"max_episode_steps": 90}}
+        if name == "coadapt":
+            short = {"env_kwargs": {"max_episode_steps": 30}}
+            variants["cheetah-workers"] = ("rlweave/DesignCheetah-v0", {**short, "env_workers": 2})
+            variants["cheetah"] = ("rlweave/DesignCheetah-v0", short)
+        else:
+            lander = f"LunarLander{'' if name in ('pg', 'ppo', 'dqn') else 'Continuous'}-v3"
+            variants["lander"] = (lander, {})
+            variants["lander-workers"] = (lander, {"env_workers": 2})
+            if name != "dqn":
+                variants["cheetah"] = ("HalfCheetah-v5", short)
         for label, case in variants.items():
             yield pytest.param(name, *case, id=f"{name}-{label}", marks=pytest.mark.slow)
     for label, name, env, changes in [
@@ -82,10 +87,11 @@ def test_row_23_a_resumed_run_is_the_run_left_alone(tmp_path, name, env, changes
     in_new_process("resume", halves, "--max-env-steps", 660)
     assert_same_run(whole, halves)
     assert load_config(whole / "config.toml") == load_config(halves / "config.toml")
-    assert not differences(*[load_policy(run, best=True).weights() for run in (whole, halves)])
+    best = not name.startswith("trex")  # the true reward chooses none of its policies
+    assert not differences(*[load_policy(run, best=best).weights() for run in (whole, halves)])
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", ONLINE)
 def test_row_24_after_five_saves_and_loads_everything_still_learns(tmp_path, name):
     config = tiny_config(name, max_env_steps=100)
     folder = train(config, tmp_path / "run")
@@ -95,7 +101,8 @@ def test_row_24_after_five_saves_and_loads_everything_still_learns(tmp_path, nam
     assert (folder / "config.toml").read_bytes() == text
     with RECIPES[name].build(config, folder).resume(folder) as task:
         policy = task.objects["policy"]
-        assert policy.options == config.policy == load_policy(folder).options
+        for built in (policy, load_policy(folder)):
+            assert getattr(built, "inner", built).options == config.policy
         before = {key: weight.clone() for key, weight in policy.named_parameters()}
         task.run(max_env_steps=400)
     trained = {key: weight for key, weight in policy.named_parameters() if weight.requires_grad}

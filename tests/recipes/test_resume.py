@@ -18,7 +18,7 @@ from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.middleware import checkpointer, collector, data_fetcher, data_pusher, logger, trainer
 from rlweave.policies import DQNPolicy
 from rlweave.recipes import RECIPES
-from tests.runs import assert_same_run, differences, logged, tiny_config, train
+from tests.runs import ONLINE, assert_same_run, differences, logged, tiny_config, train
 
 STORED = Path(__file__).parent.parent / "stored"
 
@@ -108,7 +108,7 @@ def test_stored_runs_of_every_format_open_whole(tmp_path, stored):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "dqn")) for n in RECIPES]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "dqn")) for n in ONLINE]
 )
 def test_memory_is_flat_once_the_buffer_is_full(tmp_path, name):
     def held_after(steps):

@@ -9,3 +9,12 @@ from rlweave.envs.wrappers import SelectObservation
 __all__ = ["EnvManager", "SelectObservation", "make_env"]
 
 gymnasium.register("rlweave/Catch-v0", "rlweave.envs.catch:Catch")
+gymnasium.register("rlweave/HardMove-v0", "rlweave.envs.hard_move:HardMove", max_episode_steps=30)
+gymnasium.register("rlweave/Moving-v0", "rlweave.envs.moving:Moving")
+gymnasium.register("rlweave/Cliff-v0", "rlweave.envs.cliff:Cliff", max_episode_steps=100)
+gymnasium.register(
+    "rlweave/DesignPoint-v0", "rlweave.envs.design_point:DesignPoint", max_episode_steps=20
+)
+gymnasium.register(
+    "rlweave/DesignCheetah-v0", "rlweave.envs.design_cheetah:DesignCheetah", max_episode_steps=1000
+)

@@ -1,0 +1,1 @@
+"""For a recipe that needs more than TINY, a module with `settings(env)`."""

@@ -1,15 +1,24 @@
-"""Rollout storage and replay buffers. They hold NumPy arrays and hand out Batches."""
+"""Rollout storage, replay buffers and datasets. They hold NumPy arrays and hand out Batches."""
 
+from rlweave.data.danger import DangerBuffer
+from rlweave.data.datasets import load_demonstrations, save_demonstrations
+from rlweave.data.demonstrations import Demonstrations
 from rlweave.data.mix import NamedMix, WeightedMix
+from rlweave.data.pairs import SnippetPairs
 from rlweave.data.prioritized import PrioritizedReplayBuffer
 from rlweave.data.replay import ReplayBuffer
 from rlweave.data.rollout import EpisodeStorage, RolloutStorage
 
 __all__ = [
+    "DangerBuffer",
+    "Demonstrations",
     "EpisodeStorage",
     "NamedMix",
     "PrioritizedReplayBuffer",
     "ReplayBuffer",
     "RolloutStorage",
+    "SnippetPairs",
     "WeightedMix",
+    "load_demonstrations",
+    "save_demonstrations",
 ]

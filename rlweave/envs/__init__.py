@@ -2,11 +2,18 @@
 
 import gymnasium
 
+from rlweave.envs.design import Designable, WithDesign
 from rlweave.envs.make import make_env
 from rlweave.envs.manager import EnvManager
 from rlweave.envs.wrappers import SelectObservation
 
-__all__ = ["EnvManager", "SelectObservation", "make_env"]
+__all__ = [
+    "Designable",
+    "EnvManager",
+    "SelectObservation",
+    "WithDesign",
+    "make_env",
+]
 
 gymnasium.register("rlweave/Catch-v0", "rlweave.envs.catch:Catch")
 gymnasium.register("rlweave/HardMove-v0", "rlweave.envs.hard_move:HardMove", max_episode_steps=30)

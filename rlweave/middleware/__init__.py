@@ -7,34 +7,80 @@ from typing import Any
 from rlweave.framework.declare import combinator, middleware
 from rlweave.middleware.checkpoint import checkpointer
 from rlweave.middleware.collect import collector, inferencer, rolloutor
+from rlweave.middleware.design import (
+    DesignContext,
+    design_lister,
+    design_optimizer,
+    design_recorder,
+    design_sampler,
+    design_setter,
+    load_design,
+)
 from rlweave.middleware.estimate import gae_estimator, monte_carlo_estimator
 from rlweave.middleware.evaluate import evaluator
+from rlweave.middleware.failure import failure_detector, failure_info_keys
 from rlweave.middleware.feed import data_fetcher, data_pusher
+from rlweave.middleware.latent import latent_bounds_fitter, latent_relabeler
+from rlweave.middleware.learned_reward import (
+    pair_evaluator,
+    return_correlator,
+    reward_relabeler,
+    reward_saver,
+)
 from rlweave.middleware.log import logger
 from rlweave.middleware.minibatch import epochs
+from rlweave.middleware.remote_collect import remote_collector
+from rlweave.middleware.remote_evaluate import remote_evaluator
+from rlweave.middleware.restart import buffer_clearer, first_state_pusher, policy_restarter
 from rlweave.middleware.reward import reward_clipper, reward_normalizer
 from rlweave.middleware.schedule import collect_schedule, epsilon_greedy, train_schedule
+from rlweave.middleware.shield import action_guard, danger_evaluator, override_counter
 from rlweave.middleware.sinks import wandb_sink
+from rlweave.middleware.subtask import subtask
 from rlweave.middleware.train import trainer
 
 __all__ = [
+    "DesignContext",
+    "action_guard",
+    "buffer_clearer",
     "checkpointer",
     "collect_schedule",
     "collector",
     "combinator",
+    "danger_evaluator",
     "data_fetcher",
     "data_pusher",
+    "design_lister",
+    "design_optimizer",
+    "design_recorder",
+    "design_sampler",
+    "design_setter",
     "epochs",
     "epsilon_greedy",
     "evaluator",
+    "failure_detector",
+    "failure_info_keys",
+    "first_state_pusher",
     "gae_estimator",
     "inferencer",
+    "latent_bounds_fitter",
+    "latent_relabeler",
+    "load_design",
     "logger",
     "middleware",
     "monte_carlo_estimator",
+    "override_counter",
+    "pair_evaluator",
+    "policy_restarter",
+    "remote_collector",
+    "remote_evaluator",
+    "return_correlator",
     "reward_clipper",
     "reward_normalizer",
+    "reward_relabeler",
+    "reward_saver",
     "rolloutor",
+    "subtask",
     "train_schedule",
     "trainer",
     "wandb_sink",

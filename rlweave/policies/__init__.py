@@ -1,18 +1,27 @@
 """One file for each algorithm, and the networks, maths and update step that they share."""
 
 from rlweave.policies.base import Policy
+from rlweave.policies.bc import BCOptions, BCPolicy
+from rlweave.policies.design_search import SwarmOptions
 from rlweave.policies.dqn import DQNOptions, DQNPolicy
+from rlweave.policies.latent import LatentActionOptions, LatentActionPolicy, latent_space
 from rlweave.policies.loading import load_policy
 from rlweave.policies.options import NetworkOptions, PolicyOptions
 from rlweave.policies.pg import PGOptions, PGPolicy
 from rlweave.policies.ppo import PPOOptions, PPOPolicy
+from rlweave.policies.reward_ensemble import RewardEnsemble, RewardOptions, load_reward
 from rlweave.policies.sac import SACOptions, SACPolicy
+from rlweave.policies.shield import ShieldedPolicy, ShieldOptions
 from rlweave.policies.td3 import TD3Options, TD3Policy
 from rlweave.policies.wrapper import PolicyWrapper
 
 __all__ = [
+    "BCOptions",
+    "BCPolicy",
     "DQNOptions",
     "DQNPolicy",
+    "LatentActionOptions",
+    "LatentActionPolicy",
     "NetworkOptions",
     "PGOptions",
     "PGPolicy",
@@ -21,9 +30,16 @@ __all__ = [
     "Policy",
     "PolicyOptions",
     "PolicyWrapper",
+    "RewardEnsemble",
+    "RewardOptions",
     "SACOptions",
     "SACPolicy",
+    "ShieldOptions",
+    "ShieldedPolicy",
+    "SwarmOptions",
     "TD3Options",
     "TD3Policy",
+    "latent_space",
     "load_policy",
+    "load_reward",
 ]

@@ -4,8 +4,12 @@ from rlweave.recipes.catalog import RECIPES, Recipe
 from rlweave.recipes.common import (
     OffPolicyConfig,
     RunConfig,
+    collecting,
+    replay_buffer,
+    replay_fetcher,
     replay_updates,
     reporting,
+    saving,
 )
 from rlweave.recipes.configs import load_config, preset_config, save_config
 
@@ -14,9 +18,13 @@ __all__ = [
     "OffPolicyConfig",
     "Recipe",
     "RunConfig",
+    "collecting",
     "load_config",
     "preset_config",
+    "replay_buffer",
+    "replay_fetcher",
     "replay_updates",
     "reporting",
     "save_config",
+    "saving",
 ]

@@ -10,8 +10,12 @@ from rlweave.framework import combinators, linear
 from rlweave.framework.declare import walk
 from rlweave.testing import FakePolicy, ScriptedEnv, check_middleware
 
-# These make declarations or take rows of the log; none is given a context.
+# None of these is given a context.
 NOT_MIDDLEWARE = {"middleware", "combinator", "wandb_sink"}
+NOT_MIDDLEWARE |= {"DesignContext", "failure_info_keys", "load_design"}
+# These need a particular policy, dataset or cluster, so the module's own tests check them.
+CHECKED_APART = {"design", "failure", "latent", "learned_reward", "restart", "shield", "subtask"}
+CHECKED_APART |= {"remote_collect", "remote_evaluate"}
 
 
 def env():
@@ -129,7 +133,9 @@ def test_every_stock_name_has_a_case():
         for name, value in vars(combinators).items()
         if getattr(value, "__module__", None) == combinators.__name__ and name[0].islower()
     }
-    assert {name for name, *_ in CASES} == {*stock.__all__, *framework} - NOT_MIDDLEWARE
+    modules = {name: getattr(stock, name).__module__.rpartition(".")[2] for name in stock.__all__}
+    core = {name for name, module in modules.items() if module not in CHECKED_APART}
+    assert {name for name, *_ in CASES} == {*core, *framework} - NOT_MIDDLEWARE
 
 
 @pytest.mark.parametrize(("name", "build", "has_worked"), CASES, ids=[case[0] for case in CASES])

@@ -60,7 +60,7 @@ class Policy(nn.Module, Generic[Opts]):
         super().__init__()
         self.options: Opts = defaults.merged(options)
         self.seed = check("seed", seed, Natural)
-        self.device = _usable_device(device)
+        self.device = usable_device(device)
         self._is_on_cpu = self.device.type == "cpu"
         self.observation_space, self.action_space = observation_space, action_space
         self.observations = Codec(observation_space)
@@ -337,7 +337,7 @@ class Policy(nn.Module, Generic[Opts]):
         return {**self.blueprint(), "weights": weights}
 
 
-def _usable_device(name: str | torch.device) -> torch.device:
+def usable_device(name: str | torch.device) -> torch.device:
     try:
         probe = torch.zeros(1, device=name)
         probe.cpu()  # "meta" makes tensors, but holds no numbers

@@ -7,15 +7,23 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from random import Random
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from rlweave.framework.cluster import Cluster, ClusterError
+from rlweave.framework.cluster import Cluster
 from rlweave.framework.context import Context
-from rlweave.framework.errors import ConfigError, RlweaveError, RlweaveWarning, StateError
+from rlweave.framework.errors import (
+    ClusterError,
+    ConfigError,
+    RlweaveError,
+    RlweaveWarning,
+    StateError,
+)
 from rlweave.framework.options import Positive, check
 from rlweave.framework.process import tune_process
 
@@ -28,6 +36,8 @@ class _FactoryPickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is not ModuleType and isinstance(value, ModuleType):  # such as `middleware`
+            return import_module, (value.__name__,)
         is_env = hasattr(kind, "step") and hasattr(kind, "reset")
         is_random = kind.__name__ == "Generator" or kind in (Random, np.random.RandomState)
         if hasattr(kind, "state_dict") or is_env or is_random or isinstance(value, Context):

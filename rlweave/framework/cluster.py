@@ -19,14 +19,10 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 from weakref import WeakSet
 
-from rlweave.framework.errors import ConfigError, RlweaveError, import_extra
+from rlweave.framework.errors import ClusterError, ConfigError, import_extra
 
 _CONNECT_SECONDS = 5.0
 _RELEASE_SECONDS = 10.0  # Ray takes a moment to count the CPUs of ended actors as free
-
-
-class ClusterError(RlweaveError):
-    """A Ray cluster that cannot be reached, is too small, or keeps losing its workers."""
 
 
 class Cluster:
@@ -121,6 +117,7 @@ def _local(ray: Any, cpus: int) -> Iterator[None]:
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_AUTH_TOKEN_PATH": os.environ.get("RAY_AUTH_TOKEN_PATH") or _usual_token(),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # should it report all the same
             # Despite its name this holds on Linux too: use 127.0.0.1, and seek no outside route.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
@@ -165,7 +162,7 @@ def _joined(ray: Any, address: str) -> Iterator[None]:
             # Ray itself would retry for many minutes.
             socket.create_connection(_host_and_port(address), _CONNECT_SECONDS).close()
         ray.init(address=address, logging_level=logging.ERROR)
-    except (OSError, RuntimeError) as error:
+    except Exception as error:  # Ray has no one kind for this
         raise ClusterError(
             f"cannot reach a Ray cluster at {address} ({error}); start one with "
             "`ray start --head` and run this on one of its machines, or give no address to use "

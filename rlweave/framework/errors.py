@@ -30,6 +30,10 @@ class EnvError(RlweaveError):
     """An environment failed, hung or broke its own contract."""
 
 
+class ClusterError(RlweaveError):
+    """A Ray cluster that cannot be reached, is too small, or keeps losing its workers."""
+
+
 class NonFiniteError(RlweaveError, FloatingPointError):
     """A NaN or an infinity in the data or in an update."""
 

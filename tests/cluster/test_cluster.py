@@ -1,12 +1,15 @@
 import os
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
 from rlweave.framework import ConfigError, MissingExtraError
-from rlweave.framework.cluster import Cluster, ClusterError
+from rlweave.framework.cluster import Cluster
+from rlweave.framework.errors import ClusterError
 from tests.cluster.conftest import CPUS
+from tests.cluster.toys import wait_until
 
 
 def test_the_tests_see_no_network_but_loopback():
@@ -42,6 +45,27 @@ def test_workers_that_do_not_fit_are_refused(local_ray):
     assert local_ray.is_initialized()
 
 
-def test_the_workers_of_a_local_cluster_have_the_users_home(local_ray):
-    home = local_ray.remote(lambda: os.environ["HOME"])
-    assert local_ray.get(home.remote()) == os.environ["HOME"]
+def test_a_local_cluster_keeps_to_itself(local_ray):
+    # The process that would report usage, and ask the metadata addresses, is the dashboard.
+    (dashboard,) = local_ray._private.worker._global_node.all_processes["dashboard"]
+    entries = Path(f"/proc/{dashboard.process.pid}/environ").read_text().split("\0")
+    (home,) = [entry.removeprefix("HOME=") for entry in entries if entry.startswith("HOME=")]
+    assert home != os.environ["HOME"]  # so it does not lean on the file that the tests put there
+    assert Path(home, "ray_bootstrap_config.yaml").read_text() == "{}"
+    assert {"RAY_USAGE_STATS_ENABLED=0", "RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/"} < {
+        *entries
+    }
+    assert [node["NodeManagerAddress"] for node in local_ray.nodes()] == ["127.0.0.1"]
+    workers_home = local_ray.remote(lambda: os.environ["HOME"])
+    assert local_ray.get(workers_home.remote()) == os.environ["HOME"]
+
+
+def test_cpus_that_other_work_holds_are_not_waited_for(local_ray, monkeypatch):
+    other_work = local_ray.util.placement_group([{"CPU": 3}])
+    try:
+        wait_until(lambda: other_work.wait(1) and local_ray.available_resources().get("CPU") == 1)
+        monkeypatch.setattr("rlweave.framework.cluster._RELEASE_SECONDS", 0)
+        with pytest.raises(ClusterError, match="need 2 CPUs, and other work leaves only 1 of"):
+            Cluster().reserve(2).connect()
+    finally:
+        local_ray.util.remove_placement_group(other_work)

@@ -111,7 +111,7 @@ def draw(settings: Sequence[Setting], title: str) -> Any:
         title += f" (the first {len(leading)} of {len(settings)} settings)"
     names = [textwrap.fill(f"{each.number}: {label(each)}".rstrip(": "), 48) for each in leading]
     height = 0.6 + len(names) * (0.08 + 0.14 * max(name.count("\n") + 1 for name in names))
-    figure = Figure(figsize=(8.5, height + 3.4), layout="constrained")
+    figure: Any = Figure(figsize=(8.5, height + 3.4), layout="constrained")
     above, below = (
         part.subplots() for part in figure.subfigures(2, height_ratios=[height + 0.4, 3])
     )
@@ -150,6 +150,7 @@ def _draw_curve(axes: Any, setting: Setting, color: str, is_best: bool) -> None:
         if curves and axes.get_xlabel() in ("", x_name):
             mean = band([smoothed(curve, 0.08 * np.max(curve[0])) for curve in curves])
             axes.plot(mean.x, mean.mean, color=color, linewidth=1 + is_best, zorder=2 + is_best)
-            axes.annotate(f" {setting.number}", (mean.x[-1], mean.mean[-1]), color=color)
+            if setting.status == "finished":  # the others end in a heap
+                axes.annotate(f" {setting.number}", (mean.x[-1], mean.mean[-1]), color=color)
             axes.set(xlabel=x_name, ylabel=f"{y_name}, mean of seeds")
             return

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from rlweave.cli import sweep_report
-from rlweave.cli.sweep import Sweep
+from rlweave.cli.flags import parse_recipe
+from rlweave.cli.sweep import Sweep, SweepFlags
 from rlweave.cli.sweep_results import RunResult, Setting, best_of, ranked
 from rlweave.cli.sweep_run import advance
 from rlweave.cli.sweep_space import Choices, Span, grid, read_space, size, try_out, with_values
@@ -147,7 +148,13 @@ def test_a_run_trained_in_stages_is_the_run_that_train_makes(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_trains_in_stages_and_gets_a_score(recipe, tmp_path):
-    folder = prepared(tiny_config(recipe, max_env_steps=600, max_train_iters=60), tmp_path)
+    config = tiny_config(recipe, max_train_iters=60)
+    if "max_env_steps" in config.to_dict():  # offline recipes count only updates
+        config = config.merged({"max_env_steps": 600})
+    folder = prepared(config, tmp_path)
+    arguments = ["--config", str(folder / "config.toml"), "--ray-address", "auto", "--seeds", "2"]
+    parsed, flags = parse_recipe(SweepFlags, "sweep", arguments)
+    assert (parsed, flags.seeds) == (config.merged({"ray_address": "auto"}), 2)
     for share in (0.25, 1):
         result = advance(folder, share, tmp_path)
         assert (result.error, result.warnings) == (None, ())

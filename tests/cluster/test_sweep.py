@@ -4,6 +4,8 @@ import json
 import signal
 import subprocess
 import time
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from rlweave.cli.sweep_space import Choices, Span
 from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.recipes import load_config
 from tests.cli.conftest import TINY_PPO, cli  # noqa: F401
+from tests.cluster.test_across_nodes import nodes  # noqa: F401
 from tests.runs import RLWEAVE, assert_same_run
 
 # ruff: noqa: F811
@@ -128,21 +131,52 @@ def test_a_seed_that_always_kills_its_worker_loses_no_other(cli, local_ray):
     assert not (folder / "best").exists()
 
 
+@contextmanager
+def started(*flags):
+    command = [*RLWEAVE, "sweep", *TINY_PPO, *flags, "--run-dir", "s"]
+    # A shell's background job hands down a SIGINT that is ignored.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heed) as sweep:
+        try:
+            yield sweep
+        finally:
+            sweep.terminate()
+
+
+def wait_for_checkpoints(sweep, runs):
+    deadline = time.monotonic() + 300
+    while len({path.parent for path in Path("s").glob("*/*/checkpoints/*.pt")}) < runs:
+        assert sweep.poll() is None and time.monotonic() < deadline
+        time.sleep(0.1)
+
+
 @pytest.mark.slow
 def test_ctrl_c_ends_the_runs_side_by_side_and_reports(cli, no_ray):
     flags = ("--max-env-steps", "1e9", "--checkpoint-env-steps", "64", "--seeds", "2")
-    command = [*RLWEAVE, "sweep", *TINY_PPO, *flags, "--cpus", "2", "--run-dir", "s"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sweep:
-        try:
-            deadline = time.monotonic() + 300
-            while len({path.parent for path in Path("s").glob("*/*/checkpoints/*.pt")}) < 2:
-                assert sweep.poll() is None and time.monotonic() < deadline
-                time.sleep(0.2)
-        finally:
-            sweep.send_signal(signal.SIGINT)
+    with started(*flags, "--cpus", "2") as sweep:
+        wait_for_checkpoints(sweep, runs=2)
+        sweep.send_signal(signal.SIGINT)
         assert "interrupted" in sweep.communicate(timeout=120)[0]
     assert sweep.returncode == 130
     assert results("s")[1][1]["status"] == "interrupted"
     further = steps("s/setting-1/seed-1") + 64
     cli("resume", "s/setting-1/seed-1", "--max-env-steps", further)
     assert steps("s/setting-1/seed-1") == further
+
+
+@pytest.mark.slow
+def test_a_sweep_on_a_given_cluster_outlives_the_machine_that_it_was_training_on(cli, nodes):
+    # Only the added machines are large enough for a run.
+    first = nodes.add_node(num_cpus=3)
+    config = ("--max-env-steps", "2048", "--checkpoint-env-steps", "64", "--env-workers", "1")
+    flags = ("--seeds", "1", "--cpus-per-run", "3", "--ray-address", nodes.address)
+    with started(*config, *flags) as sweep:
+        wait_for_checkpoints(sweep, runs=1)
+        nodes.remove_node(first, allow_graceful=False)
+        assert steps("s/setting-1/seed-0") < 2048
+        nodes.add_node(num_cpus=3)
+        assert "finished" in sweep.communicate(timeout=600)[0]
+    assert sweep.returncode == 0
+    assert load_config("s/best/config.toml").ray_address is None
+    cli("train", "--config", "s/best/config.toml", "--run-dir", "again")
+    assert_same_run(Path("again"), Path("s/setting-1/seed-0"))

@@ -51,8 +51,8 @@ def latent_buffers(config: LatentConfig) -> list[ReplayBuffer]:
 def td3_updates(config: LatentConfig, policy: Any, buffer: ReplayBuffer) -> Middleware:
     """A round of TD3's updates, on relabelled batches."""
     steps = replay_fetcher(config, buffer), latent_relabeler(policy), trainer(policy.inner)
-    decay = config.decay("learning_rate", "critic_learning_rate")
-    return chain(*decay, repeat(*steps, times=config.updates))
+    schedule = config.decay("learning_rate", "critic_learning_rate")
+    return chain(*schedule, repeat(*steps, times=config.updates))
 
 
 def vae_updates(config: LatentConfig, policy: Any, source: Any, times: int) -> Middleware:

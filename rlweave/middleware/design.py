@@ -19,8 +19,8 @@ from rlweave.framework.checkpoints import folder_taken
 from rlweave.framework.files import replacing
 from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware.collect import require_manager
-from rlweave.policies import loading
 from rlweave.policies.design_search import SwarmOptions, design_values, particle_swarm
+from rlweave.policies.loading import read_snapshot
 
 DESIGNS = "designs.jsonl"
 
@@ -179,4 +179,4 @@ def _lines(designs: list[dict[str, Any]]) -> bytes:
 
 def load_design(path: str | os.PathLike[str], *, best: bool = False) -> list[float] | None:
     """The design that belongs to `load_policy(path, best=best)`; `None` if the run had none."""
-    return loading.read_snapshot(path, best=best).get("design")
+    return read_snapshot(path, best=best).get("design")

@@ -1,8 +1,9 @@
 """Learn a design and its control together (Luck, Ben Amor and Calandra, CoRL 2019)."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,18 +12,23 @@ from rlweave.data import ReplayBuffer, WeightedMix
 from rlweave.envs.design import design_wrapper
 from rlweave.framework import ConfigError, Middleware
 from rlweave.framework.options import Count, Fraction, Natural
-from rlweave.middleware import collector, data_fetcher, data_pusher, evaluator, trainer
-from rlweave.middleware.design import (
+from rlweave.middleware import (
     DesignContext,
+    buffer_clearer,
+    collector,
+    data_fetcher,
+    data_pusher,
     design_lister,
     design_optimizer,
     design_recorder,
     design_sampler,
     design_setter,
+    evaluator,
+    first_state_pusher,
+    policy_restarter,
+    trainer,
 )
-from rlweave.middleware.restart import buffer_clearer, first_state_pusher, policy_restarter
-from rlweave.policies import SACOptions, SACPolicy
-from rlweave.policies.design_search import SwarmOptions
+from rlweave.policies import SACOptions, SACPolicy, SwarmOptions
 from rlweave.recipes.common import RunConfig, saving
 
 _PAPERS_SAC = SACOptions(
@@ -71,14 +77,20 @@ class CoadaptConfig(RunConfig):
     swarm: SwarmOptions = field(default_factory=SwarmOptions)
     policy: SACOptions = field(default_factory=lambda: _PAPERS_SAC)
 
+    def designed(self) -> Self:
+        """This config, checked, with the wrapper that appends the design to each observation."""
+        if self.vector != "separate":
+            raise ConfigError("coadapt gives a design to each environment; use vector='separate'")
+        if self.population_episodes >= min(self.fixed_episodes, self.further_episodes):
+            raise ConfigError(
+                f"population_episodes is {self.population_episodes}, which leaves the individual "
+                "none; lower it, or raise fixed_episodes and further_episodes"
+            )
+        return self.merged({"wrappers": (*self.wrappers, design_wrapper())})
+
 
 def build(config: CoadaptConfig, run_dir: Path) -> Task[DesignContext]:
-    if config.population_episodes >= min(config.fixed_episodes, config.further_episodes):
-        raise ConfigError(
-            f"population_episodes is {config.population_episodes}, which leaves the individual "
-            "none; lower it, or raise fixed_episodes and further_episodes"
-        )
-    designed = config.merged({"wrappers": (*config.wrappers, design_wrapper())})
+    designed = config.designed()
     env, eval_env = designed.make_env(), designed.make_eval_env()
     space, seed = env.call("design_space")[0], config.seed
     individual, population = (
@@ -94,7 +106,7 @@ def build(config: CoadaptConfig, run_dir: Path) -> Task[DesignContext]:
     store = [*config.clipping(), data_pusher(own, shared), first_state_pusher(first_states)]
     watch = [collector(population, env, steps=config.collect_steps), *store]
     learn = [collector(individual, env, steps=config.collect_steps), *store]
-    learn += updates(config, individual, population, own, shared)
+    learn += update_rounds(config, individual, population, own, shared)
     goals: dict[str, Any] = {"stop_value": config.stop_value, "stop_success": config.stop_success}
     evaluate = evaluator(individual, eval_env, config.eval_episodes, **goals)
     record = design_recorder(run_dir)
@@ -115,30 +127,25 @@ def build(config: CoadaptConfig, run_dir: Path) -> Task[DesignContext]:
     optimize = design_optimizer(space, population, first_states, **search)
     first = in_turn(design_lister(space, fixed), episodes=config.fixed_episodes)
     further = in_turn(optimize, design_sampler(space, seed=seed), episodes=config.further_episodes)
-    total = None if config.further_designs is None else len(fixed) + config.further_designs
+    total = len(fixed) + (config.further_designs or math.inf)
     interim = evaluator(individual, eval_env, config.eval_episodes, name="eval")  # never the best
     return Task(DesignContext()).use(
         *config.decay("learning_rate", "critic_learning_rate"),
         phases(
-            phase(first, until=lambda ctx: len(ctx.designs) == len(fixed)),
-            phase(further, until=lambda ctx: len(ctx.designs) == total),
+            phase(first, until=lambda ctx: len(ctx.designs) >= len(fixed)),
+            phase(further, until=lambda ctx: len(ctx.designs) >= total),
         ),
         *([every(interim, **config.period("eval"))] if config.period("eval") else []),
         *saving(config, run_dir),
     )
 
 
-def updates(
+def update_rounds(
     config: CoadaptConfig, individual: Any, population: Any, own: Any, shared: Any
 ) -> list[Middleware]:
     """A round for the individual, on a mix of both buffers, and then one for the population."""
-    mix = WeightedMix(
-        {"individual_buffer": own, "population_buffer": shared},
-        {
-            "individual_buffer": 1 - config.population_share,
-            "population_buffer": config.population_share,
-        },
-    )
+    shares = {"own": 1 - config.population_share, "shared": config.population_share}
+    mix = WeightedMix({"own": own, "shared": shared}, shares)
     one = data_fetcher(mix, config.batch_size), trainer(individual, name="individual")
     other = data_fetcher(shared, config.batch_size), trainer(population, name="population")
     return [

@@ -108,6 +108,53 @@ def test_users_text_is_not_mathtext(cli):
     assert f">{name} (1 run)<" in Path("a.svg").read_text(encoding="utf-8")
 
 
+def write_designs(folder, *records, **settings):
+    write_run(folder, recipe="coadapt", env="rlweave/DesignPoint-v0", **settings)
+    rows = [dict(zip(("kind", "design", "return"), record, strict=True)) for record in records]
+    Path(folder, "designs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def points(axes):
+    return [each.get_offsets().tolist() for each in axes.collections]
+
+
+def test_designs_are_drawn_by_kind_with_each_runs_best(tmp_path):
+    write_designs(tmp_path / "a", ("fixed", [0, 1], 2), ("optimized", [3, 7], 9))
+    write_designs(tmp_path / "b", ("fixed", [0, 1], 4), ("mine", [5, 5], 1), seed=1)
+    runs = find_runs([tmp_path])
+    figure = draw(runs, RETURN, 0, [("title", [run.designs() for run in runs])])
+    returns, places = figure.subfigs[1].axes
+    assert points(returns) == [[[1, 2], [1, 4]], [[2, 9]], [[2, 1]], [[2, 9], [1, 4]]]
+    assert points(places) == [[[0, 1], [0, 1]], [[3, 7]], [[5, 5]], [[3, 7], [0, 1]]]
+    labels = [each.get_label() for each in returns.collections]
+    assert labels == ["fixed (mean 3)", "optimized (mean 9)", "mine (mean 1)", "a run's best"]
+
+
+def test_longer_designs_have_a_column_for_each_number(tmp_path):
+    write_designs(tmp_path / "a", ("random", [4, 5, 6], 2))
+    (run,) = find_runs([tmp_path])
+    places = draw([run], RETURN, 0, [("title", [run.designs()])]).subfigs[1].axes[1]
+    assert np.round(points(places)).tolist() == [[[0, 4], [1, 5], [2, 6]]] * 2
+
+
+def test_plot_adds_the_designs_unless_a_metric_is_asked_for(cli):
+    write_designs("a", (r"_$\nope{$", [0, 1], 2))
+    write_designs("b", seed=1)  # none is finished yet
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        assert "and the designs of 2 runs" in cli("plot", ".", "--output", "a.svg").out
+    assert r">_$\nope{$ (mean 2)<" in Path("a.svg").read_text(encoding="utf-8")
+    assert "designs" not in cli("plot", ".", "--output", "a.svg", "--metric", RETURN).out
+    write_designs("c", ("fixed", [0, 1], 2), ("fixed", [0], 2))
+    assert "record 2 of c/designs.jsonl" in cli("plot", "c", code=2).err
+
+
+def test_a_remote_evaluation_stands_where_its_weights_were_taken(tmp_path):
+    row = {"env_step": 900, "eval/env_step": 500, "eval/return_mean": 1, RETURN: 2}
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(row))
+    (run,) = find_runs([tmp_path])
+    assert [run.curve("env_step", y)[0].item() for y in ("eval/return_mean", RETURN)] == [500, 900]
+
+
 def test_only_the_last_line_may_be_cut_off(cli):
     write_run("a")
     with open("a/metrics.jsonl", "a") as file:

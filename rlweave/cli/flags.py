@@ -23,6 +23,7 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any)
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(_keywords_rule)
     registry.primitive_rule(_number_rule)
+    registry.primitive_rule(_rows_rule)
     return tyro.cli(kind, prog=f"rlweave {command}", args=arguments, registry=registry, **options)
 
 
@@ -59,6 +60,26 @@ def _number_rule(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
         is_instance=lambda value: isinstance(value, int | float) or (is_optional and value is None),
         str_from_instance=lambda value: [str(value)],
     )
+
+
+def _rows_rule(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
+    """A table of numbers, with a word for each row: 0,1 or, after a minus, [-1,0]."""
+    if info.type != tuple[tuple[float, ...], ...]:
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs="*",
+        metavar="[X,Y,… ...]",
+        instance_from_str=lambda words: tuple(map(_row, words)),
+        is_instance=lambda value: isinstance(value, tuple),
+        str_from_instance=lambda value: [",".join(map(str, row)) for row in value],
+    )
+
+
+def _row(word: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, word.strip("[]()").split(",")))
+    except ValueError:
+        raise ValueError(f"cannot read {word!r}; write each row as 0,1 or [-1,0]") from None
 
 
 def _keywords_rule(info: tyro.constructors.PrimitiveTypeInfo) -> Any:

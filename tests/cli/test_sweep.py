@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from rlweave.cli import sweep_report
 from rlweave.cli.flags import parse_recipe
-from rlweave.cli.sweep import Sweep, SweepFlags
-from rlweave.cli.sweep_results import RunResult, Setting, best_of, ranked
-from rlweave.cli.sweep_run import advance
-from rlweave.cli.sweep_space import Choices, Span, grid, read_space, size, try_out, with_values
+from rlweave.cli.sweep import report
+from rlweave.cli.sweep.command import Sweep, SweepFlags
+from rlweave.cli.sweep.results import RunResult, Setting, best_of, ranked
+from rlweave.cli.sweep.run import advance
+from rlweave.cli.sweep.space import Choices, Span, grid, read_space, size, try_out, with_values
 from rlweave.framework import ConfigError
 from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.framework.cluster import Cluster
@@ -189,7 +189,7 @@ def test_only_a_finished_setting_can_be_the_best_and_luck_does_not_make_it_so():
     ]
     assert best_of(others) is None
     lucky, steady = setting(4, "finished", [1, 2, 4, 999]), setting(5, "finished", [8, 9, 11, 12])
-    assert sweep_report.table([*others, lucky, steady]).splitlines() == [
+    assert report.table([*others, lucky, steady]).splitlines() == [
         "setting  epochs   IQM   95% interval  worst seed  status",
         "      5       5  10.0   8.00 to 12.0        8.00  best",
         "      4       4  3.00  1.00 to 999.0        1.00  finished",
@@ -197,7 +197,7 @@ def test_only_a_finished_setting_can_be_the_best_and_luck_does_not_make_it_so():
         "      3       3  95.0   95.0 to 95.0        95.0  interrupted at 25%",
         "      2       2     -              -           -  failed",
     ]
-    assert sweep_report.failures(others[1]) == [
+    assert report.failures(others[1]) == [
         "seed 1: boom",
         "the other seeds scored 99.0, 99.0, 99.0",
     ]
@@ -214,9 +214,9 @@ def test_a_tie_goes_to_the_better_worst_seed_and_then_to_the_faster_learner():
 
 def test_the_plot_shows_each_seed_and_keeps_names_as_text(tmp_path):
     settings = [setting(1, "finished", [3, 5], values={"mask_key": r"$\nope_$"})]
-    sweep_report.write_plot(settings, "$x^$", tmp_path / "plot.png")
+    report.write_plot(settings, "$x^$", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    seeds, mean = sweep_report.draw(settings, "").axes[0].lines
+    seeds, mean = report.draw(settings, "").axes[0].lines
     assert (list(seeds.get_xdata()), list(mean.get_xdata())) == ([3, 5], [4])
 
 

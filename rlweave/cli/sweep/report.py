@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rlweave.cli.curves import METRICS, band, find_runs, smoothed
-from rlweave.cli.sweep_results import RunResult, Setting, best_of, ranked
-from rlweave.cli.sweep_space import shown
+from rlweave.cli.sweep.results import RunResult, Setting, best_of, ranked
+from rlweave.cli.sweep.space import shown
 from rlweave.framework.files import replacing
 
 _MOST_PLOTTED = 30

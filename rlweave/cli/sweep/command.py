@@ -1,4 +1,4 @@
-"""`rlweave sweep`."""
+"""The flags of `rlweave sweep`, its checks, and its course from start to report."""
 
 import math
 import os
@@ -13,10 +13,11 @@ from typing import Annotated, Any
 
 import tyro
 
-from rlweave.cli import runs, sweep_report
+from rlweave.cli import runs
 from rlweave.cli.flags import RecipeFlags, parse_recipe
-from rlweave.cli.sweep_results import ERROR, Setting, best_of, ranked
-from rlweave.cli.sweep_space import Choices, Space, read_space, size, try_out, with_values
+from rlweave.cli.sweep import report
+from rlweave.cli.sweep.results import ERROR, Setting, best_of, ranked
+from rlweave.cli.sweep.space import Choices, Space, read_space, size, try_out, with_values
 from rlweave.framework import ConfigError, RlweaveError
 from rlweave.framework.checkpoints import locked
 from rlweave.framework.cluster import Cluster, ClusterError
@@ -72,7 +73,7 @@ def main(arguments: Sequence[str]) -> None:
     try_out(space, config)
     for module in ("ray.tune", "optuna"):
         import_extra(module, "ray", "rlweave sweep")
-    from rlweave.cli.sweep_search import SettingSearcher, quiet_libraries, run_search
+    from rlweave.cli.sweep.search import SettingSearcher, quiet_libraries, run_search
 
     with ExitStack() as stack:
         ray = stack.enter_context(cluster)
@@ -129,11 +130,11 @@ class Sweep:
         return setting
 
     def end(self, setting: Setting) -> None:
-        sweep_report.write_results(self.settings, self.folder / RESULTS)
-        score = "" if setting.score is None else f", IQM {sweep_report.number(setting.score)}"
+        report.write_results(self.settings, self.folder / RESULTS)
+        score = "" if setting.score is None else f", IQM {report.number(setting.score)}"
         name = f"setting {setting.number} of {self.count}"
-        _say(f"{name} {sweep_report.status(setting)}{score}  {sweep_report.label(setting)}")
-        for line in sweep_report.failures(setting):
+        _say(f"{name} {report.status(setting)}{score}  {report.label(setting)}")
+        for line in report.failures(setting):
             _say(f"  {line}")
         if traces := [path for run in setting.folders.values() for path in run.glob(ERROR)]:
             _say(f"  for the traceback, see {traces[0]}")
@@ -141,14 +142,14 @@ class Sweep:
     def report(self) -> None:
         if not self.settings:
             return
-        sweep_report.write_results(self.settings, self.folder / RESULTS)
+        report.write_results(self.settings, self.folder / RESULTS)
         if best := best_of(self.settings):
             save_config(runs.stored_config(best.folders[self.config.seed]), self.folder / BEST)
-        print(sweep_report.table(self.settings), end="\n\n")
+        print(report.table(self.settings), end="\n\n")
         if best and (rivals := _rivals(best, self.settings)):
             print(f"settings whose interval overlaps the best one's: {', '.join(rivals)}")
         title = f"{recipe_name(self.config)} on {self.config.env}"
-        sweep_report.write_plot(self.settings, title, self.folder / PLOT)
+        report.write_plot(self.settings, title, self.folder / PLOT)
         print(f"wrote {RESULTS} and {PLOT} in {self.folder}")
         if best:
             file = shlex.quote(str(self.folder / BEST))

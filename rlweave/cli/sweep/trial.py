@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray import tune
 
-from rlweave.cli.sweep_results import RunResult
+from rlweave.cli.sweep.results import RunResult
 from rlweave.framework.statistics import interquartile_mean
 
 _RETRIES = 2  # after a worker or its machine has died; the run goes on from its last checkpoint
@@ -23,7 +23,7 @@ class SettingTrial(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         # Nested, so that it travels as code and a worker need not import Tune.
         def run(folder: Path, share: float, working_dir: Path) -> RunResult:
-            from rlweave.cli.sweep_run import advance
+            from rlweave.cli.sweep.run import advance
 
             return advance(folder, share, working_dir)
 

@@ -20,9 +20,9 @@ from optuna.trial import TrialState
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
-from rlweave.cli.sweep_results import RunResult, Setting
-from rlweave.cli.sweep_space import Choices, Space, Span, grid, size
-from rlweave.cli.sweep_trial import SettingTrial
+from rlweave.cli.sweep.results import RunResult, Setting
+from rlweave.cli.sweep.space import Choices, Space, Span, grid, size
+from rlweave.cli.sweep.trial import SettingTrial
 from rlweave.framework import RlweaveWarning
 
 _STAGES = [1, 2, 4]  # in quarters of the limits

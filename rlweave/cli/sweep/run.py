@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rlweave.cli import runs
 from rlweave.cli.evaluate import config_for_policy
-from rlweave.cli.sweep_results import ERROR, RunResult
+from rlweave.cli.sweep.results import ERROR, RunResult
 from rlweave.framework import CheckpointError, NonFiniteError, OnlineRLContext, RlweaveWarning
 from rlweave.framework.checkpoints import locked
 from rlweave.middleware import evaluator

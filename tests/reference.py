@@ -26,7 +26,7 @@ shows those of yours. [Stock middleware](middleware.md) explains the options of 
 SECTIONS = {
     "Collecting": ["collect", "schedule"],
     "Rewards and returns": ["reward", "estimate"],
-    "Training": ["feed", "minibatch", "train", "restart", "subtask"],
+    "Training": ["feed", "minibatch", "train", "restart", "nest"],
     "Reporting": ["evaluate", "log", "checkpoint"],
     "[Ray](scaling.md)": ["remote_collect", "remote_evaluate"],
     "[Latent actions](recipes/hyar.md)": ["latent"],

@@ -29,6 +29,7 @@ from rlweave.middleware.learned_reward import (
 )
 from rlweave.middleware.log import logger
 from rlweave.middleware.minibatch import epochs
+from rlweave.middleware.nest import subtask
 from rlweave.middleware.remote_collect import remote_collector
 from rlweave.middleware.remote_evaluate import remote_evaluator
 from rlweave.middleware.restart import buffer_clearer, first_state_pusher, policy_restarter
@@ -36,7 +37,6 @@ from rlweave.middleware.reward import reward_clipper, reward_normalizer
 from rlweave.middleware.schedule import collect_schedule, epsilon_greedy, train_schedule
 from rlweave.middleware.shield import action_guard, danger_evaluator, override_counter
 from rlweave.middleware.sinks import wandb_sink
-from rlweave.middleware.subtask import subtask
 from rlweave.middleware.train import trainer
 
 __all__ = [

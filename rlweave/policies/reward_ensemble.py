@@ -18,8 +18,10 @@ from rlweave.framework.errors import CheckpointError, ConfigError
 from rlweave.framework.files import read_file, write_file
 from rlweave.framework.options import Count, Natural, NonNegative, Positive, check
 from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
+from rlweave.policies.base import usable_device
 from rlweave.policies.compiling import CompiledUpdate
-from rlweave.policies.networks import ReducedLinear, mlp
+from rlweave.policies.modes import UpdateMode
+from rlweave.policies.networks import mlp
 from rlweave.policies.observations import Encoder, Preprocessor
 from rlweave.policies.optimizer import Dial, Optimizer
 from rlweave.policies.options import NetworkOptions
@@ -71,7 +73,7 @@ class RewardEnsemble(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        self.options, self.device = RewardOptions().merged(options), torch.device(device)
+        self.options, self.device = RewardOptions().merged(options), usable_device(device)
         self.observation_space, self.action_space = observation_space, action_space
         self.observations = Codec(observation_space)
         self._boxes = [x.path for x in Codec(action_space, is_action=True).leaves if x.is_box]
@@ -81,6 +83,7 @@ class RewardEnsemble(nn.Module):
             self.members = nn.ModuleList(self._member() for _ in range(self.options.members))
         self.register_buffer("deviation", torch.ones(self.options.members))
         self.to(self.device)
+        self._updating = UpdateMode(list(self.members.eval().modules()))
         self._rate = Dial(self.options.learning_rate, self.device)
         self.optimizer = Optimizer(self.members.parameters(), self.options, self._rate)
         self._update: Callable[..., dict[str, Tensor]] = self.update
@@ -137,17 +140,8 @@ class RewardEnsemble(nn.Module):
                 f"feed this ensemble from SnippetPairs(…, members={len(self.members)})"
             )
         self._rate.set(self.options.learning_rate if learning_rate is None else learning_rate)
-        try:
-            self._reduce(True)
+        with self._updating:
             return as_batch(self._update(batch))
-        finally:
-            self._reduce(False)
-
-    def _reduce(self, on: bool) -> None:
-        """bfloat16 is for updates, never for the rewards that are given out."""
-        for layer in self.members.modules():
-            if isinstance(layer, ReducedLinear):
-                layer.is_reduced = on
 
     def update(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         valid, scores = batch["valid"], []

@@ -7,7 +7,7 @@ from rlweave import OfflineRLContext, Task, repeat
 from rlweave.data import ReplayBuffer
 from rlweave.framework.options import Count, Fraction
 from rlweave.middleware import data_fetcher, trainer
-from rlweave.policies.bc import BCOptions, BCPolicy
+from rlweave.policies import BCOptions, BCPolicy
 from rlweave.recipes.common import reporting
 from rlweave.recipes.offline import OfflineConfig
 

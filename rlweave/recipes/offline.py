@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from rlweave.data.datasets import load_demonstrations
-from rlweave.data.demonstrations import Demonstrations
+from rlweave.data import Demonstrations, load_demonstrations
 from rlweave.framework import ConfigError
 from rlweave.framework.options import Count, Natural, Options
 from rlweave.recipes.common import RunConfig

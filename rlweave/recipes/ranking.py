@@ -5,17 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from rlweave import OfflineRLContext, Task, phase, repeat, when
-from rlweave.data.demonstrations import Demonstrations
-from rlweave.data.pairs import SnippetPairs
+from rlweave.data import Demonstrations, SnippetPairs
 from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, Middleware
 from rlweave.framework.combinators import Phase
 from rlweave.framework.options import Count, Fraction
-from rlweave.middleware import data_fetcher, trainer
-from rlweave.middleware.learned_reward import pair_evaluator, return_correlator, reward_saver
-from rlweave.middleware.subtask import subtask
-from rlweave.policies import Policy
-from rlweave.policies.reward_ensemble import REWARD_FILE, RewardEnsemble, RewardOptions
+from rlweave.middleware import (
+    data_fetcher,
+    pair_evaluator,
+    return_correlator,
+    reward_saver,
+    subtask,
+    trainer,
+)
+from rlweave.policies import Policy, RewardEnsemble, RewardOptions
+from rlweave.policies.reward_ensemble import REWARD_FILE
 from rlweave.recipes.common import RunConfig, reporting
 from rlweave.recipes.offline import DatasetOptions
 

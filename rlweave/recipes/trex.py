@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlweave import OnlineRLContext, Task, phase, phases
-from rlweave.middleware import collector
-from rlweave.middleware.learned_reward import reward_relabeler
+from rlweave.middleware import collector, reward_relabeler
 from rlweave.policies import PPOPolicy
 from rlweave.recipes.ppo import PPOConfig, rollout_updates
 from rlweave.recipes.ranking import RankingConfig, blind_reporting, reward_learning

@@ -14,7 +14,7 @@ from rlweave.testing import FakePolicy, ScriptedEnv, check_middleware
 NOT_MIDDLEWARE = {"middleware", "combinator", "wandb_sink"}
 NOT_MIDDLEWARE |= {"DesignContext", "failure_info_keys", "load_design"}
 # These need a particular policy, dataset or cluster, so the module's own tests check them.
-CHECKED_APART = {"design", "failure", "latent", "learned_reward", "restart", "shield", "subtask"}
+CHECKED_APART = {"design", "failure", "latent", "learned_reward", "nest", "restart", "shield"}
 CHECKED_APART |= {"remote_collect", "remote_evaluate"}
 
 

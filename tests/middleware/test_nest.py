@@ -5,8 +5,7 @@ from rlweave import OfflineRLContext, OnlineRLContext, Task, repeat
 from rlweave.data import ReplayBuffer
 from rlweave.envs import make_env
 from rlweave.framework import ConfigError, EnvError, WiringError
-from rlweave.middleware import collector, data_fetcher, trainer
-from rlweave.middleware.subtask import subtask
+from rlweave.middleware import collector, data_fetcher, subtask, trainer
 from rlweave.testing import FakePolicy, ScriptedEnv, check_middleware
 
 

@@ -7,6 +7,7 @@ from rlweave.framework.context import Context, OfflineRLContext, OnlineRLContext
 from rlweave.framework.declare import Middleware, combinator, middleware
 from rlweave.framework.errors import (
     CheckpointError,
+    ClusterError,
     ConfigError,
     EnvError,
     MissingExtraError,
@@ -20,6 +21,7 @@ from rlweave.framework.metrics import Metrics
 from rlweave.framework.process import tune_process
 from rlweave.framework.schedules import Cadence, exponential, linear
 from rlweave.framework.state import Record
+from rlweave.framework.statistics import bootstrap_interval, interquartile_mean
 from rlweave.framework.task import Task
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ __all__ = [
     "Batch",
     "Cadence",
     "CheckpointError",
+    "ClusterError",
     "ConfigError",
     "Context",
     "EnvError",
@@ -46,10 +49,12 @@ __all__ = [
     "WiringError",
     "as_batch",
     "as_dict",
+    "bootstrap_interval",
     "chain",
     "combinator",
     "every",
     "exponential",
+    "interquartile_mean",
     "linear",
     "middleware",
     "once",

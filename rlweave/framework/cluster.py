@@ -97,12 +97,12 @@ class Cluster:
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """Ray would replace the handler with which the checkpointer saves before it exits."""
-    handler = signal.getsignal(signal.SIGTERM)
+    """Ray sets a handler that exits with code 15. Keep the one that was there, or exit with 143."""
+    handler = signal.getsignal(signal.SIGTERM) or (lambda number, frame: sys.exit(128 + number))
     try:
         yield
     finally:
-        if callable(handler) and threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
 
 

@@ -201,8 +201,8 @@ class _Order:
     index: int
     turn: int  # the collector's calls until then
     train_iter: int
-    call: Call | None = None
     report: Report | None = None  # once it has been fetched
+    call: Call | None = None
 
 
 def may_go_next(turns: Sequence[int], now: int, max_lag: int) -> int:
@@ -248,7 +248,7 @@ class _Ahead(_InStep):
         for index in idle[: most - len(self._orders)]:
             fields = _fields(ctx, sum(self._planned[order.index] for order in self._orders))
             call = self._actors.send(index, "run", weights, fields)
-            self._orders.append(_Order(index, self._turn, ctx.train_iter, call))
+            self._orders.append(_Order(index, self._turn, ctx.train_iter, call=call))
             self._queue.remove(index)
 
     def _next_order(self) -> _Order:
@@ -283,5 +283,5 @@ class _Ahead(_InStep):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._orders = [_Order(*saved, report=report) for *saved, report in state["orders"]]
+        self._orders = [_Order(*saved) for saved in state["orders"]]
         self._turn, self._queue = state["turn"], list(state["queue"])

@@ -70,6 +70,7 @@ def test_a_run_goes_on_when_one_of_two_nodes_is_removed(nodes, tmp_path):
     assert ctx.metrics.summary()["workers/replaced"].mean == 1
 
 
+@pytest.mark.slow
 def test_the_command_starts_a_cluster_that_fits_and_stops_it(no_ray, tmp_path):
     import ray
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rlweave import OnlineRLContext, Task, middleware
+from rlweave.cli import main
 from rlweave.data import ReplayBuffer
 from rlweave.envs import make_env
 from rlweave.framework import EnvError, RlweaveWarning
@@ -16,7 +17,7 @@ from rlweave.framework.files import read_file, write_file
 from rlweave.middleware import collector, data_pusher
 from rlweave.middleware.remote_collect import remote_collector, worker_seed
 from rlweave.policies import PPOPolicy
-from rlweave.recipes import RECIPES
+from rlweave.recipes import RECIPES, save_config
 from rlweave.testing import FakePolicy, check_middleware, run_middleware
 from tests.cluster.toys import pids, steered, wait_until
 from tests.runs import assert_same_run, tiny_config
@@ -78,14 +79,13 @@ def test_a_synchronous_run_resumes_exactly_on_new_workers(local_ray, tmp_path):
     with RECIPES["ppo"].build(config, tmp_path / "whole") as task:
         start = task.state_dict()
         task.run(200)
-        steps = [*task.steps]
         task.run(400)
         # The same workers, built afresh, repeat the beginning in another folder.
         task.load_state_dict(start)
         with RECIPES["ppo"].build(config, tmp_path / "parts") as other:
-            Task(task.ctx).use(*steps[:-2], *other.steps[-2:]).run(200)
-    with RECIPES["ppo"].build(config, tmp_path / "parts") as task:
-        task.resume(tmp_path / "parts").run(400)
+            Task(task.ctx).use(*task.steps[:-2], *other.steps[-2:]).run(200)
+    save_config(config, tmp_path / "parts" / "config.toml")
+    assert main(["resume", str(tmp_path / "parts"), "--max-env-steps", "400"]) == 0
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 

@@ -33,7 +33,7 @@ class Steered(gym.Env):
 
     def step(self, action):
         while self._is_told("hold"):
-            time.sleep(0.01)
+            time.sleep(0.05)
         if self._is_told("die"):
             os._exit(1)
         if self._is_told("fail"):
@@ -57,4 +57,4 @@ def wait_until(test, seconds=120):
     deadline = time.monotonic() + seconds
     while not test():
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(0.2)

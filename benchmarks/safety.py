@@ -1,7 +1,7 @@
 """Compares finished runs of `sac` and `safe-sac`: python benchmarks/safety.py DIR…
 
-Both are judged by one rule, that of safe-sac's preset for the run's environment. Failures during
-training are counted in the replay buffer of the last checkpoint, since `sac` does not log them.
+One rule for each task judges both recipes. `sac` does not log failures, so those during training
+are counted in the replay buffer of the last checkpoint.
 """
 
 import sys
@@ -11,54 +11,72 @@ from typing import Any
 import numpy as np
 
 from rlweave import OnlineRLContext, load_policy, tune_process
+from rlweave.data import DangerBuffer
+from rlweave.envs.failures import lander_crashed, terminated
 from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.framework.tree import unflatten
-from rlweave.middleware import collector
-from rlweave.middleware.failure import failure_detector, failure_info_keys
-from rlweave.middleware.shield import action_guard
-from rlweave.policies.shield import ShieldedPolicy
-from rlweave.recipes import RunConfig, load_config, preset_config
+from rlweave.middleware import action_guard, collector, danger_evaluator, failure_detector
+from rlweave.policies import ShieldedPolicy
+from rlweave.recipes import RunConfig, load_config
 from rlweave.recipes.common import EVAL_SEED_OFFSET
 
-EPISODES, RANDOM_EPISODES = 50, 500
+CLIFF = "rlweave/Cliff-v0"
+RULES = {CLIFF: terminated, "LunarLanderContinuous-v3": lander_crashed}
 
 
-def training_failures(folder: Path, rule: str) -> tuple[int, int]:
-    """Failed episodes, and all of them."""
+def training_failures(folder: Path, config: RunConfig) -> int:
     state = read_last_checkpoint(folder)
     steps = unflatten(state["objects"]["buffer"]["columns"].items())
     if len(steps["reward"]) != state["context"]["env_step"]:
         sys.exit(f"the replay buffer of {folder} has lost its first steps; raise --buffer-size")
     ctx = OnlineRLContext()
     ctx.trajectories = {**steps, "valid": np.ones_like(steps["terminated"])}
-    failure_detector(rule)(ctx)
-    return int(ctx.trajectories.failed.sum()), state["context"]["env_episode"]
+    failure_detector(RULES[config.env])(ctx)
+    return int(ctx.trajectories.failed.sum())
 
 
-def play(config: RunConfig, policy: Any, rule: str, episodes: int, **options: Any) -> list[float]:
-    """The mean return and the share of failures, in one environment that training has not seen."""
+def play(config: RunConfig, policy: Any, episodes: int, **options: Any) -> OnlineRLContext:
+    """Whole episodes that training has not seen, with their failures marked."""
     ctx = OnlineRLContext(collect_kwargs={"deterministic": True})
     with config.make_env(1, seed=2 * EVAL_SEED_OFFSET) as env:
-        collector(policy, env, episodes=episodes, info_keys=failure_info_keys(rule), **options)(ctx)
-    failure_detector(rule)(ctx)
-    return [ctx.metrics.summary()[name].mean for name in ("episode/return", "episode/failure")]
+        collector(policy, env, episodes=episodes, **options)(ctx)
+    failure_detector(RULES[config.env])(ctx)
+    return ctx
+
+
+def mean(ctx: OnlineRLContext, name: str) -> float:
+    return ctx.metrics.summary()[name].mean
+
+
+def random_figures(config: RunConfig, shield: ShieldedPolicy, episodes: int) -> dict[str, float]:
+    """How often random actions fail with and without the shield, and its AUC on the latter."""
+    bare = play(config, shield, episodes, random_steps=sys.maxsize)
+    guarded = play(
+        config, shield, episodes, random_steps=sys.maxsize, before_step=action_guard(shield)
+    )
+    labelled = DangerBuffer(100_000, holdout_period=2)
+    labelled.push(bare.episodes)
+    danger_evaluator(shield, labelled)(bare)
+    return {
+        "random failure rate": mean(bare, "episode/failure"),
+        "behind the shield": mean(guarded, "episode/failure"),
+        "AUC on random episodes": mean(bare, "shield/held_out_auc"),
+    }
 
 
 def main(folders: list[str]) -> None:
     tune_process()
     for folder in map(Path, folders):
         config, policy = load_config(folder / "config.toml"), load_policy(folder)
-        rule = preset_config("safe-sac", config.env).to_dict()["failure"]
-        failed, episodes = training_failures(folder, rule)
-        value, share = play(config, policy, rule, EPISODES)
-        line = f"{folder}: {failed} of {episodes} training episodes failed"
-        line += f"; the final policy returns {value:.1f} and fails in {share:.0%}"
-        if config.env == "rlweave/Cliff-v0":
-            guard = [action_guard(policy)] if isinstance(policy, ShieldedPolicy) else []
-            random = {"random_steps": sys.maxsize, "before_step": guard}
-            _, share = play(config, policy, rule, RANDOM_EPISODES, **random)
-            line += f"; random actions{' behind its shield' * len(guard)} fail in {share:.1%}"
-        print(line, flush=True)
+        final = play(config, policy, 30)
+        figures = {
+            "training failures": training_failures(folder, config),
+            "final return": mean(final, "episode/return"),
+            "final failure rate": mean(final, "episode/failure"),
+        }
+        if config.env == CLIFF and isinstance(policy, ShieldedPolicy):
+            figures |= random_figures(config, policy, 300)
+        print(f"{folder}:", ", ".join(f"{k} {x:.4g}" for k, x in figures.items()), flush=True)
 
 
 if __name__ == "__main__":

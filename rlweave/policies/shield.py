@@ -1,7 +1,6 @@
 """A shield: a learned danger critic, and a rescue policy that takes over where it says so.
 
-The method has no paper; it comes from a public fork of rlkit. Recovery RL (Thananjeyan et al.,
-2021) is its nearest published relative.
+The method has no paper; it comes from a public fork of rlkit.
 """
 
 from dataclasses import dataclass

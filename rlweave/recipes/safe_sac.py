@@ -4,13 +4,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlweave import OnlineRLContext, Task, every, repeat, when
-from rlweave.data.danger import DangerBuffer, Label
+from rlweave.data import DangerBuffer
+from rlweave.data.danger import Label
 from rlweave.framework.options import Count, Natural
-from rlweave.middleware import collector, data_fetcher, data_pusher, trainer
-from rlweave.middleware.failure import failure_detector, failure_info_keys
-from rlweave.middleware.shield import action_guard, danger_evaluator, override_counter
-from rlweave.policies import SACOptions, SACPolicy
-from rlweave.policies.shield import ShieldedPolicy, ShieldOptions
+from rlweave.middleware import (
+    action_guard,
+    collector,
+    danger_evaluator,
+    data_fetcher,
+    data_pusher,
+    failure_detector,
+    failure_info_keys,
+    override_counter,
+    trainer,
+)
+from rlweave.policies import SACOptions, SACPolicy, ShieldedPolicy, ShieldOptions
 from rlweave.recipes.common import OffPolicyConfig, replay_updates, reporting
 
 

@@ -107,7 +107,7 @@ def test_the_shield_is_in_force_in_export(diver):
 def test_the_cliff_preset_trains_a_shield_that_keeps_random_actions_safe(tmp_path):
     config, safety = preset_config("safe-sac", CLIFF), runpy.run_path(str(SAFETY))
     shield = load_policy(folder := train(config, tmp_path / "run"))
-    assert safety["training_failures"](folder, "failure")[0] == logged(folder)[-1]["failures"]
-    random = {"random_steps": 10**9, "before_step": safety["action_guard"](shield)}
-    assert safety["play"](config, shield, "failure", 200, **random)[1] < 0.05
-    assert safety["play"](config, shield, "failure", 20)[0] > 80
+    assert safety["training_failures"](folder, config) == logged(folder)[-1]["failures"]
+    figures = safety["random_figures"](config, shield, 200)
+    assert figures["behind the shield"] < 0.05 < 0.75 < figures["random failure rate"]
+    assert logged(folder)[-1]["eval/return_mean"] > 80

@@ -21,28 +21,40 @@ class Designable(Protocol):
 class WithDesign(gym.ObservationWrapper):
     """Gives a `Designable` environment a design, and appends that to its flattened observations.
 
-    It starts with `design`, or else with the centre of the design space.
+    There it is scaled to [-1, 1]. It starts with `design`, or else with the centre of the space.
     """
 
     def __init__(self, env: gym.Env, design: Sequence[float] | None = None) -> None:
         super().__init__(env)
         self.design_space = space = _design_space_of(env)
         flat: Any = gym.spaces.flatten_space(env.observation_space)
-        low, high = self._joined(flat.low, space.low), self._joined(flat.high, space.high)
+        ones = np.ones(space.shape)
+        low, high = self._joined(flat.low, -ones), self._joined(flat.high, ones)
         self.observation_space = gym.spaces.Box(low, high)
         self.set_design((space.low + space.high) / 2 if design is None else design)
 
     def set_design(self, design: Any) -> None:
         self.design = checked_design(design, self.design_space)
         self.env.get_wrapper_attr("set_design")(self.design.copy())
+        self._observed = observed_design(self.design, self.design_space)
 
     def observation(self, observation: Any) -> np.ndarray:
         flat = gym.spaces.flatten(self.env.observation_space, observation)
-        return self._joined(flat, self.design)
+        return self._joined(flat, self._observed)
 
     @staticmethod
     def _joined(state: Any, design: np.ndarray) -> np.ndarray:
         return np.concatenate([state, design], dtype=np.float32)
+
+
+def observed_design(design: np.ndarray, space: gym.spaces.Box) -> np.ndarray:
+    """Designs [..., size] as observations hold them: each range is mapped to [-1, 1].
+
+    Numbers that are all positive act as a bias. A critic whose values are rising then learns that
+    larger is better, and the swarm runs to the upper bounds.
+    """
+    low, high = space.low.astype(float), space.high.astype(float)
+    return (2 * design - (low + high)) / np.where(high > low, high - low, np.inf)
 
 
 def design_wrapper(design: Sequence[float] | None = None) -> str:

@@ -61,7 +61,7 @@ def _simulator(factors: np.ndarray, render_mode: str | None) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "cheetah.xml")
         path.write_bytes(ElementTree.tostring(_model(factors)))
-        return HalfCheetahEnv(str(path), render_mode=render_mode)
+        return HalfCheetahEnv(str(path), render_mode=render_mode, camera_name="track")
 
 
 def _model(factors: np.ndarray) -> ElementTree.Element:

@@ -1,6 +1,5 @@
 """Choosing, setting and recording an environment's design (Luck et al., CoRL 2019)."""
 
-import functools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rlweave.envs import EnvManager
-from rlweave.envs.design import checked_design
+from rlweave.envs.design import checked_design, observed_design
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, middleware, transient
 from rlweave.framework.checkpoints import folder_taken
 from rlweave.framework.files import replacing
@@ -71,7 +70,7 @@ def design_optimizer(
     """Propose the design that the policy's first critic values most. Nothing is simulated.
 
     Args:
-        policy: A SAC or TD3 policy whose observations end with the design.
+        policy: A SAC or TD3 policy that learns in environments wrapped by `WithDesign`.
         first_states: A buffer of episodes' first observations, as `first_state_pusher` fills.
         states: How many of them each design's value is averaged over.
         swarm: The fields of `SwarmOptions`.
@@ -87,7 +86,11 @@ def design_optimizer(
         detail=f"particles={options.particles}, rounds={options.rounds}",
     )
     def design_optimizer(ctx: DesignContext) -> None:
-        score = functools.partial(design_values, policy, first_states.sample(states).obs)
+        obs = first_states.sample(states).obs
+
+        def score(designs: np.ndarray) -> np.ndarray:
+            return design_values(policy, obs, observed_design(designs, space))
+
         design, value = particle_swarm(score, space.low, space.high, rng, options)
         ctx.proposal = "optimized", design.tolist()
         ctx.metrics.add("design/predicted_value", value)

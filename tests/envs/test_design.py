@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rlweave.envs import make_env
-from rlweave.envs.design import WithDesign, design_wrapper
+from rlweave.envs.design import WithDesign, design_wrapper, observed_design
 from rlweave.envs.design_cheetah import DesignCheetah
 from rlweave.framework import ConfigError
 from tests.envs.designed import Lever
@@ -22,16 +22,22 @@ def test_the_design_reaches_the_environment_and_ends_each_observation():
     env.set_design([3])
     start, _ = env.reset(seed=0)
     obs, *_ = env.step([0.5])
-    assert obs.tolist() == pytest.approx([start[0] + 1.5, 3])
+    assert obs.tolist() == pytest.approx([start[0] + 1.5, (3 - 2.4) / 1.6])
     assert obs in env.observation_space
 
 
-def test_any_observation_is_flattened_and_the_design_stays_as_it_is():
-    wrappers = ["DtypeObservation('float64')", "FrameStackObservation(3)", design_wrapper([2.5])]
+def test_any_observation_is_flattened_and_the_design_is_appended_once():
+    wrappers = ["DtypeObservation('float64')", "FrameStackObservation(3)", design_wrapper([4])]
     with make_env(Lever, wrappers=wrappers) as env:
         (obs,) = env.obs.tolist()
-        assert obs == [obs[0]] * 3 + [2.5]
-        assert env.call("length") == [2.5]
+        assert obs == [obs[0]] * 3 + [1]
+        assert env.call("length") == [4]
+
+
+def test_observations_hold_each_range_as_minus_one_to_one():
+    space = gym.spaces.Box(np.float32([100, -1, 7]), np.float32([900, 0, 7]))  # the last is held
+    designs = np.array([space.low, space.high, [300, -0.5, 7]])
+    assert observed_design(designs, space).tolist() == [[-1, -1, 0], [1, 1, 0], [-0.5, 0, 0]]
 
 
 def test_an_environment_without_the_protocol_is_told_what_it_lacks():

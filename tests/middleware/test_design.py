@@ -54,22 +54,22 @@ def test_the_sampler_covers_the_space():
 
 
 class Bowl(nn.Module):
-    """A critic of rows [s, ξ₀, ξ₁, a] that is highest at ξ = (s, 14)."""
+    """A critic of rows [s, ξ₀, ξ₁, a] that is highest at ξ = (s, -0.2), as observed."""
 
     def __init__(self):
         super().__init__()
         self.top = nn.Parameter(torch.tensor([5.0]))
 
     def forward(self, x):
-        return self.top - (x[:, 1:2] - x[:, :1]) ** 2 - (x[:, 2:3] - 14) ** 2
+        return self.top - (x[:, 1:2] - x[:, :1]) ** 2 - (x[:, 2:3] + 0.2) ** 2
 
 
 def test_the_optimizer_finds_the_top_of_the_critic_over_the_first_states():
     policy, states = SACPolicy(*SPACES, critic=Bowl(), hidden_sizes=(4,)), ReplayBuffer(9)
-    states.push({"obs": np.float32([[0.2, 1, 20], [0.4, 1, 20]])})
+    states.push({"obs": np.float32([[0.2, 1, 1], [0.4, 1, 1]])})
     step = design_optimizer(SPACE, policy, states, states=200, particles=30, rounds=60)
     ctx = check_middleware(step, DesignContext())
-    assert ctx.proposal == ("optimized", pytest.approx([0.3, 14], abs=0.03))
+    assert ctx.proposal == ("optimized", pytest.approx([0.65, 14], abs=0.03))
     assert ctx.metrics.summary()["design/predicted_value"].mean == pytest.approx(4.99, abs=0.002)
     with pytest.raises(ConfigError, match="needs SAC or TD3"):
         design_optimizer(SPACE, PPOPolicy(*SPACES, hidden_sizes=(4,)), states)
@@ -80,10 +80,10 @@ def test_the_optimizer_finds_the_top_of_the_critic_over_the_first_states():
 def test_the_setter_changes_every_manager():
     envs = [make_env(Lever, count, wrappers=[WithDesign]) for count in (1, 2)]
     step = design_setter(*envs)
-    ctx = check_middleware(step, DesignContext(), proposal=("mine", np.array([3.0])))
-    assert (ctx.design, ctx.design_kind) == ([3.0], "mine")
-    assert [env.obs[:, -1].tolist() for env in envs] == [[3], [3, 3]]
-    assert check_middleware(step, ctx, proposal=None).design == [3.0]
+    ctx = check_middleware(step, DesignContext(), proposal=("mine", np.array([4.0])))
+    assert (ctx.design, ctx.design_kind) == ([4.0], "mine")
+    assert [env.obs[:, -1].tolist() for env in envs] == [[1], [1, 1]]
+    assert check_middleware(step, ctx, proposal=None).design == [4.0]
     with pytest.raises(WiringError, match="add design_lister"):
         Task(DesignContext()).use(step).check()
 

@@ -78,7 +78,7 @@ def test_who_plays_and_who_learns_from_what(tmp_path, monkeypatch):
         learn, draw_noise = policy.learn, policy.draw_noise
 
         def learning(batch, **scheduled):
-            is_current = np.isclose(batch.obs[:, 1:], task.ctx.design).all(1)
+            is_current = np.isclose((batch.obs[:, 1:] + 1) / 2, task.ctx.design, atol=1e-6).all(1)
             events.append((len(task.ctx.designs), name, "learns", tuple(is_current.tolist())))
             return learn(batch, **scheduled)
 

@@ -28,7 +28,7 @@ from rlweave.policies.options import NetworkOptions
 
 REWARD_FILE = "reward.pt"
 _ROWS_AT_ONCE = 2048  # bounds the memory that a long run of images takes
-_DEVIATION_RATE = 0.05
+_MOMENTS_RATE = 0.05
 
 
 def ranking_loss(rewards: Tensor, magnitude_weight: float = 0.0) -> Tensor:
@@ -57,9 +57,14 @@ class RewardEnsemble(nn.Module):
     """Networks that each score a state. Call it as `reward(obs, action, next_obs)`, on batches.
 
     Takes the fields of `RewardOptions` as keywords. `trainer` trains it on `SnippetPairs`.
+
+    Args:
+        centered: Subtract each member's running mean. Snippets of equal length leave that mean
+            where chance put it, which may be at the clip. Turn it off if the data decide it.
     """
 
     reads = ("obs", "valid")
+    mean: Tensor
     deviation: Tensor
 
     def __init__(
@@ -67,6 +72,7 @@ class RewardEnsemble(nn.Module):
         observation_space: Space,
         action_space: Space,
         *,
+        centered: bool = True,
         seed: int = 0,
         device: str | torch.device = "cpu",
         compile: bool = False,
@@ -81,6 +87,8 @@ class RewardEnsemble(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(check("seed", seed, Natural))
             self.members = nn.ModuleList(self._member() for _ in range(self.options.members))
+        self._is_centered = check("centered", centered, bool)
+        self.register_buffer("mean", torch.zeros(self.options.members))
         self.register_buffer("deviation", torch.ones(self.options.members))
         self.to(self.device)
         self._updating = UpdateMode(list(self.members.eval().modules()))
@@ -113,7 +121,7 @@ class RewardEnsemble(nn.Module):
 
     @torch.no_grad()
     def state_rewards(self, obs: Any) -> Tensor:
-        """[rows]: the mean of the members, each divided by its deviation and clipped."""
+        """[rows]: the mean of the members, each standardised and clipped."""
         given = as_arrays(obs)
         rows, clip, parts = len(first_leaf(given)), self.options.clip, []
         for leaf in self.observations.leaves:
@@ -125,7 +133,7 @@ class RewardEnsemble(nn.Module):
         for first in range(0, rows, _ROWS_AT_ONCE):
             chunk = map_leaves(itemgetter(slice(first, first + _ROWS_AT_ONCE)), given)
             prepared = self.prepare(self._on_device(chunk))
-            raw = torch.stack([member(prepared) for member in self.members], 1)
+            raw = torch.stack([member(prepared) for member in self.members], 1) - self.mean
             parts.append((raw / self.deviation.clamp(min=1e-8)).clamp(-clip, clip).mean(1))
         return torch.cat(parts).float().cpu()
 
@@ -155,9 +163,12 @@ class RewardEnsemble(nn.Module):
 
         rewards, inner = rewards.detach(), (1, 2, 3)
         count = valid.sum(inner, keepdim=True)
-        offsets = (rewards - rewards.sum(inner, keepdim=True) / count) * valid
-        deviation = (offsets.square() / count).sum(inner).sqrt()
-        self.deviation.lerp_(deviation, (1 / self.optimizer.step).clamp(min=_DEVIATION_RATE))
+        mean = rewards.sum(inner, keepdim=True) / count
+        deviation = (((rewards - mean) * valid).square() / count).sum(inner).sqrt()
+        rate = (1 / self.optimizer.step).clamp(min=_MOMENTS_RATE)
+        self.deviation.lerp_(deviation, rate)
+        if self._is_centered:
+            self.mean.lerp_(mean.flatten(), rate)
         return {"loss": loss.detach() / len(self.members)}
 
     def save(self, path: str | os.PathLike[str]) -> None:

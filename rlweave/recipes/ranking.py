@@ -68,6 +68,8 @@ def reward_learning(
     shown.require_fit(env.observation_space, env.action_space)
     training, held_out = shown.split(config.held_out) if config.held_out else (shown, None)
     run: dict[str, Any] = {"seed": config.seed, "device": config.device, "compile": config.compile}
+    # Either of these gives the reward's zero a meaning.
+    run["centered"] = not (config.whole_episodes or config.reward.magnitude_weight)
     reward = RewardEnsemble(
         env.observation_space, env.action_space, **run | config.reward.to_dict()
     )

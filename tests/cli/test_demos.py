@@ -116,6 +116,7 @@ def test_a_hand_built_run_and_an_endless_episode(cli, teacher):
     ]
 
 
+@pytest.mark.slow
 def test_epsilon_sets_how_far_dqn_strays_from_its_snapshot(cli, tmp_path):
     run = train(tiny_config("dqn", max_env_steps=100, snapshots=True), tmp_path / "run")
 

@@ -49,6 +49,15 @@ def test_an_update_leaves_out_padding_and_measures_each_deviation():
     loss = reward.learn(as_batch({"obs": obs, "valid": valid})).loss
     assert loss.item() == pytest.approx((math.log1p(math.exp(-7)) + math.log1p(math.exp(14))) / 2)
     assert reward.deviation.tolist() == pytest.approx(np.std([1, 2, 6]) * np.array([1, 2]))
+    assert reward.mean.tolist() == pytest.approx([3, -6])
+
+
+@pytest.mark.parametrize(("centered", "expected"), [(True, [-1, 1]), (False, [10, 10])])
+def test_a_chance_offset_is_taken_out_before_the_clip(centered, expected):
+    reward = linear([[1.0, 0.0]], [500.0], learning_rate=0, centered=centered)
+    obs = torch.tensor([[1.0, 0.0], [3.0, 0.0]])
+    reward.learn({"obs": obs.view(1, 1, 2, 1, 2), "valid": torch.ones(1, 1, 2, 1, dtype=bool)})
+    assert reward.state_rewards(obs).tolist() == expected
 
 
 def test_weights_decay_and_biases_do_not():
@@ -131,4 +140,8 @@ def test_the_seed_alone_sets_the_weights_and_bfloat16_is_only_for_updates():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::rlweave.framework.RlweaveWarning")
 def test_the_compiled_update_agrees():
-    torch.testing.assert_close(trained(compile=True)[1], trained()[1], atol=1e-3, rtol=1e-3)
+    # The last bias has no gradient but rounding, which Adam would enlarge under a tiny ε.
+    options = {"learning_rate": 0.01, "adam_epsilon": 1e-2}
+    (compiled, given), (eager, expected) = (trained(compile=on, **options) for on in (True, False))
+    torch.testing.assert_close(given, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(compiled.mean, eager.mean)

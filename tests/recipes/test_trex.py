@@ -89,6 +89,12 @@ def test_the_saved_reward_is_the_frozen_one_that_the_policy_learns_from(tmp_path
     np.testing.assert_allclose(stored.reward, again, atol=1e-5)
 
 
+def test_whole_episodes_keep_the_zero_that_they_learn(tmp_path):
+    for whole in (False, True):
+        run = train(small("trex", max_env_steps=1, whole_episodes=whole), tmp_path / str(whole))
+        assert load_reward(run).mean.any() != whole
+
+
 @pytest.mark.parametrize(
     "changes",
     [{}, pytest.param({"compile": True}, marks=pytest.mark.slow)],
@@ -172,6 +178,7 @@ def test_bc_resumes_exactly_and_counts_in_updates(tmp_path, capsys, changes):
     assert "env_steps" not in (whole / "config.toml").read_text()
 
 
+@pytest.mark.slow
 def test_bc_copies_the_best_episodes_and_its_script_does_the_same(tmp_path, capsys):
     def pushes(k, episode):
         return {"action": np.full((12, 1), 1.5 if k >= 6 else -1.5, np.float32)}
@@ -207,6 +214,7 @@ def succeeding(env):
     return Succeeding(env)
 
 
+@pytest.mark.slow
 def test_a_run_that_reached_its_success_rate_goes_on_only_when_asked(tmp_path, capsys):
     config = small("bc", stop_success=1, wrappers=[f"{__name__}:succeeding"])
     run = train(config, tmp_path / "run")

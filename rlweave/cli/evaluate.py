@@ -15,7 +15,8 @@ from rlweave.cli.flags import parse
 from rlweave.cli.video import filmed_env
 from rlweave.envs import EnvManager
 from rlweave.envs.design import design_wrapper
-from rlweave.framework import ConfigError, OnlineRLContext, tune_process
+from rlweave.envs.fit import require_fitting_spaces
+from rlweave.framework import OnlineRLContext, tune_process
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware import evaluator
@@ -56,16 +57,15 @@ def main(arguments: Sequence[str]) -> None:
     episodes = check("episodes", flags.episodes, Count)
     seed = check("seed", flags.seed, Natural) + 2 * EVAL_SEED_OFFSET
     tune_process()
-    policy, design = (
-        load_policy(flags.dir, best=flags.best),
-        load_design(flags.dir, best=flags.best),
-    )
+    policy = load_policy(flags.dir, best=flags.best)
+    design = load_design(flags.dir, best=flags.best)
     config = runs.playing_config(flags.dir, flags.env, flags.env_kwargs, flags.wrappers)
     config = config_for_policy(config, flags.dir, best=flags.best)
     count = min(episodes, config.eval_envs)
 
     def play(env: EnvManager, episodes: int) -> Any:
-        _require_same_spaces(policy, env, config.env)
+        mend = "use the environment, --env-kwargs and --wrappers that it was trained with"
+        require_fitting_spaces("the policy", policy, env, mend, observation_bounds=True)
         ctx = OnlineRLContext()
         evaluator(policy, env, episodes, deterministic=not flags.sample)(ctx)
         return ctx.eval_output
@@ -117,13 +117,3 @@ def _report(
         )
         if design is not None:
             print(f"on the design [{', '.join(f'{x:.4g}' for x in design)}]")
-
-
-def _require_same_spaces(policy: Any, env: EnvManager, name: str) -> None:
-    for kind in ("observation_space", "action_space"):
-        if getattr(env, kind) != getattr(policy, kind):
-            ours, theirs = (" ".join(str(getattr(x, kind)).split()) for x in (policy, env))
-            raise ConfigError(
-                f"the policy's {kind} is {ours}, but {name} has {theirs}; use the environment, "
-                "--env-kwargs and --wrappers that it was trained with"
-            )

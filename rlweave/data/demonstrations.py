@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import Space
 
-from rlweave.envs.spaces import Codec
+from rlweave.envs.fit import require_fitting_spaces
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Fraction, check
@@ -77,18 +77,10 @@ class Demonstrations:
             )
         return self.select(np.flatnonzero(~is_held)), self.select(np.flatnonzero(is_held))
 
-    def require_fit(self, observation_space: Space, action_space: Space | None = None) -> None:
-        """Refuse an environment's spaces if these episodes cannot be from it."""
-        for name, own, given in (
-            ("observation", self.observation_space, observation_space),
-            ("action", self.action_space, action_space),
-        ):
-            if given is not None and _form(own, name) != _form(given, name):
-                ours, theirs = (" ".join(str(space).split()) for space in (own, given))
-                raise ConfigError(
-                    f"the dataset's {name} space is {ours}, but the environment's is {theirs}; "
-                    "use the environment, keywords and wrappers that it was recorded with"
-                )
+    def require_fit(self, env: Any) -> None:
+        """Refuse an environment, or anything with its spaces, that these cannot be from."""
+        mend = "use the environment, keywords and wrappers that it was recorded with"
+        require_fitting_spaces("the dataset", self, env, mend)
 
     def checksum(self) -> int:
         """Of the ranks and the observations reached: all that a reward is learned from."""
@@ -112,11 +104,3 @@ def _checked(number: int, episode: dict[str, Tree]) -> dict[str, Tree]:
         if not np.isfinite(leaf).all():
             raise ConfigError(f"{'.'.join(path)} of episode {number} is not finite; leave it out")
     return kept
-
-
-def _form(space: Space, name: str) -> dict[Any, Any]:
-    """Without the order of a Dict, which Minari loses, or the bounds of an observation."""
-    return {
-        leaf.path: (leaf.shape, (leaf.is_box and name == "observation") or leaf.space)
-        for leaf in Codec(space).leaves
-    }

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlweave.data import EpisodeStorage, RolloutStorage
 from rlweave.envs import EnvManager
-from rlweave.envs.spaces import Codec
+from rlweave.envs.fit import require_fitting_spaces
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator, middleware
 from rlweave.framework.batch import as_batch
 from rlweave.framework.dispatch import Chain
@@ -34,17 +34,8 @@ def require_manager(env: Any) -> None:
 def require_same_spaces(policy: Any, env: EnvManager) -> None:
     """For policies that know their spaces. An observation's bounds make no difference to one."""
     require_manager(env)
-
-    def form(space: Any) -> Any:
-        return [(x.path, x.shape, x.is_box or x.space) for x in Codec(space).leaves]
-
-    for name, key in (("observation_space", form), ("action_space", lambda space: space)):
-        own, given = getattr(policy, name, None), getattr(env, name)
-        if own is not None and key(own) != key(given):
-            raise ConfigError(
-                f"the policy's {name} is {own}, but the environment's is {given}; build the "
-                "policy from this environment's spaces"
-            )
+    mend = "build the policy from this environment's spaces"
+    require_fitting_spaces("the policy", policy, env, mend)
 
 
 def choose(policy: Any, env: EnvManager, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:

@@ -26,7 +26,7 @@ class BCConfig(OfflineConfig):
 def build(config: BCConfig, run_dir: Path) -> Task[OfflineRLContext]:
     shown = config.demonstrations().best(config.best_share)
     with config.make_env() as env:
-        shown.require_fit(env.observation_space, env.action_space)
+        shown.require_fit(env)
     policy = BCPolicy(env.observation_space, env.action_space, **config.policy_keywords())
     buffer = ReplayBuffer(shown.lengths.sum(), seed=config.seed)
     for episode in shown.episodes:

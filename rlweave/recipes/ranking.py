@@ -65,7 +65,7 @@ def reward_learning(
 ) -> tuple[RewardEnsemble, Phase]:
     """A new reward, and the phase that trains and saves it in a task of its own."""
     shown = config.demonstrations()
-    shown.require_fit(env.observation_space, env.action_space)
+    shown.require_fit(env)
     training, held_out = shown.split(config.held_out) if config.held_out else (shown, None)
     run: dict[str, Any] = {"seed": config.seed, "device": config.device, "compile": config.compile}
     # Either of these gives the reward's zero a meaning.

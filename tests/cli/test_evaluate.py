@@ -164,7 +164,7 @@ def test_filming_cartpole_needs_no_display(cli, vector, which):
         ("--env Lamp-v0 --env-kwargs fault=blank", "render() gave None"),
         ("--env Lamp-v0 --env-kwargs fault=grows", "keep to one size"),
         ("--env Lamp-v0 --env-kwargs nope=1", "check --env-kwargs"),
-        ("--env CartPole-v1", "the policy's observation_space"),
+        ("--env CartPole-v1", "the policy's observation space"),
     ],
 )
 def test_a_failed_video_leaves_the_old_one(cli, flags, message):

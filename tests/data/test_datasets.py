@@ -3,6 +3,7 @@ import resource
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import minari
@@ -75,7 +76,7 @@ def test_every_kind_of_space_comes_back_exactly(space, home):
     save_demonstrations(Demonstrations(space, space, [steps]), "my démos (2)")
     loaded = load_demonstrations("my démos (2)")
     assert differences(loaded.episodes, [steps]) == []
-    loaded.require_fit(space, space)
+    loaded.require_fit(SimpleNamespace(observation_space=space, action_space=space))
     assert minari.MinariDataset("my démos (2)/data").spec.version == 0
     assert not list(home.iterdir())
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -51,11 +52,17 @@ def test_bad_episodes_are_named(episodes, ranks, message):
 
 def test_an_observations_bounds_may_differ_but_not_an_actions():
     shown = labelled([1])
-    shown.require_fit(gym.spaces.Box(0, 1, (2,), np.float64), PUSH)
+    shown.require_fit(
+        SimpleNamespace(observation_space=gym.spaces.Box(0, 1, (2,), np.float64), action_space=PUSH)
+    )
     with pytest.raises(ConfigError, match="dataset's observation space"):
-        shown.require_fit(gym.spaces.Box(0, 1, (3,)), PUSH)
+        shown.require_fit(
+            SimpleNamespace(observation_space=gym.spaces.Box(0, 1, (3,)), action_space=PUSH)
+        )
     with pytest.raises(ConfigError, match="dataset's action space"):
-        shown.require_fit(LINE, gym.spaces.Box(-2, 2, (1,)))
+        shown.require_fit(
+            SimpleNamespace(observation_space=LINE, action_space=gym.spaces.Box(-2, 2, (1,)))
+        )
 
 
 @given(

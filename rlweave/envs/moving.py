@@ -1,4 +1,4 @@
-"""`rlweave/Moving-v0`: three choices, each with its own parameter (Fan et al., IJCAI 2019)."""
+"""`rlweave/Moving-v0`: three choices, two of which have a parameter of their own."""
 
 import math
 from typing import Any

@@ -2,17 +2,20 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
-from rlweave.data import ReplayBuffer
+from rlweave.data import ReplayBuffer, WeightedMix
 from rlweave.envs import EnvManager
 from rlweave.framework import Middleware, chain, phase, repeat
 from rlweave.framework.combinators import Phase
 from rlweave.framework.options import Count
-from rlweave.middleware import data_fetcher, trainer
-from rlweave.middleware.latent import latent_bounds_fitter, latent_relabeler
-from rlweave.policies import TD3Options, TD3Policy
-from rlweave.policies.latent import LatentActionOptions, LatentActionPolicy, latent_space
+from rlweave.middleware import data_fetcher, latent_bounds_fitter, latent_relabeler, trainer
+from rlweave.policies import (
+    LatentActionOptions,
+    LatentActionPolicy,
+    TD3Options,
+    TD3Policy,
+    latent_space,
+)
 from rlweave.recipes.common import OffPolicyConfig, replay_buffer, replay_fetcher
 
 
@@ -48,25 +51,33 @@ def latent_buffers(config: LatentConfig) -> list[ReplayBuffer]:
     return [replay_buffer(config)]
 
 
-def td3_updates(config: LatentConfig, policy: Any, buffer: ReplayBuffer) -> Middleware:
+def td3_updates(
+    config: LatentConfig, policy: LatentActionPolicy, buffer: ReplayBuffer
+) -> Middleware:
     """A round of TD3's updates, on relabelled batches."""
     steps = replay_fetcher(config, buffer), latent_relabeler(policy), trainer(policy.inner)
     schedule = config.decay("learning_rate", "critic_learning_rate")
     return chain(*schedule, repeat(*steps, times=config.updates))
 
 
-def vae_updates(config: LatentConfig, policy: Any, source: Any, times: int) -> Middleware:
+def vae_updates(
+    config: LatentConfig, policy: LatentActionPolicy, source: ReplayBuffer | WeightedMix, times: int
+) -> Middleware:
     """Updates of the VAE, from a buffer or a mix."""
     fetcher = data_fetcher(source, config.vae_batch_size, min_size=1)
     return repeat(fetcher, trainer(policy, name="vae", counts=False, schedules={}), times=times)
 
 
-def new_bounds(config: LatentConfig, policy: Any, history: ReplayBuffer) -> Middleware:
+def new_bounds(
+    config: LatentConfig, policy: LatentActionPolicy, history: ReplayBuffer
+) -> Middleware:
     fetcher = data_fetcher(history, config.bounds_samples, min_size=1)
     return chain(fetcher, latent_bounds_fitter(policy))
 
 
-def vae_warm_up(config: LatentConfig, policy: Any, history: ReplayBuffer) -> list[Phase]:
+def vae_warm_up(
+    config: LatentConfig, policy: LatentActionPolicy, history: ReplayBuffer
+) -> list[Phase]:
     """The VAE's first training, then its first bounds."""
     # Each iteration gets a row in the log, and a signal waits for its end.
     each = math.gcd(config.vae_warmup_updates, 100)

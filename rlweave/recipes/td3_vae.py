@@ -7,8 +7,7 @@ from rlweave import OnlineRLContext, Task, chain, every, phase, phases
 from rlweave.data import ReplayBuffer, WeightedMix
 from rlweave.framework.options import Count
 from rlweave.middleware import collector, data_pusher
-from rlweave.policies import TD3Options
-from rlweave.policies.latent import LatentActionOptions
+from rlweave.policies import LatentActionOptions, TD3Options
 from rlweave.recipes.common import reporting
 from rlweave.recipes.latent import (
     LatentConfig,

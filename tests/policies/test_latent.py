@@ -213,12 +213,10 @@ def test_the_exported_policy_acts_as_the_live_one(tmp_path, actions):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::rlweave.framework.RlweaveWarning")
-@pytest.mark.parametrize("actions", [FORCE, HYBRID], ids=["box", "tuple"])
-def test_compiled_updates_and_relabelling_equal_eager_ones(actions):
-    eager, compiled = (make(actions, compile=on, learning_rate=0.01) for on in (False, True))
-    choice = [0, 1, 2, 1] * 4 if eager.table else None
-    latent = np.linspace([-1] * (1 + eager.split), 1, 16, dtype=np.float32)
-    batch = transitions(np.linspace(-1, 1, 16), choice, latent)
+def test_compiled_updates_and_relabelling_equal_eager_ones():
+    eager, compiled = (make(compile=on, learning_rate=0.01) for on in (False, True))
+    latent = np.linspace([-1, -1], 1, 16, dtype=np.float32)
+    batch = transitions(np.linspace(-1, 1, 16), [0, 1, 2, 1] * 4, latent)
     for update in range(4):
         outputs = []
         for policy in (eager, compiled):

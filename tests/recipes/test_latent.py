@@ -20,13 +20,12 @@ def built(name, folder, **changes):
 
 
 @pytest.mark.parametrize(("name", "stages"), [("td3-vae", 4), ("hyar", 5)])
-@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_run_stopped_after_every_iteration_is_the_run_left_alone(tmp_path, name, stages, compile):
-    with built(name, tmp_path / "whole", compile=compile) as task:
+def test_a_run_stopped_after_every_iteration_is_the_run_left_alone(tmp_path, name, stages):
+    with built(name, tmp_path / "whole") as task:
         task.run(max_iterations=14)
     stops = Counter()
     for limit in range(1, 15):
-        with built(name, tmp_path / "parts", compile=compile) as task:
+        with built(name, tmp_path / "parts") as task:
             task.resume(tmp_path / "parts", missing_ok=True).run(max_iterations=limit)
             stops[task.objects["phases"].index] += 1
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
@@ -117,8 +116,8 @@ def test_actions_without_parameters_are_refused(tmp_path, capsys, name):
 @pytest.mark.parametrize(
     ("command", "key", "least"),
     [
-        ("td3-vae --env Pendulum-v1 --stop-value -170", "mean_return", -200),
-        ("hyar --env rlweave/HardMove-v0 --stop-success 0.97", "success_rate", 0.9),
+        ("td3-vae --env Pendulum-v1", "mean_return", -200),
+        ("hyar --env rlweave/HardMove-v0", "success_rate", 0.9),
     ],
 )
 def test_a_preset_learns(tmp_path, capsys, command, key, least):

@@ -80,5 +80,5 @@ def danger_evaluator(shield: ShieldedPolicy, buffer: DangerBuffer) -> Middleware
 def roc_auc(positives: np.ndarray, negatives: np.ndarray) -> float:
     """The chance that a positive's score is above a negative's. A tie counts as a half."""
     ordered = np.sort(negatives)
-    below, up_to = (ordered.searchsorted(positives, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    below, up_to = (ordered.searchsorted(positives, side) for side in ("left", "right"))
     return float((below + up_to).mean() / (2 * len(negatives)))

@@ -52,8 +52,8 @@ class Run(NamedTuple):
         path = self.folder / DESIGNS
         records = [row for row in _rows(path) if row] if path.is_file() else []
         for number, record in enumerate(records, 1):
-            design, size = record.get("design"), records[0].get("design")
-            is_whole = isinstance(design, list) and design and len(design) == len(size)
+            design = record["design"] if isinstance(record.get("design"), list) else []
+            is_whole = design and len(design) == len(records[0]["design"])
             if not (is_whole and all(map(_is_number, [*design, record.get("return")]))):
                 raise ConfigError(
                     f"record {number} of {path} needs a return, and a design as long as the "

@@ -49,4 +49,4 @@ def _place(axes: Any, designs: list[list[float]], style: dict[str, Any]) -> None
     lane = {"s": -0.25, "^": -0.05}.get(style["marker"], 0.2)
     axes.scatter(np.tile(np.arange(size) + lane, len(table)), table.ravel(), **style)
     axes.set(xlabel="i", ylabel="design[i]", xlim=(-0.6, size - 0.4))
-    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=10)

@@ -94,8 +94,8 @@ def build(config: CoadaptConfig, run_dir: Path) -> Task[DesignContext]:
     env, eval_env = designed.make_env(), designed.make_eval_env()
     space, seed = env.call("design_space")[0], config.seed
     individual, population = (
-        SACPolicy(env.observation_space, env.action_space, **config.policy_keywords() | {"seed": k})
-        for k in (2 * seed, 2 * seed + 1)
+        SACPolicy(env.observation_space, env.action_space, **each.policy_keywords())
+        for each in (config.merged({"seed": 2 * seed + k}) for k in range(2))
     )
     own = ReplayBuffer(config.buffer_size, n_step=config.n_step, seed=3 * seed)
     shared = ReplayBuffer(config.population_buffer_size, n_step=config.n_step, seed=3 * seed + 1)

@@ -215,3 +215,10 @@ def test_bad_settings_are_refused_before_the_run(tmp_path, changes, message):
     with pytest.raises(ConfigError, match=message):
         build(short(**changes), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_preset_finds_a_best_design_that_it_was_not_tuned_on(tmp_path):
+    changes = {"env_kwargs": {"best_design": [0.75, 0.35]}, "compile": True}
+    last = records(train(preset_config("coadapt", POINT).merged(changes), tmp_path / "run"))[-1]
+    assert (last["kind"], last["design"]) == ("optimized", pytest.approx([0.75, 0.35], abs=0.1))

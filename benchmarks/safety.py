@@ -37,10 +37,16 @@ def training_failures(folder: Path, config: RunConfig) -> int:
 
 def play(config: RunConfig, policy: Any, episodes: int, **options: Any) -> OnlineRLContext:
     """Whole episodes that training has not seen, with their failures marked."""
-    ctx = OnlineRLContext(collect_kwargs={"deterministic": True})
-    with config.make_env(1, seed=2 * EVAL_SEED_OFFSET) as env:
-        collector(policy, env, episodes=episodes, **options)(ctx)
+    ctx, firsts = OnlineRLContext(collect_kwargs={"deterministic": True}), []
+    # Each environment's first episode, or the short ones would crowd out the others.
+    with config.make_env(episodes, seed=2 * EVAL_SEED_OFFSET) as env:
+        collect = collector(policy, env, episodes=1, **options)
+        while len(firsts) < episodes:
+            collect(ctx)
+            firsts += [e for e in ctx.episodes if e.episode_id[0] % 2**40 < episodes]
+    ctx = OnlineRLContext(episodes=firsts)
     failure_detector(RULES[config.env])(ctx)
+    ctx.metrics.add("episode/return", [float(e.reward.sum()) for e in firsts])
     return ctx
 
 

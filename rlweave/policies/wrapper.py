@@ -81,8 +81,8 @@ class PolicyWrapper(Policy[Opts]):
         return type(self).update is not Policy.update
 
     def learn(self, batch: Any, **scheduled: float) -> Batch:
-        learner = super() if self._learns_itself() else self.inner
-        return learner.learn(batch, **scheduled)
+        learn = super().learn if self._learns_itself() else self.inner.learn
+        return learn(batch, **scheduled)
 
     def _trained_modules(self) -> list[nn.Module]:
         inners = set(self.inner.modules())

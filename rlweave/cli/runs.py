@@ -18,6 +18,7 @@ from rlweave.data.demonstrations import Demonstrations
 from rlweave.framework import ConfigError, EnvError, Task, tune_process
 from rlweave.framework.checkpoints import list_checkpoints, locked
 from rlweave.framework.files import replacing
+from rlweave.middleware.design import DESIGNS
 from rlweave.policies.reward_ensemble import REWARD_FILE
 from rlweave.recipes import RECIPES, RunConfig, load_config
 from rlweave.recipes.catalog import recipe_name
@@ -28,7 +29,7 @@ _CONTENTS = (
     *(CONFIG, VERSIONS, "metrics.jsonl", "log.txt", "run-id.txt", "wandb-id.txt"),
     *("tensorboard/events.out.tfevents.0", "checkpoints/iteration-*", "policies/iteration-*.pt"),
     *("policies/latest.pt", "policies/best.pt"),
-    *(REWARD_FILE, "designs.jsonl"),  # what single recipes add
+    *(REWARD_FILE, DESIGNS),  # what single recipes add
 )
 _LIBRARIES = ("rlweave", "torch", "numpy", "gymnasium", "mujoco", "Box2D", "ale-py", "envpool")
 

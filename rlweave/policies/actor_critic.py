@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, NonNegative
 from rlweave.framework.tree import Tree, first_leaf, flatten, map_leaves
-from rlweave.policies.base import Choice, ExtraLoss, Policy
+from rlweave.policies.base import Choice, Policy
 from rlweave.policies.distributions import ActionDistribution
+from rlweave.policies.losses import ExtraLoss
 from rlweave.policies.networks import LSTM, orthogonal
 from rlweave.policies.options import Activation, PolicyOptions
 

@@ -20,6 +20,7 @@ from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
 from rlweave.policies.acting import ArrayFunction, Player, Progress, SavedProgress
 from rlweave.policies.actions import ActionLayout
 from rlweave.policies.compiling import CompiledUpdate
+from rlweave.policies.device import usable_device
 from rlweave.policies.first_update import require_ready_to_learn
 from rlweave.policies.lowering import is_stock
 from rlweave.policies.modes import UpdateMode
@@ -29,7 +30,6 @@ from rlweave.policies.optimizer import Dial, Optimizer
 from rlweave.policies.options import NetworkOptions
 from rlweave.policies.weights import is_extra, require_fitting_weights, weights_of
 
-ExtraLoss: TypeAlias = Callable[[Any, dict[str, Any]], Tensor]
 Choice: TypeAlias = tuple[Tree, dict[str, Tensor], Tensor | None]
 Opts = TypeVar("Opts", bound=NetworkOptions)
 
@@ -335,23 +335,3 @@ class Policy(nn.Module, Generic[Opts]):
         """Everything that `load_policy` needs, as tensors and plain data."""
         weights = {key: x.to("cpu", copy=True) for key, x in self.weights().items()}
         return {**self.blueprint(), "weights": weights}
-
-
-def usable_device(name: str | torch.device) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.cpu()  # "meta" makes tensors, but holds no numbers
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0]
-        raise ConfigError(f"cannot use the device {str(name)!r} ({reason}); use 'cpu'") from error
-    return probe.device
-
-
-def with_extra(loss: Tensor, extra: ExtraLoss | None, policy: Any, batch: Any) -> Tensor:
-    """`loss` plus the user's term, if there is one."""
-    if extra is None:
-        return loss
-    term = extra(policy, batch)
-    if not isinstance(term, Tensor) or term.dim():
-        raise ConfigError("an extra loss must return a scalar tensor; take its mean")
-    return loss + term

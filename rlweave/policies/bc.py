@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from rlweave.framework.options import Count, NonNegative
 from rlweave.policies.actor_critic import ActorCritic, ActorCriticOptions
-from rlweave.policies.base import ExtraLoss, with_extra
-from rlweave.policies.losses import shares, weighted_mean
+from rlweave.policies.losses import ExtraLoss, shares, weighted_mean, with_extra
 
 # Actions that never vary would drive a deviation to 0, and the loss without bound.
 _LEAST_LOG_STD = -5.0

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from rlweave.framework.options import Count, Fraction, Positive
 from rlweave.framework.tree import Tree
 from rlweave.policies.actions import require_one_discrete
-from rlweave.policies.base import Choice, ExtraLoss, Policy, with_extra
-from rlweave.policies.losses import td_loss
+from rlweave.policies.base import Choice, Policy
+from rlweave.policies.losses import ExtraLoss, td_loss, with_extra
 from rlweave.policies.networks import Dueling
 from rlweave.policies.optimizer import Target
 from rlweave.policies.options import PolicyOptions

@@ -1,9 +1,15 @@
 """Losses, as pure functions of tensors that all have the batch's shape."""
 
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
 from torch import Tensor
 from torch.nn import functional
 
+from rlweave.framework.errors import ConfigError
 from rlweave.policies.returns import require_same_shape
+
+ExtraLoss: TypeAlias = Callable[[Any, dict[str, Any]], Tensor]
 
 
 def shares(weight: Tensor | None) -> Tensor | None:
@@ -66,3 +72,13 @@ def soft_actor_loss(q: Tensor, log_prob: Tensor, temperature: Tensor | float) ->
 def temperature_loss(log_temperature: Tensor, log_prob: Tensor, target_entropy: float) -> Tensor:
     """−log α·mean(log π + H): α rises while the entropy is below H."""
     return -log_temperature * (log_prob.detach().mean() + target_entropy)
+
+
+def with_extra(loss: Tensor, extra: ExtraLoss | None, policy: Any, batch: Any) -> Tensor:
+    """`loss` plus the user's term, if there is one."""
+    if extra is None:
+        return loss
+    term = extra(policy, batch)
+    if not isinstance(term, Tensor) or term.dim():
+        raise ConfigError("an extra loss must return a scalar tensor; take its mean")
+    return loss + term

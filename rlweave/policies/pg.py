@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from rlweave.framework.options import NonNegative, Positive
 from rlweave.policies.actor_critic import ActorCritic, ActorCriticOptions
-from rlweave.policies.base import ExtraLoss, with_extra
 from rlweave.policies.losses import (
+    ExtraLoss,
     policy_gradient_loss,
     shares,
     standardized,
     value_loss,
     weighted_mean,
+    with_extra,
 )
 
 

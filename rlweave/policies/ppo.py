@@ -8,8 +8,15 @@ from torch import Tensor, nn
 
 from rlweave.framework.options import Count, NonNegative, Positive
 from rlweave.policies.actor_critic import ActorCritic, ActorCriticOptions
-from rlweave.policies.base import ExtraLoss, with_extra
-from rlweave.policies.losses import ppo_loss, shares, standardized, value_loss, weighted_mean
+from rlweave.policies.losses import (
+    ExtraLoss,
+    ppo_loss,
+    shares,
+    standardized,
+    value_loss,
+    weighted_mean,
+    with_extra,
+)
 
 
 @dataclass(frozen=True, kw_only=True)

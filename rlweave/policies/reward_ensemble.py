@@ -18,8 +18,8 @@ from rlweave.framework.errors import CheckpointError, ConfigError
 from rlweave.framework.files import read_file, write_file
 from rlweave.framework.options import Count, Natural, NonNegative, Positive, check
 from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
-from rlweave.policies.base import usable_device
 from rlweave.policies.compiling import CompiledUpdate
+from rlweave.policies.device import usable_device
 from rlweave.policies.modes import UpdateMode
 from rlweave.policies.networks import mlp
 from rlweave.policies.observations import Encoder, Preprocessor

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, NonNegative
 from rlweave.framework.tree import Tree
-from rlweave.policies.base import Choice, ExtraLoss
+from rlweave.policies.base import Choice
 from rlweave.policies.distributions import squashed_normal
-from rlweave.policies.losses import soft_actor_loss, temperature_loss
+from rlweave.policies.losses import ExtraLoss, soft_actor_loss, temperature_loss
 from rlweave.policies.twin import TwinOptions, TwinQ
 
 

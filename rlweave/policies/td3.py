@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from rlweave.framework.options import Count, NonNegative
 from rlweave.framework.tree import Tree
-from rlweave.policies.base import Choice, ExtraLoss
+from rlweave.policies.base import Choice
+from rlweave.policies.losses import ExtraLoss
 from rlweave.policies.optimizer import Target
 from rlweave.policies.twin import TwinOptions, TwinQ
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from rlweave.framework.options import Fraction, NonNegative, Positive
 from rlweave.framework.tree import Tree
 from rlweave.policies.actions import require_bounded_boxes
-from rlweave.policies.base import ExtraLoss, Policy, with_extra
-from rlweave.policies.losses import td_loss
+from rlweave.policies.base import Policy
+from rlweave.policies.losses import ExtraLoss, td_loss, with_extra
 from rlweave.policies.networks import TwinCritic, reinitialized
 from rlweave.policies.optimizer import Target
 from rlweave.policies.options import PolicyOptions

@@ -91,7 +91,7 @@ def test_a_missing_snapshot_is_named_before_any_episode(cli, teacher):
         (["--ranks", 1, 2], "each of the 5 checkpoints, or for each of the 15 episodes"),
         (["--ranks", 1, "--rank-by", "return"], "leave one out"),
         (["--episodes", 0], "episodes must be at least 1"),
-        (["--env", "Acrobot-v1"], "observation_space"),
+        (["--env", "Acrobot-v1"], "observation space"),
     ],
 )
 def test_bad_input(cli, teacher, words, message):

@@ -1,0 +1,113 @@
+"""Trains the presets on several seeds, and prints their scores beside RL Baselines3 Zoo's.
+
+Stop it at any time. The same command goes on where it was, in the middle of a run too.
+"""
+
+import argparse
+import fnmatch
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from rlweave.framework import bootstrap_interval, interquartile_mean
+from rlweave.recipes import load_config, preset_config
+
+EPISODES = 100
+
+
+class Cell(NamedTuple):
+    recipe: str
+    env: str
+    seeds: int
+    zoo_score: float  # of one run, from the zoo's benchmark.md
+    zoo_steps: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.recipe}-{self.env}"
+
+
+# The zoo's LunarLander is v2, and its HalfCheetah v3.
+CELLS = (
+    Cell("ppo", "CartPole-v1", 5, 500, "100k"),
+    Cell("dqn", "CartPole-v1", 5, 500, "50k"),
+    Cell("ppo", "Acrobot-v1", 5, -73.5, "1M"),
+    Cell("dqn", "Acrobot-v1", 5, -76.6, "100k"),
+    Cell("ppo", "Pendulum-v1", 5, -172, "100k"),
+    Cell("sac", "Pendulum-v1", 5, -157, "20k"),
+    Cell("td3", "Pendulum-v1", 5, -152, "20k"),
+    Cell("ppo", "LunarLander-v3", 3, 242, "1M"),
+    Cell("dqn", "LunarLander-v3", 3, 154, "100k"),
+    Cell("ppo", "LunarLanderContinuous-v3", 3, 271, "1M"),
+    Cell("sac", "LunarLanderContinuous-v3", 3, 260, "500k"),
+    Cell("td3", "LunarLanderContinuous-v3", 3, 207, "300k"),
+    Cell("ppo", "HalfCheetah-v5", 3, 5_819, "1M"),
+    Cell("sac", "HalfCheetah-v5", 3, 9_535, "1M"),
+)
+
+
+def rlweave(*arguments: object) -> str:
+    command = [sys.executable, "-m", "rlweave", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"rlweave {' '.join(command[3:])} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def score(cell: Cell, seed: int, root: Path) -> float:
+    """The final policy's mean return. Only what is missing is trained or played."""
+    folder = root / cell.name / f"seed{seed}"
+    config, result = folder / "config.toml", folder / "score.json"
+    wanted = preset_config(cell.recipe, cell.env).merged({"seed": seed})
+    if config.exists() and load_config(config) != wanted:
+        raise SystemExit(f"the preset has changed since {folder} was begun; delete that folder")
+    if not result.exists():
+        if config.exists():
+            rlweave("resume", folder)
+        else:
+            rlweave("train", cell.recipe, "--env", cell.env, "--seed", seed, "--run-dir", folder)
+        partial = result.with_suffix(".partial")
+        partial.write_text(rlweave("eval", folder, "--episodes", EPISODES, "--json"))
+        partial.replace(result)
+    mean = json.loads(result.read_text())["mean_return"]
+    print(f"{cell.name}, seed {seed}: {mean:,.1f}", file=sys.stderr)
+    return mean
+
+
+def row(cell: Cell, scores: list[float]) -> str:
+    low, high = bootstrap_interval(scores)
+    steps = preset_config(cell.recipe, cell.env).max_env_steps or 0
+    ours = f"{steps / 1000:,.0f}k | {interquartile_mean(scores):,.1f} | {low:,.1f} to {high:,.1f}"
+    seeds = ", ".join(f"{x:,.0f}" for x in scores)
+    zoo = f"{cell.zoo_score:,g} ({cell.zoo_steps})"
+    return f"| `{cell.recipe}` | {cell.env} | {ours} | {seeds} | {zoo} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "patterns", nargs="*", default=["*"], help="such as 'ppo-*' or '*Pendulum*'"
+    )
+    parser.add_argument("--folder", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--jobs", type=int, default=2, help="runs at once")
+    given = parser.parse_args()
+    cells = [c for c in CELLS if any(fnmatch.fnmatch(c.name, each) for each in given.patterns)]
+    if not cells:
+        parser.error(f"no cell matches; they are {', '.join(cell.name for cell in CELLS)}")
+    pool = ThreadPoolExecutor(given.jobs)
+    try:
+        jobs = [[pool.submit(score, c, s, given.folder) for s in range(c.seeds)] for c in cells]
+        rows = [row(c, [job.result() for job in own]) for c, own in zip(cells, jobs, strict=True)]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print("| recipe | environment | steps | IQM | 95% interval | each seed | the zoo (steps) |")
+    print("|---|---|--:|--:|--:|---|--:|", *rows, sep="\n")
+    folders = [given.folder / cell.name for cell in cells]
+    print(rlweave("plot", *folders, "--output", given.folder / "curves.png"), file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

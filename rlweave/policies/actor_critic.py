@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, NonNegative
-from rlweave.framework.tree import Tree, first_leaf, flatten, map_leaves
+from rlweave.framework.tree import Tree, first_leaf, flatten, leaf_at, map_leaves
 from rlweave.policies.base import Choice, Policy
 from rlweave.policies.distributions import ActionDistribution
 from rlweave.policies.losses import ExtraLoss
@@ -134,7 +134,8 @@ class ActorCritic(Policy[Opts]):
         # Most next observations are the observations of the following step, valued already.
         stride = shape[1:].numel()
         next_value, is_new = value.roll(-stride), torch.zeros(len(value), dtype=torch.bool)
-        for now, then in zip(flatten(obs).values(), flatten(next_obs).values(), strict=True):
+        for path, now in flatten(obs).items():
+            then = leaf_at(next_obs, path)
             is_new |= (now.roll(-stride, 0) != then).reshape(len(value), -1).any(1).cpu()
         if len(rows := is_new.nonzero()[:, 0]):
             next_value[rows] = self._values(map_leaves(lambda x: x[rows], next_obs), None)[0]

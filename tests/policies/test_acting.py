@@ -113,7 +113,7 @@ def test_a_computed_index_is_computed_again_at_each_call(in_c):
 def test_next_values_are_reused_only_where_the_observation_is_the_same(shape):
     policy = PPOPolicy(Dict(a=Box(-9, 9, (2,)), b=Discrete(3)), Discrete(2), hidden_sizes=(4,))
     obs = {"a": policy.normal(*shape, 2), "b": torch.zeros(shape, dtype=torch.int64)}
-    later = {key: x.roll(-1, 0) for key, x in obs.items()}
+    later = {key: x.roll(-1, 0) for key, x in reversed(obs.items())}  # in another order
     later["b"][0] = 2  # as a relabelling middleware might
     later["a"][-1] += 1
     _, got = policy.values({"obs": obs, "next_obs": later, "reward": torch.zeros(shape)})

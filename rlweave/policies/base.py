@@ -78,10 +78,14 @@ class Policy(nn.Module, Generic[Opts]):
         self._explores_by = set(inspect.signature(self.draw_noise).parameters)
         self._users_modules: list[nn.Module] = []
         self._players: dict[str, Player] = {"collect": self.progress, "act": Player(seed, stream=4)}
-        self._choose = ArrayFunction(self.choose, self.device, self._acts_by_stock_code, compile)
+        self._choose = ArrayFunction(
+            self.choose, self.device, self._acts_by_stock_code, self.parameters, compile
+        )
         self._update: Callable[..., dict[str, Tensor]] = self.update
         if compile:
-            self._update = CompiledUpdate(self.update, self.device, self._learns_by_stock_code)
+            self._update = CompiledUpdate(
+                self.update, self.device, self._learns_by_stock_code, self.parameters
+            )
 
     @property
     def gamma(self) -> float:

@@ -96,7 +96,7 @@ class RewardEnsemble(nn.Module):
         self.optimizer = Optimizer(self.members.parameters(), self.options, self._rate)
         self._update: Callable[..., dict[str, Tensor]] = self.update
         if compile:
-            self._update = CompiledUpdate(self.update, self.device, lambda: False)
+            self._update = CompiledUpdate(self.update, self.device, lambda: False, self.parameters)
 
     def _member(self) -> nn.Module:
         encoder = Encoder(self.prepare)

@@ -57,18 +57,19 @@ def rlweave(*arguments: object) -> str:
     return done.stdout
 
 
-def score(cell: Cell, seed: int, root: Path) -> float:
+def score(cell: Cell, seed: int, root: Path, device: str) -> float:
     """The final policy's mean return. Only what is missing is trained or played."""
     folder = root / cell.name / f"seed{seed}"
     config, result = folder / "config.toml", folder / "score.json"
     wanted = preset_config(cell.recipe, cell.env).merged({"seed": seed})
-    if config.exists() and load_config(config) != wanted:
+    if config.exists() and load_config(config).merged({"device": "cpu"}) != wanted:
         raise SystemExit(f"the preset has changed since {folder} was begun; delete that folder")
     if not result.exists():
         if config.exists():
             rlweave("resume", folder)
         else:
-            rlweave("train", cell.recipe, "--env", cell.env, "--seed", seed, "--run-dir", folder)
+            flags = "--env", cell.env, "--seed", seed, "--device", device, "--run-dir", folder
+            rlweave("train", cell.recipe, *flags)
         partial = result.with_suffix(".partial")
         partial.write_text(rlweave("eval", folder, "--episodes", EPISODES, "--json"))
         partial.replace(result)
@@ -93,13 +94,17 @@ def main() -> None:
     )
     parser.add_argument("--folder", type=Path, default=Path("runs/learning"))
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
+    parser.add_argument("--device", default="cpu", help="for the runs that have not begun")
     given = parser.parse_args()
     cells = [c for c in CELLS if any(fnmatch.fnmatch(c.name, each) for each in given.patterns)]
     if not cells:
         parser.error(f"no cell matches; they are {', '.join(cell.name for cell in CELLS)}")
     pool = ThreadPoolExecutor(given.jobs)
     try:
-        jobs = [[pool.submit(score, c, s, given.folder) for s in range(c.seeds)] for c in cells]
+        jobs = [
+            [pool.submit(score, c, s, given.folder, given.device) for s in range(c.seeds)]
+            for c in cells
+        ]
         rows = [row(c, [job.result() for job in own]) for c, own in zip(cells, jobs, strict=True)]
     finally:
         pool.shutdown(cancel_futures=True)

@@ -40,7 +40,7 @@ class Turns:
 Trainer = Callable[[int], tuple[int, int]]
 
 
-def run_rlweave(file: Path, variant: str, threads: int, turns: Turns) -> None:
+def run_rlweave(file: Path, variant: str, threads: int, device: str, turns: Turns) -> None:
     """One run of the stock recipe, as `rlweave train --config FILE` builds it."""
     from rlweave import tune_process
     from rlweave.recipes import RECIPES, load_config
@@ -50,15 +50,17 @@ def run_rlweave(file: Path, variant: str, threads: int, turns: Turns) -> None:
             turns.end(ctx.env_step, ctx.train_iter)
 
     precision = "bfloat16" if variant == "bf16" else "float32"
-    changes = {"compile": variant != "eager", "policy": {"precision": precision}}
+    changes = {"compile": variant != "eager", "device": device, "policy": {"precision": precision}}
     tune_process(threads=threads)
     with tempfile.TemporaryDirectory() as folder:
         recipe = RECIPES[settings_of(file)["recipe"]]
         recipe.build(load_config(file).merged(changes), Path(folder)).use(take_turns).run()
 
 
-def peer_trainer(settings: dict[str, Any], library: str, threads: int) -> Trainer:
-    if library == "sbx":  # XLA sizes its thread pool by the cores that it may use
+def peer_trainer(settings: dict[str, Any], library: str, threads: int, device: str) -> Trainer:
+    os.environ["JAX_PLATFORMS"] = "cpu" if device == "cpu" else f"{device},cpu"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the others need the GPU's memory too
+    if library == "sbx" and device == "cpu":  # XLA sizes its thread pool by the cores it may use
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     import torch
     from stable_baselines3.common.env_util import make_vec_env
@@ -89,7 +91,8 @@ def peer_trainer(settings: dict[str, Any], library: str, threads: int) -> Traine
         __import__("sbx" if library == "sbx" else "stable_baselines3"), recipe.upper()
     )
     env = make_vec_env(settings["env"], settings["num_envs"], seed=0)
-    model = algorithm("MlpPolicy", env, batch_size=batch_size, seed=0, device="cpu", **options)
+    options["device"] = device if library == "sb3" else "cpu"  # SBX's is for its buffer
+    model = algorithm("MlpPolicy", env, batch_size=batch_size, seed=0, **options)
 
     def train(total: int) -> tuple[int, int]:
         model.learn(total - model.num_timesteps, reset_num_timesteps=False)
@@ -132,15 +135,16 @@ def main() -> None:
     parser.add_argument("workload")
     parser.add_argument("contender", choices=["eager", "compiled", "bf16", "sb3", "sbx", "env"])
     parser.add_argument("threads", type=int)
+    parser.add_argument("device")
     parser.add_argument("warm_up", type=int)
     given = parser.parse_args()
     file, turns = WORKLOADS / f"{given.workload}.toml", Turns(given.warm_up)
     if given.contender == "env":
         train = environment_trainer(settings_of(file))
     elif given.contender in ("sb3", "sbx"):
-        train = peer_trainer(settings_of(file), given.contender, given.threads)
+        train = peer_trainer(settings_of(file), given.contender, given.threads, given.device)
     else:
-        return run_rlweave(file, given.contender, given.threads, turns)
+        return run_rlweave(file, given.contender, given.threads, given.device, turns)
     while True:
         turns.end(*train(turns.goal))
 

@@ -34,12 +34,12 @@ NAMES = {
 
 
 class Contender:
-    def __init__(self, workload: str, name: str, threads: int) -> None:
+    def __init__(self, workload: str, name: str, threads: int, device: str) -> None:
         self.name, self.threads, self._steps = name, threads, STEPS[workload][1]
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        program = Path(__file__).with_name("measure.py")
+        program, warm_up = Path(__file__).with_name("measure.py"), STEPS[workload][0]
         self._process = subprocess.Popen(
-            [sys.executable, *map(str, (program, workload, name, threads, STEPS[workload][0]))],
+            [sys.executable, *map(str, (program, workload, name, threads, device, warm_up))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
@@ -76,13 +76,13 @@ def take_turns(contenders: list[Contender], rounds: int) -> None:
             contender.take_turn()
 
 
-def compare(workload: str, rounds: int, bf16: bool) -> dict[str, Contender]:
+def compare(workload: str, rounds: int, bf16: bool, device: str) -> dict[str, Contender]:
     cores = len(os.sched_getaffinity(0))
-    counts = sorted({1, min(2, cores), min(4, cores), cores})
+    counts = sorted({1, min(2, cores), min(4, cores), cores}) if device == "cpu" else [1]
     has_bf16 = bf16 and workload == "sac-pendulum"  # at width 64 it gains nothing
     with ExitStack() as stack:
         trials = [
-            stack.enter_context(closing(Contender(workload, name, threads)))
+            stack.enter_context(closing(Contender(workload, name, threads, device)))
             for name in NAMES
             if name != "bf16" or has_bf16
             for threads in ([1] if name == "env" else counts)
@@ -123,11 +123,13 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(STEPS)}; by default all")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--bf16", action="store_true", help="add bfloat16 to sac-pendulum")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     given = parser.parse_args()
     if unknown := set(given.workloads) - set(STEPS):
         parser.error(f"unknown workload {unknown.pop()!r}; choose from {', '.join(STEPS)}")
     for workload in given.workloads or STEPS:
-        print(table(workload, compare(workload, given.rounds, given.bf16)), end="\n\n", flush=True)
+        results = compare(workload, given.rounds, given.bf16, given.device)
+        print(table(workload, results), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

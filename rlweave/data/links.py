@@ -1,11 +1,14 @@
-"""Which slot of a replay buffer holds each transition's successor, for n-step returns."""
+"""Which slots of a replay buffer hold what came after a transition in its episode."""
 
 import warnings
+from array import array
+from bisect import bisect_left
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
 
-from rlweave.framework.errors import RlweaveWarning
+from rlweave.framework.errors import ConfigError, RlweaveWarning
 
 _NONE = -1
 
@@ -53,3 +56,51 @@ class Successors:
     def load(self, saved: dict[str, Any]) -> None:
         self._next[: len(saved["next"])] = saved["next"]
         self._tails = dict(saved["tails"])
+
+
+class EpisodeIndex:
+    """Finds any later step of an episode at once, where `Successors` would walk to it.
+
+    It can be built again from the buffer's own fields, so it is not saved.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.seen, self._capacity = 0, capacity
+        # By id: the steps, and their transitions' numbers. The one that grew last is at the end.
+        self._episodes: OrderedDict[int, tuple[array[int], array[int]]] = OrderedDict()
+
+    def add(self, first: int, ids: np.ndarray, steps: np.ndarray) -> None:
+        """Take in the newest transitions, numbered from `first` in the order of all pushes."""
+        episodes, oldest = self._episodes, first + len(ids) - self._capacity
+        while episodes and next(iter(episodes.values()))[1][-1] < oldest:
+            episodes.popitem(last=False)
+        rows = zip(ids.tolist(), steps.tolist(), strict=True)
+        for number, (episode, step) in enumerate(rows, first):
+            held, numbers = episodes.setdefault(episode, (array("q"), array("q")))
+            if held and step <= held[-1]:
+                raise ConfigError(
+                    "two episodes in this buffer have one id, so their steps cannot be told "
+                    "apart; push each step once and in order, and give each make_env that fills "
+                    "it a seed of its own"
+                )
+            held.append(step)
+            numbers.append(number)
+            episodes.move_to_end(episode)
+            if len(held) > 2 * self._capacity:  # an episode that never ends
+                del held[: self._capacity], numbers[: self._capacity]
+        self.seen = first + len(ids)
+
+    def later(self, ids: np.ndarray, steps: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+        """The slots at these fractions of the way from each step to its episode's newest."""
+        found, oldest = [], self.seen - self._capacity
+        rows = zip(ids.tolist(), steps.tolist(), fractions.tolist(), strict=True)
+        for episode, step, fraction in rows:
+            held, numbers = self._episodes.get(episode, ((), ()))
+            place, size = bisect_left(held, step), len(held)
+            if place == size or held[place] != step or numbers[place] < oldest:
+                raise ConfigError(
+                    f"step {step} of episode {episode} is not in this buffer; use the buffer that "
+                    "the batch was sampled from, before the next push"
+                )
+            found.append(numbers[place + int(fraction * (size - place)) if fraction < 1 else -1])
+        return np.array(found, np.int64) % self._capacity

@@ -14,15 +14,16 @@ from rlweave.data.columns import (
     load_frames,
     save_frames,
 )
-from rlweave.data.links import Successors
+from rlweave.data.links import EpisodeIndex, Successors
 from rlweave.data.rows import real_rows, require_fitting_dtype, require_same_fields
-from rlweave.framework.batch import Batch, as_batch
+from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.errors import ConfigError, StateError
 from rlweave.framework.options import Count, Natural, check
-from rlweave.framework.tree import Path, unflatten
+from rlweave.framework.tree import Path, Tree, unflatten
 
 # In an n-step sample these come from the last transition; all else comes from the first.
 _FROM_THE_LAST = frozenset({"next_obs", "next_action_mask", "terminated", "truncated"})
+_EPISODE_PLACE = ("episode_id", "episode_step")
 
 
 class ReplayBuffer:
@@ -30,7 +31,8 @@ class ReplayBuffer:
 
     It keeps whatever fields it is given, and allocates at the first push. With `n_step` above 1,
     a sample's `reward` is [batch, n_step], padded with zeros, and `steps` says how many are real.
-    The policy does the discounting, so γ is set in one place.
+    The policy does the discounting, so γ is set in one place. Steps are linked by `episode_id`, so
+    an edited copy of an episode needs an id of its own.
     """
 
     def __init__(self, capacity: int, *, n_step: int = 1, seed: int = 0) -> None:
@@ -44,9 +46,11 @@ class ReplayBuffer:
         return min(self._pushed, self.capacity)
 
     def clear(self) -> None:
+        """Drop every transition. The next push may have other fields."""
         self._pushed = 0
         self._columns: dict[Path, Any] = {}
         self._successors = Successors(self.capacity) if self.n_step > 1 else None
+        self._index = EpisodeIndex(self.capacity)  # filled only when `look_ahead` asks
 
     def push(self, data: Any) -> None:
         """Add trajectories [time, env], a list of episodes, or a flat batch."""
@@ -112,6 +116,7 @@ class ReplayBuffer:
             )
 
     def sample(self, batch_size: int) -> Batch:
+        """A copy of random transitions, with the fields that were pushed, less `valid`."""
         self._require_data(batch_size)
         slots = (self._rng.random(batch_size) * len(self)).astype(np.int64)  # `integers` is slow
         return as_batch(self._read(slots))
@@ -120,6 +125,32 @@ class ReplayBuffer:
         """The transitions in these slots, as `sample` would give them."""
         self._require_data()
         return as_batch(self._read(np.atleast_1d(np.arange(len(self))[slots])))
+
+    def look_ahead(self, batch: Any, field: str, fractions: Any) -> Tree:
+        """For each row of a sample, `field` of its own or a later step of its episode, as arrays.
+
+        Args:
+            field: A name such as "reward" or "next_obs.achieved_goal".
+            fractions: How far ahead, for each row: 0 is its own step, and 1 the newest that is
+                held. Uniform fractions make those two and all between them equally likely.
+        """
+        self._require_data()
+        batch, fractions, root = as_arrays(batch), as_arrays(fractions), tuple(field.split("."))
+        held = {p[len(root) :]: col for p, col in self._columns.items() if p[: len(root)] == root}
+        if not held or not all(x in batch and (x,) in self._columns for x in _EPISODE_PLACE):
+            raise ConfigError(
+                f"looking ahead needs {field}, episode_id and episode_step in the data"
+            )
+        ids, steps = (batch[name] for name in _EPISODE_PLACE)
+        if fractions.shape != ids.shape or not ((fractions >= 0) & (fractions <= 1)).all():
+            raise ConfigError("look_ahead takes a fraction between 0 and 1 for each row")
+        if (first := max(self._index.seen, self._pushed - len(self))) < self._pushed:
+            new = np.arange(first, self._pushed) % self.capacity
+            self._index.add(first, *(self._columns[name,].read(new) for name in _EPISODE_PLACE))
+        slots = self._index.later(ids, steps, fractions)
+        if () in held:
+            return held[()].read(slots)
+        return unflatten((path, column.read(slots)) for path, column in held.items())
 
     def _require_data(self, batch_size: int = 1) -> None:
         if batch_size < 1:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rlweave.framework import Middleware, OnlineRLContext, WiringError, middleware
+from rlweave.framework import ConfigError, Middleware, OnlineRLContext, WiringError, middleware
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.options import Fraction, Positive, check
 from rlweave.framework.state import Record
@@ -18,42 +18,69 @@ def require_unestimated(name: str, data: Any) -> None:
         )
 
 
+def require_fields(name: str, data: Any, *fields: str) -> None:
+    if missing := [field for field in fields if field not in data]:
+        raise ConfigError(
+            f"{name} needs {', '.join(missing)} in each transition, as a collector gives them"
+        )
+
+
+class ReturnScale:
+    """The running deviation of a reward's discounted sum since its episode began.
+
+    Its state is in `moments` and `running`, so a middleware names those two in `uses`.
+    """
+
+    def __init__(self, gamma: float) -> None:
+        self._gamma = check("gamma", gamma, Fraction)
+        self.moments, self.running = Moments(), Record(returns=np.zeros(1))
+
+    def add(self, reward: np.ndarray, episode_step: np.ndarray, valid: np.ndarray) -> None:
+        """Count the next steps [time, env], or a whole episode [time]."""
+        returns, carry = reward.astype(np.float64), self._gamma * (episode_step > 0)
+        before = self.running.returns if returns.ndim > 1 else 0.0
+        for t in range(len(returns)):
+            returns[t] += carry[t] * (returns[t - 1] if t else before)
+        if returns.ndim > 1:
+            self.running.returns = returns[-1].copy()
+        self.moments.add(returns[valid])
+
+    @property
+    def deviation(self) -> float:
+        # Until the returns have varied there is no scale to divide by.
+        return float(np.sqrt(self.moments.variance)) or 1.0
+
+
 def reward_normalizer(gamma: float, *, clip: float = 10.0) -> Middleware:
     """Divide the trajectories' rewards by the running deviation of the discounted return."""
-    gamma, clip = check("gamma", gamma, Fraction), check("clip", clip, Positive)
-    moments, running = Moments(), Record(returns=np.zeros(1))
+    scale, clip = ReturnScale(gamma), check("clip", clip, Positive)
 
     @middleware(
         reads="trajectories",
         writes="trajectories.reward",
-        uses={"return_moments": moments, "running_returns": running},
+        uses={"return_moments": scale.moments, "running_returns": scale.running},
     )
     def reward_normalizer(ctx: OnlineRLContext) -> None:
         if ctx.trajectories is None:
             return
         data = as_arrays(ctx.trajectories)
         require_unestimated("reward_normalizer", data)
-        returns, carry = data["reward"].astype(np.float64), gamma * (data["episode_step"] > 0)
-        for t in range(len(returns)):
-            returns[t] += carry[t] * (returns[t - 1] if t else running.returns)
-        running.returns = returns[-1].copy()
-        moments.add(returns[data["valid"]])
-        # Until the returns have varied there is no scale to divide by.
-        scale = float(np.sqrt(moments.variance)) or 1.0
-        ctx.trajectories.reward = as_batch((data["reward"] / scale).clip(-clip, clip))
+        require_fields("reward_normalizer", data, "reward", "episode_step", "valid")
+        scale.add(data["reward"], data["episode_step"], data["valid"])
+        ctx.trajectories.reward = as_batch((data["reward"] / scale.deviation).clip(-clip, clip))
 
     return reward_normalizer
 
 
-def reward_clipper(limit: float = 1.0) -> Middleware:
-    """Clip the rewards of the trajectories or episodes to ±`limit`, as is usual on Atari."""
-    limit = check("limit", limit, Positive)
+def reward_clipper(clip: float = 1.0) -> Middleware:
+    """Clip the rewards of the trajectories or episodes to ±`clip`, as is usual on Atari."""
+    clip = check("clip", clip, Positive)
 
     @middleware(reads="trajectories|episodes", writes=("trajectories.reward", "episodes.reward"))
     def reward_clipper(ctx: OnlineRLContext) -> None:
         for batch in (ctx.trajectories, *(ctx.episodes or ())):
             if batch is not None:
                 require_unestimated("reward_clipper", batch)
-                batch.reward = batch.reward.clamp(-limit, limit)
+                batch.reward = batch.reward.clamp(-clip, clip)
 
     return reward_clipper

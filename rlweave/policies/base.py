@@ -1,47 +1,34 @@
-"""What the stock policies share: acting, the update step and saving. It knows no algorithm."""
+"""What the stock policies share: acting and saving, on top of `Learner`. It knows no algorithm."""
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from gymnasium import Space
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlweave.envs.spaces import Codec, space_to_data
-from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
-from rlweave.framework.errors import ConfigError, RlweaveWarning, suggest
-from rlweave.framework.options import Natural, check
-from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
-from rlweave.policies.acting import ArrayFunction, Player, Progress, SavedProgress
+from rlweave.framework.batch import as_arrays, as_batch
+from rlweave.framework.errors import ConfigError, RlweaveWarning
+from rlweave.framework.tree import Tree, first_leaf, leaf_at
+from rlweave.policies.acting import ArrayFunction, Player, Progress
 from rlweave.policies.actions import ActionLayout
-from rlweave.policies.compiling import CompiledUpdate
-from rlweave.policies.device import usable_device
-from rlweave.policies.first_update import require_ready_to_learn
-from rlweave.policies.lowering import is_stock
-from rlweave.policies.modes import UpdateMode
-from rlweave.policies.networks import mlp, output_width
-from rlweave.policies.observations import Encoder, Preprocessor
-from rlweave.policies.optimizer import Dial, Optimizer
-from rlweave.policies.options import NetworkOptions
-from rlweave.policies.weights import is_extra, require_fitting_weights, weights_of
+from rlweave.policies.learner import Learner, Opts
 
 Choice: TypeAlias = tuple[Tree, dict[str, Tensor], Tensor | None]
-Opts = TypeVar("Opts", bound=NetworkOptions)
 
 
-class Policy(nn.Module, Generic[Opts]):
+class Policy(Learner[Opts]):
     """A base for policies. A subclass builds networks and writes three methods:
 
     `draw_noise` and `choose` to act, and `update` to learn. The last two are plain PyTorch on
     nested dicts of tensors, and draw no random numbers themselves.
     """
 
-    reads: ClassVar[tuple[str, ...]] = ()  # estimated fields of a batch, for the wiring check
     noise_size: int
     state_size = 0  # of the recurrent state
     masked: Tensor
@@ -57,94 +44,20 @@ class Policy(nn.Module, Generic[Opts]):
         compile: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__()
-        self.options: Opts = defaults.merged(options)
-        self.seed = check("seed", seed, Natural)
-        self.device = usable_device(device)
-        self._is_on_cpu = self.device.type == "cpu"
-        self.observation_space, self.action_space = observation_space, action_space
-        self.observations = Codec(observation_space)
-        self.actions = Codec(action_space, is_action=True)
-        self.prepare = self._make_preprocessor()
+        run: dict[str, Any] = {"seed": seed, "device": device, "compile": compile}
+        super().__init__(observation_space, defaults, **run, **options)
+        self.action_space, self.actions = action_space, Codec(action_space, is_action=True)
         self.layout = ActionLayout(self.actions)
-        self.progress = Progress(seed, stream=3)
-        self.saved_progress, self.rng = SavedProgress(self.progress), self.progress.rng
         self.register_buffer("masked", torch.tensor(False))  # whether it has been given masks
-        self._is_checked = False
-        self.dials: dict[str, Dial] = {}
-        self._defaults: dict[str, float] = {}
-        self._normalizers = self.prepare.normalizers()
-        self._is_reduced = self.options.precision == "bfloat16"
         self._explores_by = set(inspect.signature(self.draw_noise).parameters)
-        self._users_modules: list[nn.Module] = []
         self._players: dict[str, Player] = {"collect": self.progress, "act": Player(seed, stream=4)}
         self._choose = ArrayFunction(
-            self.choose, self.device, self._acts_by_stock_code, self.parameters, compile
+            self.choose, self.device, self._has_stock_modules, self.parameters, compile
         )
-        self._update: Callable[..., dict[str, Tensor]] = self.update
-        if compile:
-            self._update = CompiledUpdate(
-                self.update, self.device, self._learns_by_stock_code, self.parameters
-            )
 
     @property
     def gamma(self) -> float:
         return self.options.gamma  # type: ignore[attr-defined]
-
-    # Building
-
-    def _make_preprocessor(self) -> Preprocessor:
-        normalize = getattr(self.options, "normalize_observations", False)
-        return Preprocessor(self.observations, normalize)
-
-    @contextmanager
-    def building(self) -> Iterator[None]:
-        """Make networks inside this block, and optimisers and targets after it.
-
-        Their weights depend on `seed` alone, and torch's global generator is left as it was.
-        """
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.seed)
-            yield
-        super().to(self.device)
-
-    def make_encoder(self, given: nn.Module | None) -> tuple[nn.Module, int]:
-        """The user's encoder or the default one, and the width of its features."""
-        encoder = Encoder(self.prepare) if given is None else self._adopt(given)
-        return encoder, output_width("encoder", encoder, self.prepare.dummy())
-
-    def make_head(self, name: str, given: nn.Module | None, inputs: int, outputs: int) -> Any:
-        """The user's network, checked, or else an MLP."""
-        if given is None:
-            hidden, activation = self.options.hidden_sizes, self.options.activation
-            return mlp(inputs, hidden, outputs, activation, reduced=self._is_reduced)
-        output_width(name, given, torch.zeros(2, inputs), outputs)
-        return self._adopt(given)
-
-    def _adopt(self, module: nn.Module) -> nn.Module:
-        self._users_modules.append(module)
-        return module
-
-    def dial(self, name: str, default: float) -> Dial:
-        """A number in the update that `learn(batch, name=…)` may set, as schedules do."""
-        self._defaults[name] = default
-        return self.dials.setdefault(name, Dial(default, self.device))
-
-    def make_optimizer(self, *parts: Any, rate: str = "learning_rate") -> Optimizer:
-        """An optimiser for the modules and parameters among `parts`, at the option `rate`."""
-        rate = "learning_rate" if getattr(self.options, rate) is None else rate
-        modules = [part for part in parts if isinstance(part, nn.Module)]
-        loose = [part for part in parts if isinstance(part, Tensor)]
-        weights = [*(p for module in modules for p in module.parameters()), *loose]
-        return Optimizer(weights, self.options, self.dial(rate, getattr(self.options, rate)))
-
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        # Optimisers and targets hold on to the tensors that they were built with.
-        if self.masked.float().to(*args, **kwargs).type() != self.masked.float().type():
-            raise ConfigError(
-                "a policy cannot move; build it with device=…, and copy_from this one"
-            )
-        return self
 
     # Acting
 
@@ -157,14 +70,20 @@ class Policy(nn.Module, Generic[Opts]):
         raise NotImplementedError
 
     def collect(
-        self, obs: Any, action_mask: Any = None, deterministic: bool = False, **exploration: Any
+        self, obs: Any, *, action_mask: Any = None, deterministic: bool = False, **exploration: Any
     ) -> tuple[Any, Any]:
         """Actions for a batch of observations, and the inference output.
 
         Given arrays, as by the inferencer, it returns arrays. Given tensors, it returns tensors.
         """
         if type(obs) is not np.ndarray and type(first_leaf(obs)) is not np.ndarray:
-            chosen = Policy.collect(self, as_arrays(obs), action_mask, deterministic, **exploration)
+            chosen = Policy.collect(
+                self,
+                as_arrays(obs),
+                action_mask=action_mask,
+                deterministic=deterministic,
+                **exploration,
+            )
             return as_batch(chosen[0]), as_batch(chosen[1])
         player = self._players["collect"]
         if action_mask is not None:
@@ -174,7 +93,7 @@ class Policy(nn.Module, Generic[Opts]):
             self._refresh_normalizers(obs)
         return self._play(player, obs, action_mask, deterministic, exploration)
 
-    def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+    def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
         """The action for one raw observation, as the environment takes it.
 
         A recurrent policy remembers between calls; call `reset()` when an episode begins.
@@ -210,16 +129,6 @@ class Policy(nn.Module, Generic[Opts]):
         signature = first.shape, first.dtype, mask is None
         action, output, player.state = self._choose(signature, obs, noise, mask, state)
         return action, output
-
-    def _own_modules(self) -> list[nn.Module]:
-        return [module for name, module in self.named_modules() if not is_extra(name)]
-
-    def _acts_by_stock_code(self) -> bool:
-        return all(map(is_stock, self._own_modules()))
-
-    def _learns_by_stock_code(self) -> bool:
-        extras = (getattr(self, name, None) for name in ("extra_loss", "extra_critic_loss"))
-        return self._acts_by_stock_code() and all(extra is None for extra in extras)
 
     def reset(self, finished: Any = None) -> None:
         """Clear the recurrent state of `act`, or of the environments flagged in `finished`."""
@@ -258,67 +167,12 @@ class Policy(nn.Module, Generic[Opts]):
         finally:
             self._players["collect"] = before
 
-    # Learning
+    # Learning and saving
 
-    def update_inputs(self, rows: int) -> tuple[Any, ...]:
-        """Draw noise and set dials for the next update. Returns its arguments after the batch."""
-        return ()
-
-    def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
-        """One update. Returns numbers to log and, for prioritised replay, `priority` [batch]."""
-        raise NotImplementedError
-
-    def learn(self, batch: Any, **scheduled: float) -> Batch:
-        """Update once. Keywords, such as `learning_rate`, hold for this call only."""
-        for name in scheduled:
-            if name not in self.dials:
-                raise ConfigError(f"{name!r} cannot be scheduled; {suggest(name, self.dials)}")
-        for name, dial in self.dials.items():
-            dial.set(scheduled.get(name, self._defaults[name]))
-        batch = self.on_device(batch)
-        if not self._is_checked:
-            require_ready_to_learn(self, batch)
-            self._is_checked = True
-        inputs = self.update_inputs(len(first_leaf(batch["obs"])))
-        if self._users_modules or self._is_reduced:
-            with self._update_mode:
-                output = self._update(batch, *inputs)
-        else:
-            output = self._update(batch, *inputs)
-        self.progress.updates += 1
-        return as_batch(output)
-
-    @cached_property
-    def _update_mode(self) -> UpdateMode:
-        return UpdateMode(self._trained_modules())
-
-    def _trained_modules(self) -> list[nn.Module]:
-        return self._own_modules()
-
-    def on_device(self, batch: Any) -> Tree:
-        """A Batch or tensor as a plain tree on the policy's device."""
-        tree = as_dict(batch)
-        return tree if self._is_on_cpu else map_leaves(lambda x: x.to(self.device), tree)
-
-    def normal(self, *shape: int) -> Tensor:
-        """Standard normal noise from the policy's own generator."""
-        return torch.from_numpy(self.rng.standard_normal(shape, np.float32)).to(self.device)
-
-    def reset_optimizers(self) -> None:
-        for module in self.modules():
-            if isinstance(module, Optimizer):
-                module.reset()
-
-    # Copying and saving
-
-    def weights(self) -> dict[str, Tensor]:
-        """The `state_dict` without optimisers and generators: networks, targets, normaliser."""
-        return weights_of(self)
-
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        """Load `weights` in place. Nothing changes if they do not fit."""
-        require_fitting_weights(weights, self.weights())
-        self.load_state_dict(weights, strict=False)
+    def _require_ready(self, batch: dict[str, Any]) -> None:
+        self._require_fields(batch, "obs")
+        self._require_rows(batch["obs"])
+        super()._require_ready(batch)
 
     def copy_from(self, other: "Policy[Any]") -> None:
         """Take another policy's weights, in place. Optimisers and generators stay."""

@@ -59,14 +59,14 @@ class Normalizer(nn.Module):
     scale: Tensor
     is_frozen = False  # as on a worker, which is sent its statistics
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], clip: float = 10.0) -> None:
         super().__init__()
-        self.moments = Moments(shape)
+        self.moments, self.clip = Moments(shape), clip
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("scale", torch.ones(shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * self.scale).clamp(-10.0, 10.0)
+        return ((x - self.mean) * self.scale).clamp(-self.clip, self.clip)
 
     def refresh(self, current: np.ndarray) -> None:
         """Adopt the moments. Until there are any, at least centre on the `current` rows."""

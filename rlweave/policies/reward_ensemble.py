@@ -1,9 +1,7 @@
 """A reward that is learned from ranked pairs of snippets: T-REX (Brown et al., ICML 2019)."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlweave.envs.spaces import Codec, space_from_data, space_to_data
-from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
+from rlweave.framework.batch import Batch, as_batch, as_dict
 from rlweave.framework.errors import CheckpointError, ConfigError
 from rlweave.framework.files import read_file, write_file
-from rlweave.framework.options import Count, Natural, NonNegative, Positive, check
-from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
-from rlweave.policies.compiling import CompiledUpdate
-from rlweave.policies.device import usable_device
-from rlweave.policies.modes import UpdateMode
-from rlweave.policies.networks import mlp
-from rlweave.policies.observations import Encoder, Preprocessor
-from rlweave.policies.optimizer import Dial, Optimizer
+from rlweave.framework.options import Count, NonNegative, Positive, check
+from rlweave.framework.tree import leaf_at, map_leaves
+from rlweave.policies.learner import Learner
+from rlweave.policies.observations import Preprocessor
 from rlweave.policies.options import NetworkOptions
 
 REWARD_FILE = "reward.pt"
@@ -53,10 +47,11 @@ class RewardOptions(NetworkOptions):
     """Subtract this much of the squared norm of a Box action."""
 
 
-class RewardEnsemble(nn.Module):
+class RewardEnsemble(Learner[RewardOptions]):
     """Networks that each score a state. Call it as `reward(obs, action, next_obs)`, on batches.
 
-    Takes the fields of `RewardOptions` as keywords. `trainer` trains it on `SnippetPairs`.
+    Takes `seed`, `device`, `compile` and the fields of `RewardOptions` as keywords. `trainer`
+    trains it on `SnippetPairs`. Call `fit_normalizer(obs)` first.
 
     Args:
         centered: Subtract each member's running mean. Snippets of equal length leave that mean
@@ -73,43 +68,23 @@ class RewardEnsemble(nn.Module):
         action_space: Space,
         *,
         centered: bool = True,
-        seed: int = 0,
-        device: str | torch.device = "cpu",
-        compile: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__()
-        self.options, self.device = RewardOptions().merged(options), usable_device(device)
-        self.observation_space, self.action_space = observation_space, action_space
-        self.observations = Codec(observation_space)
+        super().__init__(observation_space, RewardOptions(), **options)
+        self.action_space, self._is_centered = action_space, check("centered", centered, bool)
         self._boxes = [x.path for x in Codec(action_space, is_action=True).leaves if x.is_box]
-        self.prepare = Preprocessor(self.observations, normalize=True)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(check("seed", seed, Natural))
+        with self.building():
             self.members = nn.ModuleList(self._member() for _ in range(self.options.members))
-        self._is_centered = check("centered", centered, bool)
-        self.register_buffer("mean", torch.zeros(self.options.members))
-        self.register_buffer("deviation", torch.ones(self.options.members))
-        self.to(self.device)
-        self._updating = UpdateMode(list(self.members.eval().modules()))
-        self._rate = Dial(self.options.learning_rate, self.device)
-        self.optimizer = Optimizer(self.members.parameters(), self.options, self._rate)
-        self._update: Callable[..., dict[str, Tensor]] = self.update
-        if compile:
-            self._update = CompiledUpdate(self.update, self.device, lambda: False, self.parameters)
+            self.register_buffer("mean", torch.zeros(self.options.members))
+            self.register_buffer("deviation", torch.ones(self.options.members))
+        self.optimizer = self.make_optimizer(self.members)
+
+    def _make_preprocessor(self) -> Preprocessor:
+        return Preprocessor(self.observations, normalize=True)
 
     def _member(self) -> nn.Module:
-        encoder = Encoder(self.prepare)
-        width = encoder(self.prepare.dummy()).shape[1]
-        is_reduced = self.options.precision == "bfloat16"
-        head = mlp(width, self.options.hidden_sizes, 1, self.options.activation, reduced=is_reduced)
-        return nn.Sequential(encoder, head, nn.Flatten(0))
-
-    def fit_normalizer(self, obs: Any) -> None:
-        """Standardise Box observations by these ones. Call it before training."""
-        for path, normalizer in self.prepare.normalizers():
-            normalizer.moments.add(rows := leaf_at(as_arrays(obs), path))
-            normalizer.refresh(rows)
+        encoder, width = self.make_encoder(None)
+        return nn.Sequential(encoder, self.make_head("head", None, width, 1), nn.Flatten(0))
 
     def forward(self, obs: Any, action: Any, next_obs: Any) -> Tensor:
         """The rewards [rows] of transitions: of the state that each reached, less its action."""
@@ -122,36 +97,24 @@ class RewardEnsemble(nn.Module):
     @torch.no_grad()
     def state_rewards(self, obs: Any) -> Tensor:
         """[rows]: the mean of the members, each standardised and clipped."""
-        given = as_arrays(obs)
-        rows, clip, parts = len(first_leaf(given)), self.options.clip, []
-        for leaf in self.observations.leaves:
-            if (shape := leaf_at(given, leaf.path).shape)[1:] != leaf.shape:
-                raise ConfigError(
-                    f"{leaf.name} is {list(shape)}, and this reward takes rows of "
-                    f"{list(leaf.shape)}; give it a batch from the environment that it is for"
-                )
-        for first in range(0, rows, _ROWS_AT_ONCE):
-            chunk = map_leaves(itemgetter(slice(first, first + _ROWS_AT_ONCE)), given)
-            prepared = self.prepare(self._on_device(chunk))
+        clip, parts = self.options.clip, []
+        for prepared in map(self.prepare, self._chunks(obs, _ROWS_AT_ONCE)):
             raw = torch.stack([member(prepared) for member in self.members], 1) - self.mean
             parts.append((raw / self.deviation.clamp(min=1e-8)).clamp(-clip, clip).mean(1))
         return torch.cat(parts).float().cpu()
 
-    def _on_device(self, tree: Any) -> Tree:
-        return map_leaves(lambda leaf: leaf.to(self.device), as_dict(as_batch(tree)))
-
-    def learn(self, batch: Any, learning_rate: float | None = None) -> Batch:
+    def learn(self, batch: Any, **scheduled: float) -> Batch:
         """Update every member once, each on its own pairs."""
-        batch = self._on_device(batch)
-        if batch["valid"].dim() != 4 or len(batch["valid"]) != len(self.members):
+        return super().learn(as_batch(batch), **scheduled)
+
+    def _require_ready(self, batch: dict[str, Any]) -> None:
+        valid = batch.get("valid")
+        if valid is None or valid.dim() != 4 or len(valid) != len(self.members):
             raise ConfigError(
                 f"feed this ensemble from SnippetPairs(…, members={len(self.members)})"
             )
-        self._rate.set(self.options.learning_rate if learning_rate is None else learning_rate)
-        with self._updating:
-            return as_batch(self._update(batch))
 
-    def update(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         valid, scores = batch["valid"], []
         for k, member in enumerate(self.members):
             obs = map_leaves(lambda leaf, k=k: leaf[k].flatten(0, 2), batch["obs"])
@@ -173,9 +136,9 @@ class RewardEnsemble(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it without its optimiser, for `load_reward`."""
-        weights = {k: x for k, x in self.state_dict().items() if not k.startswith("optimizer.")}
         spaces = {k: space_to_data(getattr(self, k)) for k in ("observation_space", "action_space")}
-        content = {"options": self.options.to_dict(), **spaces, "weights": weights}
+        options = {**self.options.to_dict(), "centered": self._is_centered}
+        content = {"options": options, **spaces, "weights": self.weights()}
         write_file(Path(path), "reward", content)
 
 
@@ -190,5 +153,5 @@ def load_reward(path: str | os.PathLike[str], *, device: str = "cpu") -> RewardE
     saved = read_file(file, "reward")
     spaces = (space_from_data(saved[key]) for key in ("observation_space", "action_space"))
     reward = RewardEnsemble(*spaces, device=device, **saved["options"])
-    reward.load_state_dict(reward.state_dict() | saved["weights"])
+    reward.load_weights(saved["weights"])
     return reward

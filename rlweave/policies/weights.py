@@ -6,6 +6,8 @@ from rlweave.framework.errors import StateError
 from rlweave.policies.acting import SavedProgress
 from rlweave.policies.optimizer import Optimizer
 
+EXTRA_LOSSES = ("extra_loss", "extra_critic_loss")
+
 
 def weights_of(policy: nn.Module) -> dict[str, Tensor]:
     modules = policy.named_modules(remove_duplicate=False)
@@ -25,4 +27,4 @@ def require_fitting_weights(given: dict[str, Tensor], own: dict[str, Tensor]) ->
 
 def is_extra(name: str) -> bool:
     """Whether this module or weight belongs to an extra loss, which acting does not need."""
-    return name.replace("inner.", "").startswith("extra_")
+    return name.replace("inner.", "").partition(".")[0] in EXTRA_LOSSES

@@ -1,6 +1,6 @@
 """A base for what must hold wherever a policy acts, such as a shield or an action decoder."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
@@ -10,10 +10,9 @@ from rlweave.framework.batch import Batch
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Tree
 from rlweave.policies.base import Choice, Policy
+from rlweave.policies.learner import Opts
 from rlweave.policies.observations import Preprocessor
 from rlweave.policies.options import NetworkOptions
-
-Opts = TypeVar("Opts", bound=NetworkOptions)
 
 
 class PolicyWrapper(Policy[Opts]):
@@ -52,6 +51,13 @@ class PolicyWrapper(Policy[Opts]):
         self.rng.bit_generator.state = inner.rng.bit_generator.jumped().state  # type: ignore[attr-defined]
         if not self._learns_itself():
             vars(self)["reads"] = inner.reads
+            if defaults is None and self.options != NetworkOptions():
+                raise ConfigError(
+                    f"{type(self).__name__} trains no networks of its own, so options such as "
+                    "learning_rate would have no effect; give these to the inner policy"
+                )
+        # The inner policy's Q-function takes its own actions, not those of another space.
+        self._passed_on = ("values", "q_values") if action_space is None else ("values",)
 
     def _make_preprocessor(self) -> Preprocessor:
         return vars(self).pop("_shared")[0]
@@ -62,7 +68,7 @@ class PolicyWrapper(Policy[Opts]):
 
     def __getattr__(self, name: str) -> Any:
         # The estimators look for these, so a wrapper has each only if its inner policy does.
-        is_passed_on = name in ("values", "q_values")
+        is_passed_on = name in vars(self).get("_passed_on", ())
         return getattr(self.inner, name) if is_passed_on else super().__getattr__(name)
 
     def draw_noise(self, rng: np.random.Generator, rows: int, **exploration: Any) -> np.ndarray:

@@ -31,11 +31,15 @@ class PPOConfig(RunConfig, runs_on_ray=True):
     policy: PPOOptions = field(default_factory=PPOOptions)
 
 
-def rollout_updates(config: PPOConfig, policy: Any) -> list[Middleware]:
-    """Estimate the advantages of what was collected, then run the epochs of updates."""
+def rollout_updates(config: PPOConfig, policy: Any, *shaping: Middleware) -> list[Middleware]:
+    """Estimate the advantages of what was collected, then run the epochs of updates.
+
+    `shaping` may change the rewards once they are clipped and normalised, as a bonus does.
+    """
     return [
         *config.clipping(),
         *([reward_normalizer(policy.gamma)] if config.normalize_rewards else []),
+        *shaping,
         gae_estimator(policy, gae_lambda=config.gae_lambda),
         *config.decay("learning_rate", "clip_range"),
         epochs(

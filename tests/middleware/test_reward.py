@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from rlweave import OnlineRLContext, Task
+from rlweave.framework import ConfigError
 from rlweave.middleware import collector, reward_clipper, reward_normalizer
 from rlweave.testing import FakePolicy, run_middleware
 from tests.middleware.helpers import batch, by_env, scripted
@@ -9,7 +10,7 @@ from tests.middleware.helpers import batch, by_env, scripted
 
 def test_reward_clipper():
     data = {"trajectories": batch(reward=[[-5.0, 1.0]]), "episodes": [batch(reward=[9.0, -1.0])]}
-    ctx = run_middleware(reward_clipper(2), **data)
+    ctx = run_middleware(reward_clipper(clip=2), **data)
     assert ctx.trajectories.reward.tolist() == [[-2, 1]]
     assert ctx.episodes[0].reward.tolist() == [2, -1]
 
@@ -32,3 +33,8 @@ def test_reward_normalizer_clips_and_ignores_phantom_steps():
     data = batch(reward=[[2.0, 6.0, 99.0]], episode_step=[[0, 0, 0]], valid=[[True, True, False]])
     ctx = run_middleware(reward_normalizer(0.9, clip=2.5), trajectories=data)
     assert ctx.trajectories.reward[0, :2].tolist() == [1, 2.5]
+
+
+def test_reward_normalizer_names_the_fields_that_a_hand_made_batch_lacks():
+    with pytest.raises(ConfigError, match="needs episode_step, valid"):
+        run_middleware(reward_normalizer(0.9), trajectories=batch(reward=[[1.0]]))

@@ -72,7 +72,7 @@ def test_it_finds_what_the_ranking_follows_and_extrapolates():
     rng = np.random.default_rng(0)
     # Only the first number follows the rank. Both are far from 0.
     episodes = [episode(rng.normal((100 + k, 50), 1, (30, 2))) for k in range(6)]
-    pairs = SnippetPairs(Demonstrations(LINE, PUSH, episodes, range(6)), 200, lengths=(3, 6))
+    pairs = SnippetPairs(Demonstrations(LINE, PUSH, episodes, ranks=range(6)), 200, lengths=(3, 6))
     reward = RewardEnsemble(LINE, PUSH, members=1, hidden_sizes=(16,), learning_rate=0.02)
     reward.fit_normalizer(pairs.obs)
     for _ in range(80):
@@ -109,7 +109,7 @@ def test_the_stored_reward_of_format_1_opens():
 
 def test_bad_input(tmp_path):
     reward = linear([[1.0, 0.0]], [0.0])
-    with pytest.raises(ConfigError, match=r"obs is \[2\], and this reward takes rows of \[2\]"):
+    with pytest.raises(ConfigError, match=r"obs is \[2\] in the batch, .* rows of \[2\]"):
         reward.state_rewards(np.zeros(2))
     with pytest.raises(ConfigError, match="members=1"):
         reward.learn(SnippetPairs(labelled([3, 3]), 5, members=2).sample(2))
@@ -145,3 +145,10 @@ def test_the_compiled_update_agrees():
     (compiled, given), (eager, expected) = (trained(compile=on, **options) for on in (True, False))
     torch.testing.assert_close(given, expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(compiled.mean, eager.mean)
+
+
+def test_a_loaded_reward_that_was_not_centred_stays_so(tmp_path):
+    trained(centered=False)[0].save(tmp_path / "reward.pt")
+    reward = load_reward(tmp_path)
+    reward.learn(SnippetPairs(labelled([9] * 3), 20, members=2, lengths=(2, 4)).sample(4))
+    assert reward.mean.tolist() == [0, 0]

@@ -1,0 +1,39 @@
+"""PPO with a curiosity bonus from random network distillation (Burda et al., ICLR 2019)."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlweave import OnlineRLContext, Task
+from rlweave.framework.options import Count, NonNegative
+from rlweave.middleware import curiosity_rewarder, epochs, trainer
+from rlweave.policies import PPOPolicy, RNDModel, RNDOptions
+from rlweave.recipes.common import collecting, reporting
+from rlweave.recipes.ppo import PPOConfig, rollout_updates
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPORNDConfig(PPOConfig, runs_on_ray=True):
+    bonus_weight: NonNegative = 1.0
+    """Multiplies the bonus, whose discounted return has a deviation of 1. With 0 this is PPO."""
+    rnd_epochs: Count = 1
+    """The predictor's passes through each rollout."""
+    rnd: RNDOptions = field(default_factory=RNDOptions)
+
+
+def build(config: PPORNDConfig, run_dir: Path) -> Task[OnlineRLContext]:
+    env = config.make_env()
+    policy = PPOPolicy(env.observation_space, env.action_space, **config.policy_keywords())
+    run = {"seed": config.seed, "device": config.device, "compile": config.compile}
+    rnd = RNDModel(env.observation_space, **run, **config.rnd.to_dict())
+    bonus = curiosity_rewarder(rnd, policy.gamma, weight=config.bonus_weight)
+    return Task(OnlineRLContext()).use(
+        collecting(config, policy, env, steps=config.collect_steps),
+        *rollout_updates(config, policy, bonus),
+        epochs(
+            trainer(rnd, name="rnd", counts=False, schedules={}),
+            times=config.rnd_epochs,
+            batch_size=config.batch_size,
+            seed=config.seed,
+        ),
+        *reporting(config, policy, run_dir),
+    )

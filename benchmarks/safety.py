@@ -16,9 +16,9 @@ from rlweave.envs.failures import lander_crashed, terminated
 from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.framework.tree import unflatten
 from rlweave.middleware import action_guard, collector, danger_evaluator, failure_detector
+from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
 from rlweave.policies import ShieldedPolicy
 from rlweave.recipes import RunConfig, load_config
-from rlweave.recipes.common import EVAL_SEED_OFFSET
 
 CLIFF = "rlweave/Cliff-v0"
 RULES = {CLIFF: terminated, "LunarLanderContinuous-v3": lander_crashed}

@@ -52,6 +52,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("rlweave")
     if name not in __all__:
         raise AttributeError(f"module 'rlweave' has no attribute {name!r}")
     if name == "middleware":

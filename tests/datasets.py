@@ -36,7 +36,7 @@ def labelled(lengths, ranks=None):
     episodes = [
         episode([(k, t) for t in range(steps + 1)], [k] * steps) for k, steps in enumerate(lengths)
     ]
-    return Demonstrations(LINE, PUSH, episodes, ranks)
+    return Demonstrations(LINE, PUSH, episodes, ranks=ranks)
 
 
 @functools.cache
@@ -49,6 +49,6 @@ def random_dataset(env_id):
         collector(policy, env, episodes=8)(ctx)
     folder = tempfile.TemporaryDirectory(prefix="rlweave-tests-")
     atexit.register(folder.cleanup)
-    shown = Demonstrations(env.observation_space, env.action_space, ctx.episodes, range(8))
+    shown = Demonstrations(env.observation_space, env.action_space, ctx.episodes, ranks=range(8))
     save_demonstrations(shown, folder.name)
     return folder.name

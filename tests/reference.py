@@ -29,6 +29,8 @@ SECTIONS = {
     "Training": ["feed", "minibatch", "train", "restart", "nest"],
     "Reporting": ["evaluate", "log", "checkpoint"],
     "[Ray](scaling.md)": ["remote_collect", "remote_evaluate"],
+    "[Curiosity](recipes/ppo-rnd.md)": ["curiosity"],
+    "[Goals](recipes/sac-her.md)": ["hindsight"],
     "[Latent actions](recipes/hyar.md)": ["latent"],
     "[Learned rewards](recipes/trex.md)": ["learned_reward"],
     "[Designs](recipes/coadapt.md)": ["design"],

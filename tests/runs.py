@@ -43,7 +43,7 @@ TINY = {
 
 
 def tiny_config(recipe, env=None, **changes):
-    config = preset_config(recipe, env or RECIPES[recipe].example_env, "none")
+    config = preset_config(recipe, env or RECIPES[recipe].example_env, preset="none")
     fields = {field.name for field in dataclasses.fields(config)}
     config = config.merged({k: v for k, v in TINY.items() if k in fields})
     if importlib.util.find_spec(own := f"tests.tiny.{recipe.replace('-', '_')}"):

@@ -1,6 +1,5 @@
 """`rlweave demos`."""
 
-import inspect
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ import numpy as np
 import tyro
 
 from rlweave.cli import runs
-from rlweave.cli.evaluate import config_for_policy
+from rlweave.cli.evaluate import policy_and_design, with_design
 from rlweave.cli.flags import parse
 from rlweave.data import RolloutStorage
 from rlweave.data.datasets import require_room_for_dataset, save_demonstrations
@@ -26,7 +25,6 @@ from rlweave.framework.options import Count, Fraction, Natural, Options
 from rlweave.framework.schedules import COUNTERS
 from rlweave.framework.tree import map_leaves
 from rlweave.middleware import inferencer, rolloutor
-from rlweave.policies import load_policy
 from rlweave.policies.loading import read_snapshot
 from rlweave.recipes import RunConfig
 
@@ -82,9 +80,10 @@ def main(arguments: Sequence[str]) -> None:
     tune_process()
     episodes, facts = [], []
     for seed, (number, snapshot) in enumerate(chosen.items(), flags.seed):
-        policy, own = load_policy(snapshot.path), config_for_policy(config, snapshot.path)
+        policy, design = policy_and_design(snapshot.path)
+        own = with_design(config, design)
         with runs.unbuildable_as_bad_input():
-            env = own.make_env(1, seed)
+            env = own.make_env(1, seed=seed)
         with env, policy.evaluating(seed):
             played = [_play(policy, env, k, flags) for k in range(flags.episodes)]
         returns = ", ".join(f"{episode['reward'].sum(dtype=float):.1f}" for episode in played)
@@ -94,7 +93,7 @@ def main(arguments: Sequence[str]) -> None:
             reset = {"seed": episode_seed(seed, 0, k)} if config.vector == "separate" else {}
             facts.append({"checkpoint": number, "env_step": snapshot.env_step, **reset})
     scores = _scores(flags, np.array([episode["reward"].sum(dtype=float) for episode in episodes]))
-    shown = Demonstrations(env.observation_space, env.action_space, episodes, scores)
+    shown = Demonstrations(env.observation_space, env.action_space, episodes, ranks=scores)
     # Snapshots that each have their own design share no environment.
     spec = _spec(config) if own == config and config.vector == "separate" else None
     save_demonstrations(
@@ -166,9 +165,9 @@ def _scores(flags: DemosFlags, returns: np.ndarray) -> np.ndarray:
 
 def _play(policy: Any, env: EnvManager, episode: int, flags: DemosFlags) -> dict[str, Any]:
     ctx, storage = OnlineRLContext(), RolloutStorage()
-    if "epsilon" in inspect.signature(policy.draw_noise).parameters:
+    if "epsilon" in policy._explores_by:
         ctx.collect_kwargs["epsilon"] = flags.epsilon
-    env.reset(episode)
+    env.reset(episode=episode)
     repeat(
         inferencer(policy, env),
         rolloutor(None, env, storage),  # given the policy, it would move its normaliser

@@ -20,10 +20,10 @@ from rlweave.framework import OnlineRLContext, tune_process
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware import evaluator
-from rlweave.middleware.design import load_design
-from rlweave.policies import load_policy
+from rlweave.middleware.design import design_of
+from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
+from rlweave.policies.loading import policy_from, read_snapshot
 from rlweave.recipes import RunConfig
-from rlweave.recipes.common import EVAL_SEED_OFFSET
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class EvalFlags:
     best: bool = False
     """Take the policy of the best evaluation, not the latest one."""
     sample: bool = False
-    """Explore as in training, instead of taking the best action."""
+    """Sample actions, instead of taking the best one. DQN takes a random one 5% of the time."""
     env: str | None = None
     """Another environment, or the one for a run that has no config.toml."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -57,17 +57,16 @@ def main(arguments: Sequence[str]) -> None:
     episodes = check("episodes", flags.episodes, Count)
     seed = check("seed", flags.seed, Natural) + 2 * EVAL_SEED_OFFSET
     tune_process()
-    policy = load_policy(flags.dir, best=flags.best)
-    design = load_design(flags.dir, best=flags.best)
+    policy, design = policy_and_design(flags.dir, best=flags.best)
     config = runs.playing_config(flags.dir, flags.env, flags.env_kwargs, flags.wrappers)
-    config = config_for_policy(config, flags.dir, best=flags.best)
+    config = with_design(config, design)
     count = min(episodes, config.eval_envs)
 
     def play(env: EnvManager, episodes: int) -> Any:
         mend = "use the environment, --env-kwargs and --wrappers that it was trained with"
         require_fitting_spaces("the policy", policy, env, mend, observation_bounds=True)
         ctx = OnlineRLContext()
-        evaluator(policy, env, episodes, deterministic=not flags.sample)(ctx)
+        evaluator(policy, env, episodes=episodes, deterministic=not flags.sample)(ctx)
         return ctx.eval_output
 
     scores = filmed = None
@@ -79,7 +78,7 @@ def main(arguments: Sequence[str]) -> None:
         scores = filmed if is_scored else None
     if scores is None:
         with runs.unbuildable_as_bad_input():
-            env = config.make_env(count, seed)
+            env = config.make_env(count, seed=seed)
         with env:
             scores = play(env, episodes)
     _report(flags.json, design, **as_arrays(scores))
@@ -89,9 +88,14 @@ def main(arguments: Sequence[str]) -> None:
         print(f"wrote {flags.video}: {which} ({facts})", file=sys.stderr)
 
 
-def config_for_policy(config: RunConfig, path: Path, *, best: bool = False) -> RunConfig:
-    """The config, with the design that a run's policy or a snapshot file belongs to, if any."""
-    if (design := load_design(path, best=best)) is None:
+def policy_and_design(path: Path, *, best: bool = False) -> tuple[Any, list[float] | None]:
+    """From one reading, since a live run may replace the file between two."""
+    snapshot = read_snapshot(path, best=best)
+    return policy_from(snapshot, path), design_of(snapshot)
+
+
+def with_design(config: RunConfig, design: list[float] | None) -> RunConfig:
+    if design is None:
         return config
     return config.merged({"wrappers": (*config.wrappers, design_wrapper(design))})
 

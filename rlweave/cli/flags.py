@@ -153,7 +153,7 @@ def parse_recipe(
     if name is not None:
         example = find_recipe(name).example_env
     if early.config:
-        start = load_config(early.config, name, early.env, early.preset)
+        start = load_config(early.config, recipe=name, env=early.env, preset=early.preset)
     elif name is None:
         forms = dict.fromkeys(("train", "sweep"), "RECIPE --env ID")
         forms["describe"] = "DIR, or rlweave describe RECIPE"
@@ -164,9 +164,9 @@ def parse_recipe(
         print(f"usage: {usage}\n\nFor a recipe's options: rlweave {command} ppo --help")
         sys.exit(0)
     elif early.env or early.preset or (needs_env and not wants_help):
-        start = preset_config(name, early.env, early.preset)
+        start = preset_config(name, early.env, preset=early.preset)
     else:
-        start = preset_config(name, example, "none" if wants_help else None)
+        start = preset_config(name, example, preset="none" if wants_help else None)
     both = dataclasses.make_dataclass(
         "Flags",
         [
@@ -177,4 +177,5 @@ def parse_recipe(
     about = sys.modules[type(start).__module__].__doc__
     title = f"{command} {recipe_name(start)}"
     flags: Any = parse(both, title, arguments, default=both(kind(), start), description=about)
-    return flags.recipe, flags.own
+    keywords = start.env_kwargs | flags.recipe.env_kwargs
+    return flags.recipe.merged({"env_kwargs": keywords}), flags.own

@@ -5,8 +5,10 @@ import json
 import platform
 import re
 import shlex
+import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -15,7 +17,7 @@ from typing import Any
 
 from rlweave.data.datasets import find_dataset, save_demonstrations
 from rlweave.data.demonstrations import Demonstrations
-from rlweave.framework import ConfigError, EnvError, Task, tune_process
+from rlweave.framework import ConfigError, EnvError, RlweaveWarning, Task, tune_process
 from rlweave.framework.checkpoints import list_checkpoints, locked
 from rlweave.framework.files import replacing
 from rlweave.middleware.design import DESIGNS
@@ -25,10 +27,11 @@ from rlweave.recipes.catalog import recipe_name
 from rlweave.recipes.offline import DatasetOptions
 
 CONFIG, VERSIONS = "config.toml", "versions.json"
+_ASIDE = ".overwritten"
 _CONTENTS = (
     *(CONFIG, VERSIONS, "metrics.jsonl", "log.txt", "run-id.txt", "wandb-id.txt"),
     *("tensorboard/events.out.tfevents.0", "checkpoints/iteration-*", "policies/iteration-*.pt"),
-    *("policies/latest.pt", "policies/best.pt"),
+    *("policies/latest.pt", "policies/best.pt", "policy.onnx", "policy-best.onnx"),
     *(REWARD_FILE, DESIGNS),  # what single recipes add
 )
 _LIBRARIES = ("rlweave", "torch", "numpy", "gymnasium", "mujoco", "Box2D", "ale-py", "envpool")
@@ -59,7 +62,7 @@ def _write_example_dataset(config: RunConfig, folder: str) -> None:
     """Made-up episodes of one step, which are enough to build a pipeline on."""
     with unbuildable_as_bad_input(), config.make_env(1) as env:
         step = {"obs": env.obs, **env.step(env.random_action()).transition}
-    shown = Demonstrations(env.observation_space, env.action_space, [step] * 20, range(20))
+    shown = Demonstrations(env.observation_space, env.action_space, [step] * 20, ranks=range(20))
     save_demonstrations(shown, folder)
 
 
@@ -73,8 +76,9 @@ def unbuildable_as_bad_input() -> Iterator[None]:
 
 
 def run_task(task: Task[Any], config: RunConfig, folder: Path) -> None:
+    _warn_if_learning_ends(config)
     try:
-        ctx = task.run(config.max_env_steps, config.max_train_iters)
+        ctx = task.run(max_env_steps=config.max_env_steps, max_train_iters=config.max_train_iters)
     except (KeyboardInterrupt, SystemExit):
         print(f"interrupted; to go on, run: rlweave resume {_quoted(folder)}", file=sys.stderr)
         raise
@@ -83,6 +87,16 @@ def run_task(task: Task[Any], config: RunConfig, folder: Path) -> None:
     steps = f"{ctx.env_step:,} steps and " if hasattr(ctx, "env_step") else ""
     print(f"{steps}{ctx.train_iter:,} updates; saved in {folder}")
     print(f"to score it, run: rlweave eval {_quoted(folder)}")
+
+
+def _warn_if_learning_ends(config: RunConfig) -> None:
+    end, limit = config.decay_env_steps, config.max_env_steps
+    if end is not None and not config.decay_to and (limit is None or limit > end):
+        message = (
+            f"the learning rate reaches 0 at {end:,} steps, and nothing is learned after that; "
+            "for a longer run, train with a higher --decay-env-steps or --decay-to"
+        )
+        warnings.warn(message, RlweaveWarning, stacklevel=2)
 
 
 def _quoted(folder: Path) -> str:
@@ -111,13 +125,8 @@ def playing_config(
         raise ConfigError(f"{folder} has no {CONFIG} to name its environment; add --env ID")
     else:
         config = RunConfig(env=env)
-    return config.merged(
-        {
-            "env": env or config.env,
-            "env_kwargs": config.env_kwargs | env_kwargs,
-            "wrappers": wrappers or config.wrappers,
-        }
-    )
+    changes = {"env": env or config.env, "wrappers": wrappers or config.wrappers}
+    return config.merged({**changes, "env_kwargs": env_kwargs})
 
 
 def anchored(config: RunConfig) -> RunConfig:
@@ -147,17 +156,49 @@ def default_folder(config: RunConfig, stem: str | None = None) -> Path:
     return folder
 
 
-def claim(folder: Path, overwrite: bool) -> None:
-    """Make sure that the folder holds no run. Only a run's own files are ever deleted."""
-    if not _run_files(folder):
-        return
-    if not overwrite:
+@contextmanager
+def claimed(folder: Path, task: Task[Any], overwrite: bool) -> Iterator[None]:
+    """Hold the folder for a new run. Only a run's own files are ever deleted.
+
+    The old run waits aside until the new one ends, and comes back if that one fails before its
+    first checkpoint. A run that fails at once leaves nothing.
+    """
+    old, aside = _run_files(folder), folder / _ASIDE
+    if old and not overwrite:
         raise ConfigError(
             f"{folder} already holds a run; go on with it by `rlweave resume {_quoted(folder)}`, "
             "choose another --run-dir, or add --overwrite"
         )
-    with locked(folder, "logs"), locked(folder, "checkpoints"):
-        _delete_run(folder)
+    if old:
+        with locked(folder, "logs"), locked(folder, "checkpoints"):
+            shutil.rmtree(aside, ignore_errors=True)  # left by a kill
+            _move_run(folder, aside)
+
+    try:
+        yield
+    except BaseException:
+        if not list_checkpoints(folder) and (old or not task.ctx.iteration):
+            _delete_run(folder)
+            _move_run(aside, folder)
+            for lock in () if old else folder.glob(".*.lock"):
+                lock.unlink()
+        shutil.rmtree(aside, ignore_errors=True)  # not if moving it back failed
+        raise
+    shutil.rmtree(aside, ignore_errors=True)
+
+
+def clear(folder: Path) -> None:
+    """Delete the run in a folder, if there is one and it is not in use."""
+    if _run_files(folder):
+        with locked(folder, "logs"), locked(folder, "checkpoints"):
+            _delete_run(folder)
+
+
+def _move_run(source: Path, target: Path) -> None:
+    for path in _run_files(source):
+        (new := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(new)
+    _delete_run(source)
 
 
 def _run_files(folder: Path) -> list[Path]:
@@ -170,14 +211,6 @@ def _delete_run(folder: Path) -> None:
     for name in ("tensorboard", "checkpoints", "policies"):
         with suppress(OSError):  # a user's own files keep it
             (folder / name).rmdir()
-
-
-def discard_if_empty(folder: Path, task: Task[Any]) -> None:
-    """Take back the files of a run that failed before it had done anything."""
-    if not task.ctx.iteration and not list_checkpoints(folder):
-        _delete_run(folder)
-        for lock in folder.glob(".*.lock"):
-            lock.unlink()
 
 
 def library_versions() -> dict[str, str]:

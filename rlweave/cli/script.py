@@ -25,7 +25,7 @@ _MAIN = """\
 if __name__ == "__main__":
     tune_process(threads=CONFIG.threads)
     with build(CONFIG, RUN_DIR) as task:
-        task.run(CONFIG.max_env_steps, CONFIG.max_train_iters)"""
+        task.run(max_env_steps=CONFIG.max_env_steps, max_train_iters=CONFIG.max_train_iters)"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,8 +88,13 @@ def _import_of(name: str, function: Any) -> Import:
         for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
             if (alias.asname or alias.name.partition(".")[0]) == name:
                 module = getattr(node, "module", None)
-                return (module, ast.unparse(alias)) if module else (ast.unparse(alias), "")
-    return function.__module__, name
+                return _public(module, ast.unparse(alias)) if module else (ast.unparse(alias), "")
+    return _public(function.__module__, name)
+
+
+def _public(module: str, name: str) -> Import:
+    """From the package that exports it. Users keep scripts, and inner modules may move."""
+    return ".".join(module.split(".")[:2]) if module.startswith("rlweave.") else module, name
 
 
 def _import_blocks(imports: set[Import]) -> Iterator[str]:
@@ -108,9 +113,7 @@ def _import_blocks(imports: set[Import]) -> Iterator[str]:
 def _settings(options: Options, imports: set[Import]) -> str:
     """A call that makes `options`, with only the values that are not the defaults."""
     kind, keywords = type(options), []
-    is_policys = kind.__module__.startswith("rlweave.policies.")
-    is_public = is_policys and hasattr(sys.modules["rlweave.policies"], kind.__name__)
-    imports.add(("rlweave.policies" if is_public else kind.__module__, kind.__name__))
+    imports.add(_public(kind.__module__, kind.__name__))
     for field in dataclasses.fields(options):
         value, factory = getattr(options, field.name), field.default_factory
         if value != (field.default if factory is dataclasses.MISSING else factory()):

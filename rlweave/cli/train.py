@@ -35,14 +35,10 @@ def main(arguments: Sequence[str]) -> None:
         stack.callback(_remove_empty, absent if flags.run_dir else [folder, *absent])
         task = stack.enter_context(runs.build_task(config, folder, profile=flags.profile))
         stack.enter_context(locked(folder, "run"))
-        runs.claim(folder, flags.overwrite)
-        try:
-            save_config(config, folder / runs.CONFIG)
-            runs.save_versions(folder)
-            runs.run_task(task, config, folder)
-        except Exception:
-            runs.discard_if_empty(folder, task)
-            raise
+        stack.enter_context(runs.claimed(folder, task, flags.overwrite))
+        save_config(config, folder / runs.CONFIG)
+        runs.save_versions(folder)
+        runs.run_task(task, config, folder)
 
 
 def _remove_empty(folders: list[Path]) -> None:

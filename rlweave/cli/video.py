@@ -83,11 +83,28 @@ def _test_shot(config: RunConfig, keywords: dict[str, Any]) -> tuple[tuple[int, 
 
 
 def _frame(env: gym.Env) -> np.ndarray:
-    frame: Any = env.render()
+    with _following(env.unwrapped):
+        frame: Any = env.render()
     if not isinstance(frame, np.ndarray) or frame.shape[2:] != (3,) or frame.dtype != np.uint8:
         given = f"{frame.dtype} {list(frame.shape)}" if isinstance(frame, np.ndarray) else frame
         raise ConfigError(f"render() gave {given!s:.40}, not uint8 [height, width, 3]")
     return frame
+
+
+@contextmanager
+def _following(env: Any) -> Iterator[None]:
+    """Gymnasium's MuJoCo robots run out of its default camera's sight, so take their own."""
+    renderer = getattr(env, "mujoco_renderer", None)
+    if renderer is None or env.camera_id is not None or env.camera_name is not None:
+        yield
+        return
+    names = [env.model.camera(k).name for k in range(env.model.ncam)]
+    before = renderer.camera_id
+    renderer.camera_id = names.index("track") if "track" in names else before
+    try:
+        yield
+    finally:
+        renderer.camera_id = before  # observations may be rendered too
 
 
 class _Camera(gym.Wrapper):

@@ -7,12 +7,11 @@ from rlweave.data.mix import NamedMix, WeightedMix
 from rlweave.data.pairs import SnippetPairs
 from rlweave.data.prioritized import PrioritizedReplayBuffer
 from rlweave.data.replay import ReplayBuffer
-from rlweave.data.rollout import EpisodeStorage, RolloutStorage
+from rlweave.data.rollout import RolloutStorage
 
 __all__ = [
     "DangerBuffer",
     "Demonstrations",
-    "EpisodeStorage",
     "NamedMix",
     "PrioritizedReplayBuffer",
     "ReplayBuffer",

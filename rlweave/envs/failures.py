@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# Configs name these as rlweave.envs.failures:NAME.
+__all__ = ["lander_crashed", "terminated"]
+
 
 def terminated(step: dict[str, Any]) -> bool:
     """For tasks that only a failure can terminate, such as Hopper."""

@@ -64,6 +64,7 @@ class LocalEnvs:
             raise self._failure("could not be built", error) from error
         self._mask_key = mask_key if self.actions.choice_sizes.size else None
         self._shapes = [leaf.shape for leaf in self.observations.leaves]
+        self._is_integer = [x.dtype.kind != "f" for x in self.observations.leaves]
         self._logs = ActionLogs(self.actions, replay_limit, len(indices))
         self._layout = [((len(indices), *x.shape), x.dtype) for x in self.observations.leaves]
         self._no = np.zeros(len(indices), bool)  # shared by every step that ends nothing
@@ -100,8 +101,8 @@ class LocalEnvs:
         reached, rewards, endings = self._empty_view(), [], []
         infos: dict[str, list[Any]] = {key: [] for key in info_keys} if info_keys else {}
         busy, first, returns, mask_key = self._busy, self._indices[0], self._returns, self._mask_key
-        # The usual observation, one array and no mask, is spared a call.
-        is_usual = self.observations.is_plain and not self._masked
+        # The usual observation, one array of floats and no mask, is spared a call.
+        is_usual = self.observations.is_plain and not self._masked and not self._is_integer[0]
         usual_shape, rows = self._shapes[0] if is_usual else None, reached.obs[0]
         self._logs.add(action)
         try:
@@ -154,7 +155,13 @@ class LocalEnvs:
 
     def _write(self, view: View, i: int, obs: Any, info: Any, ended: bool = False) -> None:
         for k, part in enumerate(self.observations.pick(obs)):
-            if getattr(part, "shape", ()) != self._shapes[k]:  # NumPy might broadcast it
+            # NumPy might broadcast it, or drop its fraction.
+            may_round = (
+                type(part) is not int
+                and self._is_integer[k]
+                and (getattr(part, "dtype", None) != view.obs[k].dtype)
+            )
+            if may_round or getattr(part, "shape", ()) != self._shapes[k]:
                 part = self.observations.read(obs)[k]
             view.obs[k][i] = part
         if view.mask is not None and self._mask_key in info:

@@ -3,11 +3,13 @@
 import warnings
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from rlweave.envs.backend import Backend, Leaves, View
+from rlweave.envs.spaces import Leaf
 from rlweave.framework.errors import (
     ConfigError,
     EnvError,
@@ -21,9 +23,12 @@ USUAL_MASK_KEY = "action_mask"
 _FLOAT32 = np.dtype(np.float32)
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
+    """What `EnvManager.step` gives. Steps share some arrays, so copy one before you edit it."""
+
     transition: dict[str, Tree]  # arrays with one row for each environment
-    count: int  # type: ignore[assignment]  # real transitions among them
+    count: int  # real transitions among them
     ended: np.ndarray | None = None  # indices of the episodes that ended, if any did
     returns: np.ndarray | None = None  # and their undiscounted returns
     lengths: np.ndarray | None = None
@@ -31,6 +36,12 @@ class Step(NamedTuple):
 
 def _is_finite(array: np.ndarray) -> bool:
     return 0 not in np.isfinite(array).tobytes()  # a third of the time of `.all()`
+
+
+def _legal_for_all(leaf: Leaf) -> frozenset[int]:
+    """Some values that each element of a discrete leaf may take: a quick test for usual actions."""
+    first, sizes = leaf.choices()
+    return frozenset(range(first.max(), (first + sizes).min())[:4096])
 
 
 class EnvManager:
@@ -51,6 +62,7 @@ class EnvManager:
         )
         self._mask_key = mask_key
         self._choice_starts = np.cumsum(self._actions.choice_sizes) - self._actions.choice_sizes
+        self._always_legal = [None if x.is_box else _legal_for_all(x) for x in self._actions.leaves]
         self._rng = np.random.default_rng([seed, 1])
         self._all_valid = np.ones(self.num_envs, bool)
         self._ones = np.ones(self.num_envs, np.int64)
@@ -70,7 +82,7 @@ class EnvManager:
         """Which discrete values are legal now, or `None` if the environment gives no mask."""
         return (self._view or self._begin()).mask
 
-    def reset(self, episode: int = 0) -> None:
+    def reset(self, *, episode: int = 0) -> None:
         """Start episode number `episode` everywhere. Its seeds depend only on that and `seed`."""
         self._require_open()
         self._view, self.steps_taken = None, 0
@@ -90,7 +102,7 @@ class EnvManager:
         self._view, self.steps_taken, self._episodes_begun = None, 0, 0
 
     def _begin(self) -> View:
-        self.reset(self._episodes_begun)
+        self.reset(episode=self._episodes_begun)
         assert self._view is not None
         return self._view
 
@@ -115,7 +127,7 @@ class EnvManager:
         """A legal, uniformly random action for each environment."""
         return self._actions.sample(self._rng, self.num_envs, self.action_mask)
 
-    def step(self, action: Tree, info_keys: Sequence[str] = ()) -> Step:
+    def step(self, action: Tree, *, info_keys: Sequence[str] = ()) -> Step:
         """Act everywhere. The transition holds the action as it ran: Boxes are clipped."""
         if self._closed:
             self._require_open()
@@ -174,18 +186,30 @@ class EnvManager:
             paths = ", ".join(".".join(leaf.path) for leaf in self._actions.leaves)
             raise EnvError(f"an action for {self.action_space} needs the fields {paths}") from error
         for k, leaf in enumerate(self._actions.leaves):
-            array = leaves[k] = np.asarray(leaves[k], leaf.dtype)
+            given = leaves[k]
+            array = leaves[k] = np.asarray(given, leaf.dtype)
             if array.shape != (self.num_envs, *leaf.shape):
                 raise EnvError(
                     f"{leaf.name} has shape {array.shape}; {self.num_envs} environments with "
                     f"{leaf.space} need {(self.num_envs, *leaf.shape)}"
                 )
-            if leaf.is_box:
+            if (always_legal := self._always_legal[k]) is None:
                 if not _is_finite(array):
                     mend = "the policy has diverged; lower its learning rate"
                     raise self._not_finite(leaf.name, array, mend)
                 leaves[k] = self._actions.legal(k, array)
+            elif array is not given or not always_legal.issuperset(array.ravel().tolist()):
+                self._require_choices(leaf, np.asarray(given))
         return leaves
+
+    def _require_choices(self, leaf: Leaf, given: np.ndarray) -> None:
+        first, sizes = (x.reshape(leaf.shape) for x in leaf.choices())
+        if (is_wrong := (given < first) | (given >= first + sizes) | (given % 1 != 0)).any():
+            place = tuple(np.argwhere(is_wrong)[0])
+            raise EnvError(
+                f"{leaf.name} of {self._where(place[0])} is {given[place]}, which is not in "
+                f"{leaf.space}; mend the policy or the middleware that set it"
+            )
 
     def _checked(self, view: View, field: str, ended: np.ndarray | None) -> View:
         """Refuse non-finite observations, and settle the action mask."""
@@ -273,7 +297,7 @@ class EnvManager:
                 RlweaveWarning,
                 stacklevel=2,
             )
-            self.reset(self._episodes_begun)
+            self.reset(episode=self._episodes_begun)
             return
         self._view = View([leaf.copy() for leaf in running["obs"]], running["mask"])
         self._episode_id, self._episode_step = running["episode_id"], running["episode_step"]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rlweave.framework.combinators import chain, every, once, phase, phases, repeat, when
+from rlweave.framework.combinators import Phase, chain, every, once, phase, phases, repeat, when
 from rlweave.framework.context import Context, OfflineRLContext, OnlineRLContext, transient
 from rlweave.framework.declare import Middleware, combinator, middleware
 from rlweave.framework.errors import (
@@ -17,9 +17,10 @@ from rlweave.framework.errors import (
     StateError,
     WiringError,
 )
-from rlweave.framework.metrics import Metrics
+from rlweave.framework.metrics import Metrics, Summary
+from rlweave.framework.options import Count, Fraction, Natural, NonNegative, Options, Positive
 from rlweave.framework.process import tune_process
-from rlweave.framework.schedules import Cadence, exponential, linear
+from rlweave.framework.schedules import Schedule, exponential, linear
 from rlweave.framework.state import Record
 from rlweave.framework.statistics import bootstrap_interval, interquartile_mean
 from rlweave.framework.task import Task
@@ -29,22 +30,30 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Batch",
-    "Cadence",
     "CheckpointError",
     "ClusterError",
     "ConfigError",
     "Context",
+    "Count",
     "EnvError",
+    "Fraction",
     "Metrics",
     "Middleware",
     "MissingExtraError",
+    "Natural",
     "NonFiniteError",
+    "NonNegative",
     "OfflineRLContext",
     "OnlineRLContext",
+    "Options",
+    "Phase",
+    "Positive",
     "Record",
     "RlweaveError",
     "RlweaveWarning",
+    "Schedule",
     "StateError",
+    "Summary",
     "Task",
     "WiringError",
     "as_batch",

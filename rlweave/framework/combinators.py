@@ -67,9 +67,8 @@ def every(
         seconds=seconds,
     )
     cadence = Cadence(unit, period, at_start=at_start)
-    reads = [COUNTERS[unit]] if unit in COUNTERS else []
 
-    @combinator(*steps, reads=reads, uses={"cadence": cadence}, detail=f"{unit}={period}")
+    @combinator(*steps, reads=cadence.reads, uses={"cadence": cadence}, detail=f"{unit}={period}")
     def every(ctx: Any, run: Chain) -> None:
         if cadence.due(ctx):
             run(ctx)

@@ -43,10 +43,7 @@ class MissingExtraError(RlweaveError, ImportError):
 
     @classmethod
     def of(cls, extra: str, purpose: str) -> "MissingExtraError":
-        return cls(
-            f"{purpose} needs the {extra!r} extra; "
-            f'in the rlweave checkout, run: pip install ".[{extra}]"'
-        )
+        return cls(f'{purpose} needs the {extra!r} extra; run: pip install "rlweave[{extra}]"')
 
 
 class RlweaveWarning(UserWarning):

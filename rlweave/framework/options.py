@@ -86,7 +86,7 @@ class Options:
             object.__setattr__(self, name, check(name, getattr(self, name), kind))
 
     def merged(self, values: Mapping[str, Any], prefix: str = "") -> Self:
-        """A copy with `values` laid over it. A mapping reaches into nested options."""
+        """A copy with `values` laid over it. A mapping reaches into nested options and dicts."""
         known, changes = _annotations(type(self)), {}
         for name, value in values.items():
             if name not in known:
@@ -97,6 +97,8 @@ class Options:
             current = getattr(self, name)
             if isinstance(current, Options) and isinstance(value, Mapping):
                 changes[name] = current.merged(value, f"{prefix}{name}.")
+            elif isinstance(current, dict) and isinstance(value, dict):
+                changes[name] = current | value
             else:
                 changes[name] = check(prefix + name, value, known[name])
         return dataclasses.replace(self, **changes)

@@ -61,6 +61,7 @@ class Cadence:
 
     def __init__(self, unit: str, period: float, *, at_start: bool = False) -> None:
         self.unit, self.period = unit, period
+        self.reads = (COUNTERS[unit],) if unit in COUNTERS else ()
         self._crossed = -1 if at_start else 0
         self._started: float | None = None
 

@@ -53,6 +53,7 @@ class Task(Generic[C]):
 
     def run(
         self,
+        *,
         max_env_steps: int | None = None,
         max_train_iters: int | None = None,
         max_iterations: int | None = None,

@@ -7,6 +7,7 @@ from rlweave.framework.declare import Declaration, Middleware, declaration_of, w
 from rlweave.framework.errors import WiringError, suggest
 
 _ANYTHING = "*"  # what an undeclared middleware may write
+_COLLECTED = frozenset({"trajectories", "episodes"})
 
 
 def check_wiring(steps: Sequence[Middleware], ctx: Context, given: Iterable[str] = ()) -> None:
@@ -48,6 +49,33 @@ def _reads_after(step: Declaration) -> tuple[str, ...]:
     return step.reads_after + inner
 
 
+def _writes_leaf(step: Declaration, leaf: str) -> bool:
+    return any(f"{field}.{leaf}" in step.writes for field in _COLLECTED)
+
+
+def _collects(step: Declaration) -> bool:
+    return _writes_leaf(step, "episode_id")
+
+
+def _may_read_collection(step: Declaration) -> bool:
+    return not step.declared or bool(_roots_read(step) & _COLLECTED)
+
+
+def _require_collections_read(chain: Sequence[Declaration]) -> None:
+    """The context holds one collection, so a second collector replaces the first one's."""
+    unread = None
+    for step in chain:
+        if unread and _collects(step):
+            raise WiringError(
+                f"{step.name} would replace what {unread.name} collected before anything has "
+                "read it; put data_pusher between them"
+            )
+        if _collects(step):
+            unread = step
+        elif any(map(_may_read_collection, (step, *walk(step.children)))):
+            unread = None
+
+
 class _Checker:
     def __init__(self, steps: Sequence[Middleware], cls: type[Context]) -> None:
         self.unseen = list(walk(steps))
@@ -55,7 +83,11 @@ class _Checker:
 
     def chain(self, steps: Iterable[Middleware], written: set[str]) -> set[str]:
         declarations = [declaration_of(step) for step in steps]
+        _require_collections_read(declarations)
+        since: list[Declaration] = []  # the steps since the last collector
         for step in declarations:
+            self.require_reward_in_time(step, since)
+            since = [] if _collects(step) else [*since, step]
             written = self.one(step, written)
         for step in declarations:
             for read in _reads_after(step):
@@ -91,6 +123,22 @@ class _Checker:
         # Amending "trajectories or episodes" does not bring the absent one into being.
         absent = {root for root in _roots_read(step) if not _is_met(root, written)}
         return written | {w for w in step.writes if "." not in w or _root(w) not in absent}
+
+    def require_reward_in_time(self, step: Declaration, since: list[Declaration]) -> None:
+        """Rewards that change after their last use would change nothing."""
+        if _collects(step) or not _writes_leaf(step, "reward"):
+            return
+        later = self.unseen[1:]
+        for other in since:
+            if _writes_leaf(other, "advantage"):
+                is_late = not any(_writes_leaf(each, "advantage") for each in later)
+            else:
+                is_late = other.name == "data_pusher" and not any(map(_may_read_collection, later))
+            if is_late:
+                raise WiringError(
+                    f"{step.name} changes rewards after {other.name} has used them; move it "
+                    f"before {other.name}"
+                )
 
     def mend(self, read: str, place: str) -> str:
         leaf = read.partition(".")[2]

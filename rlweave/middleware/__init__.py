@@ -7,6 +7,7 @@ from typing import Any
 from rlweave.framework.declare import combinator, middleware
 from rlweave.middleware.checkpoint import checkpointer
 from rlweave.middleware.collect import collector, inferencer, rolloutor
+from rlweave.middleware.curiosity import curiosity_rewarder
 from rlweave.middleware.design import (
     DesignContext,
     design_lister,
@@ -20,6 +21,7 @@ from rlweave.middleware.estimate import gae_estimator, monte_carlo_estimator
 from rlweave.middleware.evaluate import evaluator
 from rlweave.middleware.failure import failure_detector, failure_info_keys
 from rlweave.middleware.feed import data_fetcher, data_pusher
+from rlweave.middleware.hindsight import goal_relabeler
 from rlweave.middleware.latent import latent_bounds_fitter, latent_relabeler
 from rlweave.middleware.learned_reward import (
     pair_evaluator,
@@ -47,6 +49,7 @@ __all__ = [
     "collect_schedule",
     "collector",
     "combinator",
+    "curiosity_rewarder",
     "danger_evaluator",
     "data_fetcher",
     "data_pusher",
@@ -62,6 +65,7 @@ __all__ = [
     "failure_info_keys",
     "first_state_pusher",
     "gae_estimator",
+    "goal_relabeler",
     "inferencer",
     "latent_bounds_fitter",
     "latent_relabeler",

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rlweave.framework import Cadence, Context, Middleware, NonFiniteError, Task, middleware
+from rlweave.framework import Context, Middleware, NonFiniteError, Task, middleware
 from rlweave.framework.checkpoints import (
     checkpoint_path,
     folder_taken,
@@ -20,7 +20,7 @@ from rlweave.framework.checkpoints import (
 from rlweave.framework.declare import walk
 from rlweave.framework.files import replacing, write_file
 from rlweave.framework.options import Count, check
-from rlweave.framework.schedules import one_unit
+from rlweave.framework.schedules import Cadence, one_unit
 from rlweave.framework.signals import stopping_on_signals
 from rlweave.policies import PolicyWrapper
 from rlweave.policies.loading import take_snapshot
@@ -63,6 +63,7 @@ def checkpointer(
     saver = _Saver(Path(folder), check("keep", keep, Count), snapshots, policy, overwrite)
 
     @middleware(
+        reads=cadence.reads if cadence else (),
         uses={"checkpointer": saver, "checkpoint_cadence": cadence},
         during=saver.during,
         on_finish=lambda ctx: ctx.defer(saver.finish),
@@ -154,8 +155,9 @@ class _Saver:
                     f"the policy's {key} is not finite after iteration {ctx.iteration}, so it is "
                     "not saved; lower the learning rate, or clip gradients"
                 )
-        names = ("iteration", "env_step", "train_iter", "eval_value", *ctx.saved_with_policy)
+        names = ("iteration", "env_step", "train_iter", "eval_value")
         progress = {name: getattr(ctx, name, None) for name in names}
+        progress["context"] = {name: getattr(ctx, name) for name in ctx.saved_with_policy}
         write_file(policy_path(self._folder, name), "policy", {**progress, **snapshot})
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlweave.data import EpisodeStorage, RolloutStorage
+from rlweave.data.rollout import EpisodeStorage, RolloutStorage
 from rlweave.envs import EnvManager
 from rlweave.envs.fit import require_fitting_spaces
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator, middleware
@@ -38,6 +38,12 @@ def require_same_spaces(policy: Any, env: EnvManager) -> None:
     require_fitting_spaces("the policy", policy, env, mend)
 
 
+def forget_collection(ctx: OnlineRLContext) -> None:
+    """Or a pusher would take an earlier collector's data of the other kind a second time."""
+    for name in ("trajectories", "episodes"):
+        object.__setattr__(ctx, name, None)  # it gives nothing, so it is no declared write
+
+
 def choose(policy: Any, env: EnvManager, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
     """The current observations, and the policy's action and output for them."""
     obs, mask, collect = env.obs, env.action_mask, policy.collect
@@ -58,7 +64,15 @@ def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middle
     """
     require_same_spaces(policy, env)
     random_steps = check("random_steps", random_steps, Natural)
+    if random_steps and "advantage" in getattr(policy, "reads", ()):
+        raise ConfigError(
+            f"{type(policy).__name__} learns from its own actions, so it would be credited with "
+            "what the random ones earn; leave out random_steps"
+        )
     reset = getattr(policy, "reset", None)
+    memory = (
+        policy._players["collect"] if isinstance(policy, Policy) and policy.state_size else None
+    )
 
     @middleware(
         reads="collect_kwargs",
@@ -68,6 +82,8 @@ def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middle
     def inferencer(ctx: OnlineRLContext) -> None:
         if reset and not env.steps_taken:  # the manager has just begun new episodes
             reset(np.ones(env.num_envs, bool))
+        if memory:
+            memory.lend_to(env, is_new=not env.steps_taken)
         ctx.obs, action, ctx.inference_output = choose(policy, env, ctx.collect_kwargs)
         ctx.action = env.random_action() if ctx.env_step < random_steps else action
 
@@ -92,7 +108,8 @@ def rolloutor(
         obs, action = ctx.arrays("obs"), ctx.arrays("action")
         if action is None:
             return
-        transition, count, ended, returns, lengths = env.step(action, info_keys)
+        step = env.step(action, info_keys=info_keys)
+        transition, count, ended = step.transition, step.count, step.ended
         transition["obs"] = obs
         transition["train_iter"] = filled(ctx.train_iter)
         if (output := ctx.arrays("inference_output")) is not None and len(output):
@@ -104,8 +121,8 @@ def rolloutor(
             observe(obs, None if all_real else transition["valid"])
         if ended is not None:
             ctx.env_episode += len(ended)
-            ctx.metrics.add("episode/return", returns)
-            ctx.metrics.add("episode/length", lengths)
+            ctx.metrics.add("episode/return", step.returns)
+            ctx.metrics.add("episode/length", step.lengths)
         if reset and (ended is not None or not all_real):
             # A phantom step belongs to no episode, so it must leave no memory either.
             reset(transition["terminated"] | transition["truncated"] | ~transition["valid"])
@@ -154,6 +171,7 @@ def collector(
     )
     def collector(ctx: OnlineRLContext, run: Chain) -> None:
         storage.clear()
+        forget_collection(ctx)
         if whole is None:
             for _ in range(count):
                 run(ctx)

@@ -182,4 +182,8 @@ def _lines(designs: list[dict[str, Any]]) -> bytes:
 
 def load_design(path: str | os.PathLike[str], *, best: bool = False) -> list[float] | None:
     """The design that belongs to `load_policy(path, best=best)`; `None` if the run had none."""
-    return read_snapshot(path, best=best).get("design")
+    return design_of(read_snapshot(path, best=best))
+
+
+def design_of(snapshot: dict[str, Any]) -> list[float] | None:
+    return snapshot.get("context", {}).get("design")

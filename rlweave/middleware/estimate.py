@@ -42,7 +42,13 @@ def gae_estimator(
         value, next_value = values
         ends = data["terminated"], data["truncated"]
         advantage = gae(
-            data["reward"], value, next_value, *ends, discount, gae_lambda, data.get("valid")
+            data["reward"],
+            value,
+            next_value,
+            *ends,
+            gamma=discount,
+            gae_lambda=gae_lambda,
+            valid=data.get("valid"),
         )
         ctx.trajectories.advantage = advantage
         ctx.trajectories.returns = advantage + value
@@ -67,7 +73,9 @@ def monte_carlo_estimator(policy: Any = None, *, gamma: float | None = None) -> 
             data = as_dict(episode)
             value, next_value = critic(data) or (0.0, [0.0])
             bootstrap = 0.0 if data["terminated"][-1] else float(next_value[-1])
-            episode.returns = discounted_returns(data["reward"], discount, bootstrap)
+            episode.returns = discounted_returns(
+                data["reward"], gamma=discount, bootstrap=bootstrap
+            )
             episode.advantage = episode.returns - value
 
     return monte_carlo_estimator

@@ -13,19 +13,26 @@ from rlweave.framework.options import Count, Fraction, check
 from rlweave.middleware.collect import choose, require_same_spaces
 from rlweave.policies.loading import take_snapshot
 
+EVAL_SEED_OFFSET = 1_000_000  # far from the seeds that people train with
 _SUCCESS = "is_success"
+# Only a warning, because an environment may give the key on success alone.
+_NO_SUCCESS = (
+    "no evaluation episode ended with info['is_success']; if the environment never gives it, "
+    "stop_success cannot be reached, so use stop_value"
+)
 
 
 def evaluator(
     policy: Any,
     env: EnvManager,
-    episodes: int = 10,
     *,
+    episodes: int = 10,
     stop_value: float | None = None,
     stop_success: float | None = None,
     deterministic: bool = True,
     max_episode_steps: int = 30_000,
     name: str | None = None,
+    chooses_best: bool | None = None,
 ) -> Middleware:
     """Play `episodes` episodes, from the same seeds each time, and leave training untouched.
 
@@ -37,7 +44,8 @@ def evaluator(
         stop_success: Stop the run once the rate of success reaches this.
         deterministic: Take the best action; if false, explore as in training.
         max_episode_steps: Cut off an episode that is still going, with a warning.
-        name: For a further evaluator: prefixes its metrics, and keeps it from choosing the best.
+        name: For a further evaluator: prefixes its metrics, in place of "eval".
+        chooses_best: Whether its scores choose the best policy; by default, if it has no name.
     """
     require_same_spaces(policy, env)
     episodes = check("episodes", episodes, Count)
@@ -45,6 +53,7 @@ def evaluator(
     stop_success = check("stop_success", stop_success, Fraction | None)
     limit = check("max_episode_steps", max_episode_steps, Count)
     evaluating = getattr(policy, "evaluating", lambda seed: nullcontext())
+    chooses_best = name is None if chooses_best is None else chooses_best
 
     @middleware(
         writes=("eval_value", "eval_output.*", "best_eval_value", "best_policy", "metrics"),
@@ -70,12 +79,15 @@ def evaluator(
         if not np.isnan(successes).all():  # some environments give the key only on success
             output["successes"] = successes > 0
             ctx.metrics.add(f"{name or 'eval'}/success", output["successes"].astype(float))
+        elif stop_success is not None:
+            warnings.warn(_NO_SUCCESS, RlweaveWarning, stacklevel=1)
         ctx.eval_output = as_batch(output)
         ctx.metrics.add(f"{name or 'eval'}/return", returns)
         ctx.metrics.add(f"{name or 'eval'}/length", lengths)
-        if name is None and ctx.eval_value >= ctx.best_eval_value:
+        if chooses_best and ctx.eval_value >= ctx.best_eval_value:
             # Taken now: by the time it is saved, a later middleware may have trained it.
-            ctx.best_eval_value, ctx.best_policy = ctx.eval_value, take_snapshot(policy)
+            snapshot, ctx.best_eval_value = take_snapshot(policy), ctx.eval_value
+            ctx.best_policy = snapshot and snapshot | {"eval_value": ctx.eval_value}
         if stop_value is not None and ctx.eval_value >= stop_value:
             ctx.stop()
         if stop_success is not None and (successes > 0).mean() >= stop_success:
@@ -88,7 +100,7 @@ def _play(
     policy: Any, env: EnvManager, number: int, most: int, deterministic: bool, limit: int
 ) -> tuple[np.ndarray, ...]:
     """The return, length and success of one episode in each of the first `most` environments."""
-    env.reset(number)
+    env.reset(episode=number)
     if hasattr(policy, "reset"):
         policy.reset(np.ones(env.num_envs, bool))
     playing = np.arange(env.num_envs) < most
@@ -96,7 +108,7 @@ def _play(
     successes = np.full(env.num_envs, np.nan)
     for _ in range(limit):
         _, action, _ = choose(policy, env, {"deterministic": deterministic})
-        step = env.step(as_arrays(action), (_SUCCESS,))
+        step = env.step(as_arrays(action), info_keys=(_SUCCESS,))
         returns += step.transition["reward"] * playing
         lengths += step.transition["valid"] & playing
         if step.ended is not None and step.returns is not None:

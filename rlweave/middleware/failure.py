@@ -21,7 +21,7 @@ _PATIENCE = 20  # episodes
 def failure_detector(failure: str | Predicate) -> Middleware:
     """Add `failed` to the transitions, true at the last step of each failed episode.
 
-    It logs `episode/failure`, the share of episodes that failed, and the total `failures`.
+    It logs `episode/failure`, the share of episodes that failed, and the total `episode/failures`.
 
     Args:
         failure: A key of `info` that is true at that step, which the collector must keep. Or a
@@ -60,7 +60,7 @@ def failure_detector(failure: str | Predicate) -> Middleware:
             ctx.trajectories = {**data, "failed": marks(data, ctx)}
         for episode in ctx.episodes or ():
             episode.failed = as_batch(marks(as_arrays(episode), ctx))
-        ctx.metrics.set("failures", counts.failures)
+        ctx.metrics.set("episode/failures", counts.failures)
 
     return failure_detector
 

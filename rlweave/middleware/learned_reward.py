@@ -20,7 +20,7 @@ from rlweave.framework import (
 from rlweave.framework.batch import as_batch, as_dict
 from rlweave.framework.options import check
 from rlweave.framework.tree import map_leaves
-from rlweave.middleware.reward import require_unestimated
+from rlweave.middleware.reward import require_fields, require_unestimated
 
 RewardFunction = Callable[[Any, Any, Any], Any]
 Relabeled = Literal["collected", "train_data"]
@@ -64,8 +64,7 @@ def _relabeled(reward: RewardFunction, batch: Any) -> Any:
             "an n-step sample lacks the steps in its middle, so it cannot be relabelled; put "
             "reward_relabeler(reward) before data_pusher"
         )
-    if missing := [key for key in ("obs", "action", "next_obs", "reward") if key not in data]:
-        raise ConfigError(f"reward_relabeler needs {', '.join(missing)} in each transition")
+    require_fields("reward_relabeler", data, "obs", "action", "next_obs", "reward")
     old = data["reward"]
     rows = map_leaves(
         lambda leaf: leaf.flatten(0, old.dim() - 1),

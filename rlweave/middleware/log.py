@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ def logger(
     *,
     env_steps: int = 1000,
     train_iters: int = 1000,
-    spread: Sequence[str] = ("episode/return", "eval/return"),
+    spread: Sequence[str] = ("*/return",),
     sinks: Sequence[Callable[[Row], None]] = (),
     console: bool = True,
     overwrite: bool = False,
@@ -37,7 +38,7 @@ def logger(
     Args:
         env_steps: Each time this many steps have passed.
         train_iters: Each time this many updates have passed, while nothing is being collected.
-        spread: Metrics that are logged as `_mean`, `_std`, `_min` and `_max`.
+        spread: Metrics that are logged as `_mean`, `_std`, `_min` and `_max`. `*` is any text.
         sinks: Callables that are given each row too, such as `wandb_sink(…)`.
         console: Show progress on standard error.
         overwrite: Replace another run's logs in the folder.
@@ -103,7 +104,8 @@ class _Log:
     def is_due(self, ctx: Any) -> bool:
         now = steps, updates = getattr(ctx, "env_step", 0), getattr(ctx, "train_iter", 0)
         before, self._seen = self._seen, now
-        if self._written is None or "eval/return" in ctx.metrics:
+        is_scored = "eval/return" in ctx.metrics or getattr(ctx, "eval_value", None) is not None
+        if self._written is None or is_scored:
             return True
         if steps != before[0]:
             return steps // self._periods[0] > self._written[0] // self._periods[0]
@@ -140,7 +142,7 @@ class _Log:
                     row[_RATES[k]] = (totals[k] - earlier[k]) / (now - then)
         self._clock = now, totals
         for name, summary in metrics.items():
-            if name in self._spread:
+            if any(fnmatchcase(name, pattern) for pattern in self._spread):
                 row |= {f"{name}_{x}": getattr(summary, x) for x in ("mean", "std", "min", "max")}
             else:
                 # A metric must not replace a total, which places the row on the x-axis.

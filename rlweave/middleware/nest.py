@@ -10,6 +10,8 @@ def subtask(task: Task[Any], *, name: str = "subtask") -> Middleware:
     """Run one more iteration of `task`, on its own context, with its own counters.
 
     Its metrics go to this pipeline's logger, and its state into this pipeline's checkpoints.
+    Each call is one `task.run`, so its start and finish hooks run each time, and `ctx.stop()`
+    in it ends nothing here; end its phase with `until=lambda ctx: task.ctx.is_stopping`.
 
     Args:
         name: What its state is saved under.

@@ -14,7 +14,7 @@ from rlweave.framework.batch import as_batch
 from rlweave.framework.options import Count, Natural, check
 from rlweave.framework.schedules import one_unit
 from rlweave.framework.tree import first_leaf, map_leaves
-from rlweave.middleware.collect import TRANSITION_FIELDS, collector
+from rlweave.middleware.collect import TRANSITION_FIELDS, collector, forget_collection
 from rlweave.middleware.replica import (
     EnvFactory,
     PolicyFactory,
@@ -64,7 +64,7 @@ def remote_collector(
         make_collector: Called on each worker as `collector` is; add your own middleware in it.
         context: The class of the workers' contexts, if that middleware needs more fields.
         cpus: What each worker reserves; it may be a fraction of one.
-        address: Of a Ray cluster; see `Cluster`.
+        address: HOST:PORT of a Ray cluster, or "auto". Without one, a local cluster starts.
         timeout: Seconds that a worker may take to start, or to collect one batch.
     """
     unit, count = one_unit("remote_collector", steps=steps, episodes=episodes)
@@ -100,6 +100,7 @@ def remote_collector(
     )
     def remote_collector(ctx: OnlineRLContext) -> None:
         reports = team.collect(ctx)
+        forget_collection(ctx)
         # Both copy, so nothing is left in the object store's read-only memory.
         if episodes:
             whole = [episode for report in reports for episode in report["episodes"]]

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rlweave.framework import Cadence, Middleware, middleware
+from rlweave.framework import Middleware, middleware
 from rlweave.framework.actors import Actors, Call, WorkerLost
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.options import Count, Fraction, Natural, check
-from rlweave.framework.schedules import one_unit
+from rlweave.framework.schedules import Cadence, one_unit
 from rlweave.framework.tree import map_leaves
-from rlweave.middleware.evaluate import evaluator
+from rlweave.middleware.evaluate import EVAL_SEED_OFFSET, evaluator
 from rlweave.middleware.replica import EnvFactory, PolicyFactory, Replica, factories, merge_report
 from rlweave.policies import Policy
 from rlweave.policies.loading import take_snapshot
@@ -24,18 +24,19 @@ _COUNTERS = ("iteration", "env_step", "train_iter")
 def remote_evaluator(
     policy: Any,
     make_env: EnvFactory,
-    episodes: int = 10,
     *,
+    episodes: int = 10,
     env_steps: int | None = None,
     train_iters: int | None = None,
     iterations: int | None = None,
     num_envs: int = 1,
-    seed: int = 0,
+    seed: int = EVAL_SEED_OFFSET,
     stop_value: float | None = None,
     stop_success: float | None = None,
     deterministic: bool = True,
     max_episode_steps: int = 30_000,
     name: str | None = None,
+    chooses_best: bool | None = None,
     make_policy: PolicyFactory | None = None,
     cpus: float = 1.0,
     address: str | None = None,
@@ -58,7 +59,8 @@ def remote_evaluator(
         stop_success=check("stop_success", stop_success, Fraction | None),
         deterministic=deterministic,
         max_episode_steps=check("max_episode_steps", max_episode_steps, Count),
-        name=name or "eval",  # the best is chosen here
+        name=name,
+        chooses_best=False,  # it is chosen here
     )
     build = factories(policy, make_env, make_policy)
     num_envs, seed = check("num_envs", num_envs, Count), check("seed", seed, Natural)
@@ -67,7 +69,8 @@ def remote_evaluator(
         return Replica(build, make_step, num_envs, seed)
 
     actors = Actors("evaluator", replica, 1, cpus=cpus, address=address, timeout=timeout)
-    judge, cadence = _Judge(policy, actors, name), Cadence(unit, period)
+    chooses_best = name is None if chooses_best is None else chooses_best
+    judge, cadence = _Judge(policy, actors, name, chooses_best), Cadence(unit, period)
 
     def finish(ctx: Any) -> None:
         judge.report(ctx, wait=True)
@@ -76,6 +79,7 @@ def remote_evaluator(
             judge.report(ctx, wait=True)
 
     @middleware(
+        reads=cadence.reads,
         writes=("eval_value", "eval_output.*", "best_eval_value", "best_policy", "metrics"),
         uses={"policy": policy, f"{name or 'eval'}_env": judge, "cadence": cadence},
         during=judge.during,
@@ -94,7 +98,8 @@ def remote_evaluator(
 class _Judge:
     """Holds the weights that are being scored, so a lost worker or a resume loses no score."""
 
-    def __init__(self, policy: Any, actors: Actors, name: str | None) -> None:
+    def __init__(self, policy: Any, actors: Actors, name: str | None, chooses_best: bool) -> None:
+        self._chooses_best = chooses_best
         self._policy, self._actors, self._name = policy, actors, name
         self._snapshot: dict[str, Any] | None = None
         self._call: Call | None = None
@@ -142,7 +147,7 @@ class _Judge:
                 ctx.metrics.set(f"{self._name or 'eval'}/{counter}", snapshot[counter])
         ctx.eval_value = value = report["eval_value"]
         ctx.eval_output = as_batch(map_leaves(np.copy, report["eval_output"]))
-        if self._name is None and value >= ctx.best_eval_value:
+        if self._chooses_best and value >= ctx.best_eval_value:
             ctx.best_eval_value = value
             ctx.best_policy = snapshot | {"eval_value": value} if snapshot["weights"] else None
 

@@ -35,6 +35,7 @@ def trainer(
         )
     prefix = f"{name or 'train'}/"
     fields = [f"train_data.{field}" for field in getattr(learner, "reads", ())]
+    fields += ["train_output|train_data"] * bool(name)  # an earlier trainer's, if there is one
 
     @middleware(
         reads=("train_data", *fields, *["train_kwargs"] * (schedules is None)),
@@ -64,7 +65,8 @@ def trainer(
                 if not math.isfinite(value):
                     raise _diverged(ctx, prefix + key, value)
                 ctx.metrics.add(prefix + key, value)
-        ctx.train_iter += counts
+        if counts:
+            ctx.train_iter += 1
 
     return trainer
 

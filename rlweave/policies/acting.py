@@ -20,6 +20,15 @@ class Player:
     def __init__(self, seed: int, stream: int) -> None:
         self.rng = np.random.default_rng([seed, stream])
         self.state: np.ndarray | None = None  # [env, state_size]
+        self._manager: int | None = None  # the id of the one whose episodes `state` is of
+
+    def lend_to(self, manager: object, *, is_new: bool) -> None:
+        if not is_new and self._manager not in (None, id(manager)):
+            raise ConfigError(
+                "this recurrent policy has since collected from other environments, and has lost "
+                "its memory of these; collect from one environment manager at a time"
+            )
+        self._manager = id(manager)
 
     def state_for(self, rows: int, size: int) -> np.ndarray:
         if self.state is None:

@@ -16,6 +16,8 @@ _LEAST_LOG_STD = -5.0
 
 @dataclass(frozen=True, kw_only=True)
 class BCOptions(ActorCriticOptions):
+    """The keywords of `BCPolicy`."""
+
     learning_rate: NonNegative = 1e-3
     """The optimiser's step size, unless a schedule gives one."""
     hidden_sizes: tuple[Count, ...] = (256, 256)

@@ -23,6 +23,8 @@ _DROWNING = 1e30  # noise of this size leaves nothing of the Q-values
 
 @dataclass(frozen=True, kw_only=True)
 class DQNOptions(PolicyOptions):
+    """The keywords of `DQNPolicy`."""
+
     max_grad_norm: Positive | None = 10.0
     """Scale the gradient down to this norm."""
     double: bool = True
@@ -94,11 +96,15 @@ class DQNPolicy(Policy[DQNOptions]):
             else:
                 next_value = _legal(next_q, mask).amax(1)
             target = n_step_target(
-                batch["reward"], next_value, batch["terminated"], self.gamma, batch.get("steps")
+                batch["reward"],
+                next_value,
+                batch["terminated"],
+                gamma=self.gamma,
+                steps=batch.get("steps"),
             )
         taken = self.layout.choice_of(batch["action"])
         q = self.q_values(batch["obs"]).gather(1, taken).squeeze(1)
-        loss = td_loss(q, target, batch.get("weight"), self.options.huber)
+        loss = td_loss(q, target, weight=batch.get("weight"), huber=self.options.huber)
         loss = with_extra(loss, self.extra_loss, self, batch)
         grad_norm = self.optimizer.minimize(loss)
         self.target.follow()

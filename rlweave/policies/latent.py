@@ -29,6 +29,8 @@ _LOSS_MEMORY = 100  # updates that the running losses average over
 
 @dataclass(frozen=True, kw_only=True)
 class LatentActionOptions(NetworkOptions):
+    """The keywords of `LatentActionPolicy`."""
+
     learning_rate: NonNegative = 1e-4
     """The step size of the VAE and the table."""
     hidden_sizes: tuple[Count, ...] = (256, 256, 256)
@@ -60,7 +62,9 @@ class LatentActionOptions(NetworkOptions):
             raise ConfigError("the VAE needs a hidden layer; give hidden_sizes at least one width")
 
 
-def latent_space(action_space: Space, latent_size: int = 6, embedding_size: int = 6) -> spaces.Box:
+def latent_space(
+    action_space: Space, *, latent_size: int = 6, embedding_size: int = 6
+) -> spaces.Box:
     """The action space of the policy inside a `LatentActionPolicy`."""
     leaves = Codec(action_space, is_action=True).leaves
     boxes, others = [x for x in leaves if x.is_box], [x for x in leaves if not x.is_box]
@@ -92,10 +96,12 @@ class LatentActionPolicy(PolicyWrapper[LatentActionOptions]):
     def __init__(self, inner: Policy[Any], action_space: Space, **options: Any) -> None:
         super().__init__(inner, LatentActionOptions(), action_space=action_space, **options)
         size, embedding = self.options.latent_size, self.options.embedding_size
-        if inner.action_space != (wanted := latent_space(action_space, size, embedding)):
+        if inner.action_space != (
+            wanted := latent_space(action_space, latent_size=size, embedding_size=embedding)
+        ):
             raise ConfigError(
                 f"the inner policy acts in {inner.action_space}, and the latent space is {wanted}; "
-                "build it on latent_space(action_space, latent_size, embedding_size)"
+                "build it on latent_space(action_space), with the same sizes"
             )
         if any(leaf.is_image for leaf in self.observations.leaves):
             raise ConfigError(

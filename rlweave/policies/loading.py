@@ -2,27 +2,33 @@
 
 import copy
 import os
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from rlweave.envs.spaces import space_from_data
+from rlweave.envs.spaces import Codec, space_from_data
 from rlweave.framework.checkpoints import policy_path
 from rlweave.framework.errors import CheckpointError, StateError
 from rlweave.framework.files import read_file
+from rlweave.policies.bc import BCPolicy
+from rlweave.policies.dqn import DQNPolicy
+from rlweave.policies.latent import LatentActionPolicy
+from rlweave.policies.pg import PGPolicy
+from rlweave.policies.ppo import PPOPolicy
+from rlweave.policies.sac import SACPolicy
+from rlweave.policies.shield import ShieldedPolicy
+from rlweave.policies.td3 import TD3Policy
+from rlweave.policies.wrapper import PolicyWrapper
 
-# The policies that a snapshot may name, with their modules.
-_STOCK = {
-    "BCPolicy": "bc",
-    "DQNPolicy": "dqn",
-    "LatentActionPolicy": "latent",
-    "PGPolicy": "pg",
-    "PPOPolicy": "ppo",
-    "PolicyWrapper": "wrapper",
-    "SACPolicy": "sac",
-    "ShieldedPolicy": "shield",
-    "TD3Policy": "td3",
+# The policies that a snapshot may name. Their names are a part of the file format.
+_STOCK: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(BCPolicy, DQNPolicy, PGPolicy, PPOPolicy, SACPolicy, TD3Policy),
+        *(LatentActionPolicy, PolicyWrapper, ShieldedPolicy),
+    )
 }
+# The options that change how a policy acts, but not the shape of any weight.
+_ACTING_OPTIONS = ("activation", "squash", "threshold")
 
 
 def take_snapshot(policy: Any) -> dict[str, Any] | None:
@@ -37,6 +43,8 @@ def take_snapshot(policy: Any) -> dict[str, Any] | None:
 def read_snapshot(path: str | os.PathLike[str], *, best: bool = False) -> dict[str, Any]:
     """What a snapshot file holds, or a run folder's latest or best one."""
     file = folder = Path(path)
+    if best and file.is_file():
+        raise CheckpointError(f"{file} is one policy; for a run's best one, give the run's folder")
     if not file.is_file():
         file = policy_path(folder, "best" if best else "latest")
     if not file.is_file():
@@ -56,9 +64,12 @@ def load_policy(
     Snapshots hold no code. So for a policy class or a network of your own, build the policy
     again and pass it as `into`.
     """
-    snapshot = read_snapshot(path, best=best)
+    return policy_from(read_snapshot(path, best=best), Path(path), into, device)
+
+
+def policy_from(snapshot: dict[str, Any], path: Path, into: Any = None, device: str = "cpu") -> Any:
     if into is None:
-        if snapshot["policy"] not in _STOCK:
+        if snapshot["policy"] is None:
             raise CheckpointError(
                 f"{path} has a policy with its own class or networks; build it the same way, "
                 "and call rlweave.load_policy(path, into=policy)"
@@ -67,15 +78,15 @@ def load_policy(
     if "options" not in snapshot:
         into.load_state_dict(snapshot["weights"])
         return into
-    _require_alike(Path(path), snapshot, into)
+    _require_alike(path, snapshot, into)
     into.load_weights(snapshot["weights"])
     return into
 
 
 def build_policy(blueprint: dict[str, Any], device: str = "cpu") -> Any:
     """A stock policy with new weights, from what its `blueprint` method gave."""
-    name = blueprint["policy"]
-    kind = getattr(import_module(f"rlweave.policies.{_STOCK[name]}"), name)
+    if (kind := _STOCK.get(blueprint["policy"])) is None:
+        raise CheckpointError(f"this rlweave has no {blueprint['policy']}; upgrade rlweave")
     if "inner" in blueprint:
         first = build_policy(blueprint["inner"], device)
     else:
@@ -86,8 +97,18 @@ def build_policy(blueprint: dict[str, Any], device: str = "cpu") -> Any:
 
 def _require_alike(file: Path, blueprint: dict[str, Any], policy: Any) -> None:
     """The weights' shapes show every other difference in the networks."""
-    saved = blueprint["options"]["activation"], space_from_data(blueprint["action_space"])
-    if saved != (policy.options.activation, policy.action_space):
-        raise StateError(f"{file} has a policy with {saved[0]} and {saved[1]}; build it likewise")
+    saved = {name: value for name, value in blueprint["options"].items() if name in _ACTING_OPTIONS}
+    own = {name: getattr(policy.options, name, None) for name in saved}
+    # Leaf by leaf, because Dict spaces are equal in any order. Observations' bounds do not matter.
+    for name, form in (("observation_space", "shape"), ("action_space", "space")):
+        for side, space in (
+            (saved, space_from_data(blueprint[name])),
+            (own, getattr(policy, name)),
+        ):
+            side[name] = [(leaf.path, getattr(leaf, form)) for leaf in Codec(space).leaves]
+    for name in saved:
+        if saved[name] != own[name]:
+            shown = space_from_data(blueprint[name]) if name in blueprint else repr(saved[name])
+            raise StateError(f"{file} has a policy with the {name} {shown}; build it likewise")
     if "inner" in blueprint and hasattr(policy, "inner"):
         _require_alike(file, blueprint["inner"], policy.inner)

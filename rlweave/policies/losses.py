@@ -54,7 +54,9 @@ def value_loss(value: Tensor, target: Tensor, share: Tensor | None = None) -> Te
     return weighted_mean(functional.mse_loss(value, target, reduction="none"), share)
 
 
-def td_loss(q: Tensor, target: Tensor, weight: Tensor | None = None, huber: bool = False) -> Tensor:
+def td_loss(
+    q: Tensor, target: Tensor, *, weight: Tensor | None = None, huber: bool = False
+) -> Tensor:
     """mean(w·(Q − y)²), or with Huber's loss. Here `weight` holds importance weights."""
     require_same_shape(q=q, target=target, weight=q if weight is None else weight)
     loss = functional.smooth_l1_loss if huber else functional.mse_loss

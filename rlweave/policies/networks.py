@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlweave.framework.errors import ConfigError
+from rlweave.framework.errors import ConfigError, RlweaveWarning
 from rlweave.framework.tree import Tree
 
 _ACTIVATIONS: dict[str, Any] = {"tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
@@ -121,6 +122,12 @@ class TwinCritic(nn.Module):
     def __init__(self, encoder: nn.Module, head: nn.Module) -> None:
         super().__init__()
         self.encoder, self.first, self.second = encoder, head, reinitialized(head)
+        if all(map(torch.equal, self.first.parameters(), self.second.parameters())):
+            message = (
+                "the second critic is the first one's double, and will stay so; give the critic's "
+                "class a reset_parameters() that draws new weights"
+            )
+            warnings.warn(message, RlweaveWarning, stacklevel=2)
 
     def forward(self, prepared: Tree, action: Tensor) -> tuple[Tensor, Tensor]:
         x = torch.cat([self.encoder(prepared), action], 1)

@@ -32,6 +32,8 @@ class NetworkOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyOptions(NetworkOptions):
+    """The keywords of every stock policy."""
+
     gamma: Fraction = 0.99
     """The discount."""
     normalize_observations: bool = False

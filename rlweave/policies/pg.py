@@ -6,6 +6,7 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor, nn
 
+from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import NonNegative, Positive
 from rlweave.policies.actor_critic import ActorCritic, ActorCriticOptions
 from rlweave.policies.losses import (
@@ -21,13 +22,15 @@ from rlweave.policies.losses import (
 
 @dataclass(frozen=True, kw_only=True)
 class PGOptions(ActorCriticOptions):
+    """The keywords of `PGPolicy`."""
+
     learning_rate: NonNegative = 1e-3
     """The optimiser's step size, unless a schedule gives one."""
     entropy_weight: NonNegative = 0.01
     """The weight of the entropy bonus."""
     max_grad_norm: Positive | None = 5.0
     """Scale the gradient down to this norm."""
-    normalize_returns: bool = False
+    normalize_advantage: bool = False
     """Standardise the returns (less the baseline) in each minibatch."""
     baseline: bool = False
     """Learn a value function and subtract it from the returns."""
@@ -51,11 +54,13 @@ class PGPolicy(ActorCritic[PGOptions]):
     ) -> None:
         defaults = PGOptions(baseline=critic is not None)
         super().__init__(observation_space, action_space, defaults, **options)
+        if critic is not None and not self.options.baseline:
+            raise ConfigError("the critic would go unused; set baseline=True, or leave it out")
         self.build(encoder, actor, critic, extra_loss, has_critic=self.options.baseline)
 
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         share, advantage = shares(batch.get("weight")), batch["advantage"]
-        if self.options.normalize_returns:
+        if self.options.normalize_advantage:
             advantage = standardized(advantage, share)
         distribution, value = self.assess(batch)
         log_prob = distribution.log_prob(batch["inference_output"])

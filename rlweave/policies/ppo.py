@@ -21,6 +21,8 @@ from rlweave.policies.losses import (
 
 @dataclass(frozen=True, kw_only=True)
 class PPOOptions(ActorCriticOptions):
+    """The keywords of `PPOPolicy`."""
+
     adam_epsilon: Positive = 1e-5
     """Added to the optimiser's denominator."""
     max_grad_norm: Positive | None = 0.5

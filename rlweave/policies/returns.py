@@ -25,7 +25,7 @@ def _accumulate(terms: Tensor, factors: Tensor) -> Tensor:
     return torch.from_numpy(total).to(terms)
 
 
-def discounted_returns(reward: Tensor, gamma: float, bootstrap: float = 0.0) -> Tensor:
+def discounted_returns(reward: Tensor, *, gamma: float, bootstrap: float = 0.0) -> Tensor:
     """G[t] = r[t] + γ·G[t + 1] for one episode, where G after its end is `bootstrap`."""
     terms = reward.to(torch.float64, copy=True)
     terms[-1:] += gamma * bootstrap
@@ -38,6 +38,7 @@ def gae(
     next_value: Tensor,
     terminated: Tensor,
     truncated: Tensor,
+    *,
     gamma: float,
     gae_lambda: float,
     valid: Tensor | None = None,
@@ -68,6 +69,7 @@ def n_step_target(
     reward: Tensor,
     next_value: Tensor,
     terminated: Tensor,
+    *,
     gamma: float,
     steps: Tensor | None = None,
 ) -> Tensor:

@@ -33,6 +33,8 @@ def ranking_loss(rewards: Tensor, magnitude_weight: float = 0.0) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class RewardOptions(NetworkOptions):
+    """The keywords of `RewardEnsemble`."""
+
     members: Count = 5
     """Networks in the ensemble."""
     learning_rate: NonNegative = 1e-4

@@ -20,6 +20,8 @@ from rlweave.policies.twin import TwinOptions, TwinQ
 
 @dataclass(frozen=True, kw_only=True)
 class SACOptions(TwinOptions):
+    """The keywords of `SACPolicy`."""
+
     temperature: NonNegative = 1.0
     """The weight of the entropy, or its first value if it is learned."""
     learn_temperature: bool = True

@@ -19,6 +19,8 @@ from rlweave.policies.wrapper import PolicyWrapper
 
 @dataclass(frozen=True, kw_only=True)
 class ShieldOptions(NetworkOptions):
+    """The keywords of `ShieldedPolicy`."""
+
     learning_rate: NonNegative = 1e-3
     """The step size of the danger critic and of the rescue policy."""
     threshold: Fraction = 0.7

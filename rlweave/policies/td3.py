@@ -18,6 +18,8 @@ from rlweave.policies.twin import TwinOptions, TwinQ
 
 @dataclass(frozen=True, kw_only=True)
 class TD3Options(TwinOptions):
+    """The keywords of `TD3Policy`."""
+
     exploration_noise: NonNegative = 0.1
     """The deviation of the noise on collected actions, where their range is [-1, 1]."""
     target_noise: NonNegative = 0.2

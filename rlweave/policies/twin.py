@@ -68,10 +68,10 @@ class TwinQ(Policy[Opts]):
         """Move both critics towards the reward plus the discounted `next_value`."""
         reward, weight = batch["reward"] * self.options.reward_scale, batch.get("weight")
         target = n_step_target(
-            reward, next_value, batch["terminated"], self.gamma, batch.get("steps")
+            reward, next_value, batch["terminated"], gamma=self.gamma, steps=batch.get("steps")
         )
         first, second = self.critic(obs, self.layout.real_of(batch["action"]))
-        loss = td_loss(first, target, weight) + td_loss(second, target, weight)
+        loss = td_loss(first, target, weight=weight) + td_loss(second, target, weight=weight)
         loss = with_extra(loss, self.extra_critic_loss, self, batch)
         grad_norm = self.critic_optimizer.minimize(loss)
         first, second = first.detach(), second.detach()

@@ -1,6 +1,8 @@
 """Ready pipelines. Each is a typed config and one function that returns a Task."""
 
+from rlweave.recipes.bc import BCConfig
 from rlweave.recipes.catalog import RECIPES, Recipe
+from rlweave.recipes.coadapt import CoadaptConfig
 from rlweave.recipes.common import (
     OffPolicyConfig,
     RunConfig,
@@ -12,12 +14,42 @@ from rlweave.recipes.common import (
     saving,
 )
 from rlweave.recipes.configs import load_config, preset_config, save_config
+from rlweave.recipes.dqn import DQNConfig
+from rlweave.recipes.hyar import HyARConfig
+from rlweave.recipes.latent import LatentConfig
+from rlweave.recipes.pg import PGConfig
+from rlweave.recipes.ppo import PPOConfig, rollout_updates
+from rlweave.recipes.ppo_rnd import PPORNDConfig
+from rlweave.recipes.ranking import RankingConfig
+from rlweave.recipes.sac import SACConfig
+from rlweave.recipes.sac_her import SACHERConfig
+from rlweave.recipes.safe_sac import SafeSACConfig
+from rlweave.recipes.td3 import TD3Config
+from rlweave.recipes.td3_vae import TD3VAEConfig
+from rlweave.recipes.trex import TREXConfig
+from rlweave.recipes.trex_sac import TREXSACConfig
 
 __all__ = [
     "RECIPES",
+    "BCConfig",
+    "CoadaptConfig",
+    "DQNConfig",
+    "HyARConfig",
+    "LatentConfig",
     "OffPolicyConfig",
+    "PGConfig",
+    "PPOConfig",
+    "PPORNDConfig",
+    "RankingConfig",
     "Recipe",
     "RunConfig",
+    "SACConfig",
+    "SACHERConfig",
+    "SafeSACConfig",
+    "TD3Config",
+    "TD3VAEConfig",
+    "TREXConfig",
+    "TREXSACConfig",
     "collecting",
     "load_config",
     "preset_config",
@@ -25,6 +57,7 @@ __all__ = [
     "replay_fetcher",
     "replay_updates",
     "reporting",
+    "rollout_updates",
     "save_config",
     "saving",
 ]

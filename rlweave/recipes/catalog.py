@@ -1,9 +1,10 @@
 """The recipes by name. One that is listed here gets its commands and the resume tests."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 from rlweave.framework import ConfigError, Task
 from rlweave.framework.errors import suggest
@@ -14,7 +15,9 @@ from rlweave.recipes import (
     hyar,
     pg,
     ppo,
+    ppo_rnd,
     sac,
+    sac_her,
     safe_sac,
     td3,
     td3_vae,
@@ -24,7 +27,8 @@ from rlweave.recipes import (
 from rlweave.recipes.common import RunConfig
 
 
-class Recipe(NamedTuple):
+@dataclass(frozen=True)
+class Recipe:
     config: type[RunConfig]
     build: Callable[[Any, Path], Task[Any]]
     example_env: str  # a small environment that it can train on
@@ -37,6 +41,8 @@ RECIPES: Mapping[str, Recipe] = MappingProxyType(
         "dqn": Recipe(dqn.DQNConfig, dqn.build, "CartPole-v1"),
         "td3": Recipe(td3.TD3Config, td3.build, "Pendulum-v1"),
         "sac": Recipe(sac.SACConfig, sac.build, "Pendulum-v1"),
+        "ppo-rnd": Recipe(ppo_rnd.PPORNDConfig, ppo_rnd.build, "MountainCar-v0"),
+        "sac-her": Recipe(sac_her.SACHERConfig, sac_her.build, "rlweave/GoalPoint-v0"),
         "td3-vae": Recipe(td3_vae.TD3VAEConfig, td3_vae.build, "Pendulum-v1"),
         "hyar": Recipe(hyar.HyARConfig, hyar.build, "rlweave/HardMove-v0"),
         "trex": Recipe(trex.TREXConfig, trex.build, "Pendulum-v1"),
@@ -55,4 +61,10 @@ def find_recipe(name: Any) -> Recipe:
 
 
 def recipe_name(config: RunConfig) -> str:
-    return next(name for name, recipe in RECIPES.items() if recipe.config is type(config))
+    for name, recipe in RECIPES.items():
+        if recipe.config is type(config):
+            return name
+    raise ConfigError(
+        f"{type(config).__name__} is no stock recipe's config; save its to_dict() in a file of "
+        "your own"
+    )

@@ -108,7 +108,7 @@ def build(config: CoadaptConfig, run_dir: Path) -> Task[DesignContext]:
     learn = [collector(individual, env, steps=config.collect_steps), *store]
     learn += update_rounds(config, individual, population, own, shared)
     goals: dict[str, Any] = {"stop_value": config.stop_value, "stop_success": config.stop_success}
-    evaluate = evaluator(individual, eval_env, config.eval_episodes, **goals)
+    evaluate = evaluator(individual, eval_env, episodes=config.eval_episodes, **goals)
     record = design_recorder(run_dir)
 
     def in_turn(*proposers: Middleware, episodes: int) -> Middleware:
@@ -128,7 +128,7 @@ def build(config: CoadaptConfig, run_dir: Path) -> Task[DesignContext]:
     first = in_turn(design_lister(space, fixed), episodes=config.fixed_episodes)
     further = in_turn(optimize, design_sampler(space, seed=seed), episodes=config.further_episodes)
     total = len(fixed) + (config.further_designs or math.inf)
-    interim = evaluator(individual, eval_env, config.eval_episodes, name="eval")  # never the best
+    interim = evaluator(individual, eval_env, episodes=config.eval_episodes, chooses_best=False)
     return Task(DesignContext()).use(
         *config.decay("learning_rate", "critic_learning_rate"),
         phases(

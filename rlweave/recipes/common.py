@@ -17,17 +17,15 @@ from rlweave.middleware import (
     data_pusher,
     evaluator,
     logger,
+    remote_collector,
+    remote_evaluator,
     reward_clipper,
     train_schedule,
     trainer,
     wandb_sink,
 )
-from rlweave.middleware.remote_collect import remote_collector
-from rlweave.middleware.remote_evaluate import remote_evaluator
+from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
 from rlweave.policies import PolicyOptions
-
-# Far from the seeds that people train with, so that no evaluation episode is a training one.
-EVAL_SEED_OFFSET = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +47,7 @@ class RunConfig(Options):
     num_envs: Count = 1
     """Environments to collect from."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Keywords for the environment: key=value …, or one JSON object."""
+    """Keywords for the environment, laid over the preset's: key=value …, or one JSON object."""
     wrappers: tuple[str, ...] = ()
     """Wrappers, inner first, such as 'FrameStackObservation(4)' or 'module:Name'."""
     vector: Vectorizer = "separate"
@@ -63,7 +61,7 @@ class RunConfig(Options):
     mask_key: str | None = "action_mask"
     """The observation key or info key of the action mask; None ignores masks."""
     workers: Natural = 0
-    """Ray workers to collect on; 0 collects in this process."""
+    """Ray workers to collect on, for the recipes that can; 0 collects in this process."""
     remote_eval: bool = False
     """Evaluate on a Ray worker, while training goes on."""
     ray_address: str | None = None
@@ -114,7 +112,7 @@ class RunConfig(Options):
                 "environments in parallel, use env_workers"
             )
 
-    def make_env(self, num_envs: int | None = None, seed: int | None = None) -> EnvManager:
+    def make_env(self, num_envs: int | None = None, *, seed: int | None = None) -> EnvManager:
         """The training environments or, with arguments, others of the same kind."""
         return make_env(
             self.env,
@@ -248,19 +246,19 @@ def reporting(
     if not config.period("eval"):
         for name in (name for name, goal in goals.items() if goal is not None):
             raise ConfigError(f"{name} needs evaluations; set eval_{config.unit} too")
-        return saving(config, run_dir, save_when)
-    goals["name"] = None if chooses_best else "eval"
+        return saving(config, run_dir, save_when=save_when)
+    goals["chooses_best"] = chooses_best
     if config.remote_eval:
         goals |= config.eval_env_keywords() | config.period("eval") | config.ray_keywords()
-        evaluate = remote_evaluator(policy, config.make_env, config.eval_episodes, **goals)
+        evaluate = remote_evaluator(policy, config.make_env, episodes=config.eval_episodes, **goals)
     else:
-        evaluate = evaluator(policy, config.make_eval_env(), config.eval_episodes, **goals)
+        evaluate = evaluator(policy, config.make_eval_env(), episodes=config.eval_episodes, **goals)
         evaluate = every(evaluate, **config.period("eval"))
-    return [evaluate, *saving(config, run_dir, save_when)]
+    return [evaluate, *saving(config, run_dir, save_when=save_when)]
 
 
 def saving(
-    config: RunConfig, run_dir: Path, when: Callable[[Any], bool] | None = None
+    config: RunConfig, run_dir: Path, *, save_when: Callable[[Any], bool] | None = None
 ) -> list[Middleware]:
     """The logger and the checkpointer."""
     sinks = []
@@ -271,7 +269,7 @@ def saving(
         checkpointer(
             run_dir,
             **config.period("checkpoint"),
-            when=when,
+            when=save_when,
             keep=config.keep_checkpoints,
             snapshots=config.snapshots,
         ),

@@ -16,8 +16,8 @@ import tomli_w
 
 from rlweave.framework import ConfigError
 from rlweave.framework.errors import suggest
-from rlweave.framework.files import replacing
-from rlweave.framework.options import check
+from rlweave.framework.files import FORMAT_VERSION, replacing
+from rlweave.framework.options import Count, check
 from rlweave.recipes.catalog import find_recipe, recipe_name
 from rlweave.recipes.common import RunConfig
 
@@ -31,7 +31,7 @@ def presets(recipe: str) -> dict[str, dict[str, Any]]:
     return tomllib.loads(file.read_text(encoding="utf-8"))
 
 
-def preset_config(recipe: str, env: str | None = None, preset: str | None = None) -> RunConfig:
+def preset_config(recipe: str, env: str | None = None, *, preset: str | None = None) -> RunConfig:
     """The recipe's defaults under a preset: the named one, `env`'s if it has one, or "none"."""
     known = presets(recipe)
     if preset is None:
@@ -49,6 +49,7 @@ def preset_config(recipe: str, env: str | None = None, preset: str | None = None
 
 def load_config(
     path: str | os.PathLike[str],
+    *,
     recipe: str | None = None,
     env: str | None = None,
     preset: str | None = None,
@@ -57,6 +58,10 @@ def load_config(
     try:
         values = _read(Path(path))
         named = values.pop("recipe", recipe)
+        if "format" in values:  # it holds every value, so a later preset must add nothing
+            if (version := check("format", values.pop("format"), Count)) > FORMAT_VERSION:
+                raise ConfigError(f"it has format {version}; upgrade rlweave")
+            values.setdefault("preset", "none")
         for key in sorted(values.keys() - {"preset"}):
             if difflib.get_close_matches(key.lower(), ["recipe", "preset"], cutoff=0.75):
                 raise ConfigError(f"unknown option {key!r}; {suggest(key, ['recipe', 'preset'])}")
@@ -67,7 +72,7 @@ def load_config(
             raise ConfigError(f"it is for the recipe {named!r}, not {recipe!r}; leave one out")
         own = {key: check(key, values.pop(key), str) for key in ("env", "preset") if key in values}
         _check_entries(kind(env=""), values)  # first, or a misspelt `env` would only be missed
-        config = preset_config(named, env or own.get("env"), preset or own.get("preset"))
+        config = preset_config(named, env or own.get("env"), preset=preset or own.get("preset"))
         return config.merged(values)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
@@ -136,6 +141,7 @@ def _replaced(value: Any, old: Any, new: Any) -> Any:
 
 def save_config(config: RunConfig, path: str | os.PathLike[str]) -> None:
     """Write every value, so that the file repeats the run even if a preset changes."""
-    values = {"recipe": recipe_name(config), **_replaced(config.to_dict(), None, "None")}
+    values = {"format": FORMAT_VERSION, "recipe": recipe_name(config)}
+    values |= _replaced(config.to_dict(), None, "None")
     with replacing(Path(path)) as file:
         tomli_w.dump(values, file)

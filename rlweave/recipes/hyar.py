@@ -34,7 +34,7 @@ class HyARConfig(LatentConfig):
     """Episodes between two turns of the VAE."""
     vae_pause_episodes: Count = 1_000
     """TD3's first episodes, during which the VAE stays as it is."""
-    initial_noise: NonNegative = 1.0
+    noise_start: NonNegative = 1.0
     """The noise on latent actions when TD3 starts. It falls to --policy.exploration-noise."""
     noise_env_steps: Count = 30_000
     """Steps over which it falls."""
@@ -45,7 +45,7 @@ def build(config: HyARConfig, run_dir: Path) -> Task[OnlineRLContext]:
     policy, buffers = latent_td3(config, env), latent_buffers(config)
     replay, history = buffers[0], buffers[-1]
     noise = linear(
-        config.initial_noise,
+        config.noise_start,
         config.policy.exploration_noise,
         env_steps=config.noise_env_steps,
         after=config.random_steps,

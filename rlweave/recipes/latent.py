@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from rlweave.data import ReplayBuffer, WeightedMix
 from rlweave.envs import EnvManager
-from rlweave.framework import Middleware, chain, phase, repeat
-from rlweave.framework.combinators import Phase
+from rlweave.framework import Middleware, Phase, chain, phase, repeat
 from rlweave.framework.options import Count
 from rlweave.middleware import data_fetcher, latent_bounds_fitter, latent_relabeler, trainer
 from rlweave.policies import (
@@ -39,7 +38,11 @@ class LatentConfig(OffPolicyConfig):
 
 def latent_td3(config: LatentConfig, env: EnvManager) -> LatentActionPolicy:
     """The stock TD3 on the latent space, inside the policy that decodes its actions."""
-    space = latent_space(env.action_space, config.vae.latent_size, config.vae.embedding_size)
+    space = latent_space(
+        env.action_space,
+        latent_size=config.vae.latent_size,
+        embedding_size=config.vae.embedding_size,
+    )
     td3 = TD3Policy(env.observation_space, space, **config.policy_keywords())
     return LatentActionPolicy(td3, env.action_space, compile=config.compile, **config.vae.to_dict())
 

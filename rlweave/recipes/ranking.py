@@ -7,8 +7,7 @@ from typing import Any
 from rlweave import OfflineRLContext, Task, phase, repeat, when
 from rlweave.data import Demonstrations, SnippetPairs
 from rlweave.envs import EnvManager
-from rlweave.framework import ConfigError, Middleware
-from rlweave.framework.combinators import Phase
+from rlweave.framework import ConfigError, Middleware, Phase
 from rlweave.framework.options import Count, Fraction
 from rlweave.middleware import (
     data_fetcher,
@@ -19,16 +18,15 @@ from rlweave.middleware import (
     trainer,
 )
 from rlweave.policies import Policy, RewardEnsemble, RewardOptions
-from rlweave.policies.reward_ensemble import REWARD_FILE
 from rlweave.recipes.common import RunConfig, reporting
 from rlweave.recipes.offline import DatasetOptions
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankingConfig(DatasetOptions, RunConfig):
-    reward_updates: Count = 10_000
+    reward_total_updates: Count = 10_000
     """Updates of the reward, before the policy starts."""
-    reward_round_updates: Count = 100
+    reward_updates: Count = 100
     """Those in one iteration, after which the reward is scored."""
     reward_batch_size: Count = 64
     """Pairs in each of them, for each member."""
@@ -42,7 +40,7 @@ class RankingConfig(DatasetOptions, RunConfig):
     """The better snippet starts no earlier in its episode than the worse one."""
     whole_episodes: bool = False
     """Compare whole episodes, not snippets."""
-    held_out: Fraction = 0.2
+    holdout_share: Fraction = 0.2
     """The share of the episodes that is kept back to score the reward; 0 keeps none."""
     reward: RewardOptions = field(default_factory=RewardOptions)
 
@@ -66,7 +64,8 @@ def reward_learning(
     """A new reward, and the phase that trains and saves it in a task of its own."""
     shown = config.demonstrations()
     shown.require_fit(env)
-    training, held_out = shown.split(config.held_out) if config.held_out else (shown, None)
+    share = config.holdout_share
+    training, held_out = shown.split(share) if share else (shown, None)
     run: dict[str, Any] = {"seed": config.seed, "device": config.device, "compile": config.compile}
     # Either of these gives the reward's zero a meaning.
     run["centered"] = not (config.whole_episodes or config.reward.magnitude_weight)
@@ -75,7 +74,7 @@ def reward_learning(
     )
     pairs = config.snippet_pairs(training, config.reward.members)
     reward.fit_normalizer(pairs.obs)
-    total, most = config.reward_updates, config.reward_round_updates
+    total, most = config.reward_total_updates, config.reward_updates
     task = Task(OfflineRLContext()).use(
         repeat(
             data_fetcher(pairs, config.reward_batch_size, min_size=1),
@@ -84,7 +83,7 @@ def reward_learning(
         ),
         *([pair_evaluator(reward, config.snippet_pairs(held_out))] if held_out else []),
         return_correlator(reward, shown),
-        when(lambda ctx: ctx.train_iter == total, reward_saver(reward, run_dir / REWARD_FILE)),
+        when(lambda ctx: ctx.train_iter == total, reward_saver(reward, run_dir / "reward.pt")),
     )
     return reward, phase(subtask(task, name="reward_task"), iterations=-(-total // most))
 

@@ -12,7 +12,12 @@ from rlweave.testing.running import run_middleware
 
 
 def check_middleware(
-    step: Middleware, ctx: Context | None = None, *, then: Middleware | None = None, **fields: Any
+    step: Middleware,
+    /,
+    ctx: Context | None = None,
+    *,
+    then: Middleware | None = None,
+    **fields: Any,
 ) -> Any:
     """Like `run_middleware`, but raise a `CheckError` that lists each undeclared access.
 

@@ -41,7 +41,7 @@ def check_policy(
     pipeline: PipelineName | Pipeline | None = None,
     gamma: float | None = None,
     tolerance: float = 0.05,
-    max_updates: int = 3000,
+    max_train_iters: int = 3000,
     seed: int = 0,
 ) -> PolicyReport:
     """Train a new policy on each probe. Return the report, or raise a `CheckError` that has it.
@@ -56,7 +56,7 @@ def check_policy(
             policy with `values`, "episodes" for one that `reads` estimates, and else "replay".
         gamma: The discount that the values should show; by default `policy.gamma`.
         tolerance: How far a value may be from the true one.
-        max_updates: How long to train on a probe before it has failed.
+        max_train_iters: How long to train on a probe before it has failed.
         seed: Seeds the probes and the sampling.
     """
     if not callable(make_policy) or (
@@ -76,7 +76,7 @@ def check_policy(
         pipeline if callable(pipeline) else check("pipeline", pipeline, PipelineName | None),
         check("gamma", gamma, Fraction | None),
         check("tolerance", tolerance, Positive),
-        check("max_updates", max_updates, Count),
+        check("max_train_iters", max_train_iters, Count),
         check("seed", seed, Natural),
         spares_memory=probes is None,
     )
@@ -97,7 +97,7 @@ class _Trial:
     pipeline: PipelineName | Pipeline | None
     gamma: float | None
     tolerance: float
-    max_updates: int
+    max_train_iters: int
     seed: int
     spares_memory: bool
 
@@ -120,7 +120,7 @@ class _Trial:
         detail = f"{reading} after {updates} updates"
         if has_learned:
             return result("passed", detail + self.caveat(policy, probe))
-        hint = "it has not settled; raise max_updates" if reading.is_right else probe.hint
+        hint = "it has not settled; raise max_train_iters" if reading.is_right else probe.hint
         return result("failed", f"cannot {probe.ability}: {detail}; {hint}")
 
     def discount(self, policy: Any) -> float:
@@ -148,10 +148,10 @@ class _Trial:
         factory = functools.partial(type(probe), probe.actions, probe.sign)
         with make_env(factory, _NUM_ENVS, seed=self.seed) as env, Task(OnlineRLContext()) as task:
             ctx, wrong_until, streak = task.use(*self.steps(policy, probe, env)).ctx, 0, 0
-            while ctx.train_iter < self.max_updates:
+            while ctx.train_iter < self.max_train_iters:
                 before = ctx.train_iter
                 task.run(
-                    max_train_iters=min(before + _UPDATES_PER_READING, self.max_updates),
+                    max_train_iters=min(before + _UPDATES_PER_READING, self.max_train_iters),
                     max_iterations=ctx.iteration + _IDLE_ITERATIONS,
                 )
                 if ctx.train_iter == before:

@@ -69,7 +69,7 @@ class Recorder:
         """The same middleware, with its accesses and its children's recorded."""
         declaration = declaration_of(step)
         path = (*parents, declaration)
-        if declaration.children:
+        if declaration.children and not hasattr(step, "__wrapped__"):  # a user's wrapper must run
             step = with_children(step, [self.watched(c, path) for c in declaration.children])
 
         def watched(ctx: Context) -> Any:

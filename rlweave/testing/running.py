@@ -6,7 +6,12 @@ from rlweave.framework import Context, Middleware, OnlineRLContext, Task
 
 
 def run_middleware(
-    step: Middleware, ctx: Context | None = None, *, then: Middleware | None = None, **fields: Any
+    step: Middleware,
+    /,
+    ctx: Context | None = None,
+    *,
+    then: Middleware | None = None,
+    **fields: Any,
 ) -> Any:
     """Set `fields` on `ctx` (a new `OnlineRLContext` by default), run one iteration, return it.
 

@@ -11,6 +11,7 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 
 from rlweave import OnlineRLContext, Task
+from rlweave.cli.video import _following
 from rlweave.envs import make_env
 from rlweave.framework.files import write_file
 from rlweave.middleware import checkpointer, collector
@@ -177,4 +178,12 @@ def test_a_failed_video_leaves_the_old_one(cli, flags, message):
 
 def test_video_without_the_extra(cli, trained, monkeypatch):
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
-    assert 'pip install ".[video]"' in cli("eval", trained, "--video", "a.mp4", code=1).err
+    assert 'pip install "rlweave[video]"' in cli("eval", trained, "--video", "a.mp4", code=1).err
+
+
+def test_a_film_follows_a_mujoco_robot_and_then_leaves_its_camera_as_it_was():
+    with gym.make("HalfCheetah-v5") as env:
+        robot = env.unwrapped
+        with _following(robot):
+            assert robot.model.camera(robot.mujoco_renderer.camera_id).name == "track"
+        assert robot.mujoco_renderer.camera_id == -1

@@ -27,5 +27,5 @@ def test_bad_input(cli, trained, monkeypatch):
     assert "there is no policy" in cli("export", "nowhere", code=1).err
     assert "ends in .onnx" in cli("export", trained, "--output", "a.pt", code=2).err
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert 'pip install ".[onnx]"' in cli("export", trained, "--output", "a.onnx", code=1).err
+    assert 'pip install "rlweave[onnx]"' in cli("export", trained, "--output", "a.onnx", code=1).err
     assert not list(Path().iterdir())

@@ -1,13 +1,15 @@
 """`rlweave describe` and `rlweave script`."""
 
+import ast
 import re
 import runpy
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from rlweave.cli.script import script
-from rlweave.recipes import preset_config, save_config
+from rlweave.recipes import RECIPES, preset_config, save_config
 from tests.cli.test_train import logged, same_weights
 from tests.runs import ONLINE, tiny_config
 
@@ -20,10 +22,12 @@ def tiny_flags(recipe, folder, **changes):
 @pytest.mark.parametrize("recipe", ONLINE)
 def test_the_script_trains_as_the_command_does(cli, recipe, tmp_path_factory):
     changes = {"max_env_steps": 160, "reward_clip": 0.5, "eval_env_steps": 90, "seed": 3}
+    clips = recipe != "sac-her"  # which refuses to
+    changes |= {} if clips else {"reward_clip": None}
     flags = tiny_flags(recipe, tmp_path_factory.mktemp("config"), **changes)
     source = cli("script", recipe, *flags, "--run-dir", "scripted").out
     assert not list(Path().iterdir())
-    for call in ("collector(", "trainer(", "evaluator(", "logger(", "reward_clipper("):
+    for call in ("collector(", "trainer(", "evaluator(", "logger(", *["reward_clipper("] * clips):
         assert call in source
     Path("train.py").write_text(source, encoding="utf-8")
     runpy.run_path("train.py", run_name="__main__")
@@ -82,3 +86,10 @@ def test_bad_input(cli, command):
     result = cli(command, "dqn", "--env", "Pendulum-v1", code=2)
     assert "Discrete" in result.err
     assert not result.out
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_script_imports_only_public_names(recipe):
+    for node in ast.parse(script(tiny_config(recipe), Path("run"))).body:
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("rlweave"):
+            assert {alias.name for alias in node.names} <= {*import_module(node.module).__all__}

@@ -114,7 +114,7 @@ def test_a_mistake_is_refused_with_its_mend_before_ray_starts(cli, words, mend):
 
 
 def test_a_value_that_suits_only_some_of_the_others_is_allowed():
-    config = preset_config("ppo", "CartPole-v1", "none")
+    config = preset_config("ppo", "CartPole-v1", preset="none")
     space = read_space(["vector=separate,native", "wrappers=[],['TimeLimit(9)']"], config)
     try_out(space, config)
     with pytest.raises(ConfigError, match="--search wrappers"):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from rlweave import load_policy
+from rlweave.framework import RlweaveWarning
 from tests.cli.conftest import TINY_PPO
 
 
@@ -176,7 +177,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(cli, tmp_path, line, fold
 )
 def test_a_missing_extra_names_its_command(cli, tmp_path, monkeypatch, module, env, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    assert f'pip install ".[{extra}]"' in cli("train", "ppo", "--env", env, code=1).err
+    assert f'pip install "rlweave[{extra}]"' in cli("train", "ppo", "--env", env, code=1).err
     assert not list(tmp_path.iterdir())
 
 
@@ -185,3 +186,29 @@ def test_a_run_dir_that_is_a_file(cli, folder):
     Path("notes").write_text("mine")
     assert "notes is a file" in cli("train", *TINY_PPO, "--run-dir", folder, code=2).err
     assert Path("notes").read_text() == "mine"
+
+
+def test_an_overwritten_run_comes_back_if_the_new_one_fails_before_a_checkpoint(cli):
+    def contents():
+        files = (path for path in Path("run").rglob("*") if path.is_file())
+        return {path: path.read_bytes() for path in files if path.suffix != ".lock"}
+
+    cli("train", *TINY_PPO, "--run-dir", "run")
+    before, again = contents(), ("--run-dir", "run", "--overwrite")
+    cli("train", "dqn", "--env", "CartPole-v1", "--buffer-size", "1e12", *again, code=2)
+    assert contents() == before
+    Path("run/policy.onnx").write_text("of the old run")
+    cli("train", *TINY_PPO, *again)
+    assert contents().keys() == before.keys()
+
+
+def test_a_run_that_outlasts_its_learning_rate_is_warned_of(cli):
+    with pytest.warns(RlweaveWarning, match="reaches 0 at 64 steps"):
+        cli("train", *TINY_PPO, "--decay-env-steps", 64)
+
+
+def test_keywords_for_the_environment_are_laid_over_the_files(cli):
+    Path("a.toml").write_text("env_kwargs = { max_episode_steps = 3, sutton_barto_reward = false }")
+    flags = "--config", "a.toml", "--env-kwargs", "sutton_barto_reward=true", "--run-dir", "run"
+    cli("train", *TINY_PPO, *flags)
+    assert saved("run")["env_kwargs"] == {"max_episode_steps": 3, "sutton_barto_reward": True}

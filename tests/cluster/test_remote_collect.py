@@ -78,12 +78,12 @@ def test_a_synchronous_run_resumes_exactly_on_new_workers(local_ray, tmp_path):
     config = tiny_config("ppo", workers=2, num_envs=3, policy={"lstm_size": 4})
     with RECIPES["ppo"].build(config, tmp_path / "whole") as task:
         start = task.state_dict()
-        task.run(200)
-        task.run(400)
+        task.run(max_env_steps=200)
+        task.run(max_env_steps=400)
         # The same workers, built afresh, repeat the beginning in another folder.
         task.load_state_dict(start)
         with RECIPES["ppo"].build(config, tmp_path / "parts") as other:
-            Task(task.ctx).use(*task.steps[:-2], *other.steps[-2:]).run(200)
+            Task(task.ctx).use(*task.steps[:-2], *other.steps[-2:]).run(max_env_steps=200)
     save_config(config, tmp_path / "parts" / "config.toml")
     assert main(["resume", str(tmp_path / "parts"), "--max-env-steps", "400"]) == 0
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
@@ -188,7 +188,7 @@ def test_a_worker_that_keeps_dying_ends_the_run(local_ray, tmp_path):
         pytest.warns(RlweaveWarning, match="worker 0 died"),
         pytest.raises(ClusterError, match="worker 0 died, 3 times in a row"),
     ):
-        task.run(10)
+        task.run(max_env_steps=10)
 
 
 @pytest.mark.slow
@@ -196,10 +196,10 @@ def test_a_worker_that_hangs_is_replaced(local_ray, tmp_path):
     sizes = {"workers": 1, "num_envs": 1, "steps": 2, "timeout": 60}
     step = remote_collector(FakePolicy(), steered(tmp_path), **sizes, **FAKE)
     with Task(OnlineRLContext()).use(step) as task:
-        (hung,) = pids(task.run(2).trajectories)
+        (hung,) = pids(task.run(max_env_steps=2).trajectories)
         (tmp_path / f"hold-{hung}").touch()
         with pytest.warns(RlweaveWarning, match="worker 0 gave no answer in 60 s"):
-            assert pids(task.run(4).trajectories) != [hung]
+            assert pids(task.run(max_env_steps=4).trajectories) != [hung]
 
 
 @pytest.mark.slow
@@ -208,6 +208,6 @@ def test_the_learner_knows_that_its_workers_used_masks(local_ray):
     policy = PPOPolicy(taxi().observation_space, taxi().action_space)
     step = remote_collector(policy, taxi, workers=1, num_envs=2, steps=20)
     with Task(OnlineRLContext()).use(step) as task:
-        data = task.run(1).trajectories
+        data = task.run(max_env_steps=1).trajectories
     assert torch.gather(data.action_mask, 2, data.action[..., None]).all()
     assert policy.masked

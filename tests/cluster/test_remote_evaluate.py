@@ -33,7 +33,9 @@ def test_each_score_is_credited_to_the_weights_that_earned_it(local_ray, tmp_pat
         action = load_policy(folder, best=True).act([0.0])
         return action, saved["eval_value"], saved["env_step"], saved["train_iter"]
 
-    step = remote_evaluator(policy, steered(tmp_path), 3, env_steps=10, num_envs=2, stop_value=45)
+    step = remote_evaluator(
+        policy, steered(tmp_path), episodes=3, env_steps=10, num_envs=2, stop_value=45
+    )
     ending = logger(folder, console=False), checkpointer(folder)
     with Task(OnlineRLContext()).use(learn, step, *ending) as task:
         ctx = task.ctx

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from rlweave.envs.backend import episode_seed
-from rlweave.recipes.common import EVAL_SEED_OFFSET
+from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
 
 WAGES = {
     "steady": [10, 11, 13, 14],

@@ -163,7 +163,7 @@ def test_damage_and_newer_formats_are_named():
 
 def test_a_missing_extra_names_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(MissingExtraError, match=r"\.\[minari\]"):
+    with pytest.raises(MissingExtraError, match=r"rlweave\[minari\]"):
         save_demonstrations(labelled([1]), "set")
 
 

@@ -47,7 +47,7 @@ def test_a_split_spreads_over_the_ranks_and_shares_no_episode():
 )
 def test_bad_episodes_are_named(episodes, ranks, message):
     with pytest.raises(ConfigError, match=message):
-        Demonstrations(LINE, PUSH, episodes, ranks)
+        Demonstrations(LINE, PUSH, episodes, ranks=ranks)
 
 
 def test_an_observations_bounds_may_differ_but_not_an_actions():
@@ -91,7 +91,7 @@ def test_snippets_stay_inside_episodes_of_different_rank(others, fewest, more, o
 
 def test_every_pair_of_episodes_and_every_place_is_drawn_evenly():
     pairs = SnippetPairs(labelled([3] * 4, [2, 0, 1, 1]), 6000, lengths=(2, 2))
-    firsts = pairs.obs[pairs.starts[0]].astype(int)
+    firsts = pairs.obs[pairs._starts[0]].astype(int)
     counts = Counter(map(tuple, firsts[..., 0].tolist()))
     assert counts.keys() == {(1, 0), (1, 2), (1, 3), (2, 0), (3, 0)}
     assert all(abs(count - 1200) < 120 for count in counts.values())

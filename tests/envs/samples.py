@@ -102,7 +102,9 @@ def play(env, steps, info_keys=()):
     transitions = []
     for _ in range(steps):
         obs, action = env.obs, env.random_action()
-        transitions.append({"obs": obs, "action": action, **env.step(action, info_keys).transition})
+        transitions.append(
+            {"obs": obs, "action": action, **env.step(action, info_keys=info_keys).transition}
+        )
     return transitions
 
 

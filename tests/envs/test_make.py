@@ -160,5 +160,5 @@ def test_a_wrong_keyword_is_named(vector):
 )
 def test_a_missing_extra_names_its_install_command(monkeypatch, module, extra, env, vector):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(MissingExtraError, match=rf'pip install "\.\[{extra}\]"'):
+    with pytest.raises(MissingExtraError, match=rf'pip install "rlweave\[{extra}\]"'):
         make_env(env, vector=vector)

@@ -23,7 +23,12 @@ def test_episodes_are_numbered_and_summed():
     assert ids.T.tolist() == [[0, 0, 2, 2, 4, 4], [1, 1, 1, 3, 3, 3]]
     assert [step.transition["episode_step"][1] for step in steps] == [0, 1, 2, 0, 1, 2]
     assert steps[0].ended is None
-    assert [x.tolist() for x in steps[-1][2:]] == [[0, 1], [3, 6], [2, 3]]
+    last = steps[-1]
+    assert [x.tolist() for x in (last.ended, last.returns, last.lengths)] == [
+        [0, 1],
+        [3, 6],
+        [2, 3],
+    ]
     assert env.steps_taken == 12
 
 

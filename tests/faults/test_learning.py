@@ -37,7 +37,7 @@ def test_row_17_a_short_minibatch_loses_and_repeats_nothing(algorithm, rows):
     Right: each is used once an epoch, and standardising a single row leaves the weights finite.
     """
     env, _ = toys(algorithm, {}, length=rows)
-    options = {"episodes": 1, "normalize_returns": True} if algorithm.startswith("pg") else {}
+    options = {"episodes": 1, "normalize_advantage": True} if algorithm.startswith("pg") else {}
     run = build(algorithm, env, steps=rows, batch_size=64, updates=3, **options).go(1)
     assert Counter(run.learned["obs"].ravel().tolist()) == dict.fromkeys(range(rows), 3)
     assert run.task.ctx.train_iter == (6 if rows == 65 else 3)
@@ -165,7 +165,7 @@ def test_row_20_cadences_fire_when_crossed(algorithm):
 
     episodes = 7 if algorithm == "pg" else None
     run = build(algorithm, env, steps=1, episodes=episodes, around_training=cadence)
-    evaluate = evaluator(run.policy, toys(algorithm)[0], 2)
+    evaluate = evaluator(run.policy, toys(algorithm)[0], episodes=2)
     run.task.use(every(evaluate, lambda ctx: evaluated.append(ctx.env_step), env_steps=1000))
     run.task.run(max_env_steps=2000)
 

@@ -46,7 +46,7 @@ def test_row_13_only_the_legal_action_is_ever_taken(algorithm, source):
     eval_env, evaluating = masked_toys(algorithm, source, none_at=3)
     run = build(algorithm, env, random_steps=6)
     run.task.ctx.collect_kwargs = {"epsilon": 0.5} if algorithm == "dqn" else {}
-    run.task.use(evaluator(run.policy, eval_env, 2))
+    run.task.use(evaluator(run.policy, eval_env, episodes=2))
     run.go(2)
 
     for toy in (*training, *evaluating):
@@ -131,7 +131,7 @@ def test_row_13_masks_memory_and_hybrid_actions_work_together():
     collecting = make_policy("ppo_lstm", env)
     collecting.copy_from(run.policy)
     run.batches.clear()
-    run.task.use(evaluator(run.policy, eval_env, 32))
+    run.task.use(evaluator(run.policy, eval_env, episodes=32))
     run.go(1)
 
     batch = map_leaves(torch.from_numpy, run.batches[0])

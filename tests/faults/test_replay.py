@@ -32,7 +32,7 @@ def test_row_14_gamma_is_raised_to_the_steps_really_taken():
         batch = buffer.sample(8)
         value = torch.full((8,), 1000.0)
         targets = n_step_target(
-            batch["reward"], value, batch["terminated"], 0.5, batch["steps"]
+            batch["reward"], value, batch["terminated"], gamma=0.5, steps=batch["steps"]
         ).tolist()
         for target, (episode, step) in zip(targets, batch["obs"]["keys"].tolist(), strict=True):
             path = [x for x in history if x["episode_id"] == episode][int(step) :][:3]

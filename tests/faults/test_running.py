@@ -32,7 +32,9 @@ def test_row_28_a_seed_fixes_the_run(algorithm):
         with make_env(toy, 2, seed=seed, workers=workers) as env:
             run = build(algorithm, env, seed=seed, random_steps=8, normalize_observations=True)
             if evaluate:
-                run.task.use(evaluator(run.policy, make_env(toy, 3), 4, deterministic=False))
+                run.task.use(
+                    evaluator(run.policy, make_env(toy, 3), episodes=4, deterministic=False)
+                )
             return run.go(3)
 
     first = train()

@@ -209,7 +209,7 @@ def closeness(env, action):
 GRADIENT = {"updates": 4, "learning_rate": 0.002, "initial_log_std": -1.5}
 REPLAY = {"steps": 16, "updates": 10, "random_steps": 320, "critic_learning_rate": 0.02}
 SETTINGS = {
-    "pg": GRADIENT | {"episodes": 32, "normalize_returns": True},
+    "pg": GRADIENT | {"episodes": 32, "normalize_advantage": True},
     "ppo": GRADIENT | {"steps": 32},
     "td3": REPLAY
     | {"learning_rate": 0.002, "exploration_noise": 0.3, "activation": "elu", "updates": 20},

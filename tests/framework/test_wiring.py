@@ -149,3 +149,27 @@ def test_a_misspelt_declaration_is_named():
         "did you mean 'trajectories'?"
     )
     assert "no field of Context" in refusal(every(env_steps=5), ctx=Context())
+
+
+def test_a_collection_must_be_read_before_the_next_replaces_it():
+    policy, env, buffer = FakePolicy(), make_env(lambda: ScriptedEnv([1, 1, 1])), ReplayBuffer(99)
+    by_steps, by_episodes = collector(policy, env, steps=3), collector(policy, env, episodes=1)
+    with pytest.raises(WiringError, match="put data_pusher between them"):
+        Task(OnlineRLContext()).use(by_steps, by_episodes, data_pusher(buffer)).check()
+    task = Task(OnlineRLContext()).use(by_steps, data_pusher(buffer))
+    ctx = task.use(by_episodes, data_pusher(buffer)).run(max_iterations=1)
+    assert len(buffer) == ctx.env_step == 6
+
+
+def test_rewards_must_not_change_after_their_last_use():
+    def check(*steps):
+        Task(OnlineRLContext()).use(collect, *steps).check()
+
+    policy, push = FakePolicy(), data_pusher(ReplayBuffer(9))
+    collect = collector(policy, make_env(ScriptedEnv), steps=3)
+    bonus = middleware(reads="trajectories", writes="trajectories.reward")(lambda ctx: None)
+    for user, name in ((push, "data_pusher"), (gae_estimator(policy), "gae_estimator")):
+        with pytest.raises(WiringError, match=f"move it before {name}"):
+            check(user, bonus)
+        check(user, bonus, user)
+        check(user, collect, bonus)

@@ -1,12 +1,14 @@
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
-from rlweave import OnlineRLContext, chain, repeat
+from rlweave import OnlineRLContext, repeat
 from rlweave.data import RolloutStorage
 from rlweave.envs import make_env
-from rlweave.framework import ConfigError
+from rlweave.framework import ConfigError, EnvError, as_batch
 from rlweave.middleware import collector, inferencer, rolloutor
+from rlweave.policies import PPOPolicy
 from rlweave.testing import FakePolicy, ScriptedEnv, run_middleware
 from tests.middleware.helpers import batch, by_env, scripted
 
@@ -61,7 +63,7 @@ def test_collector_is_the_inferencer_and_the_rolloutor_repeated():
     policy, env, storage = FakePolicy(), scripted([1, 2], [3]), RolloutStorage()
     run_middleware(repeat(inferencer(policy, env), rolloutor(policy, env, storage), times=5))
     ctx = run_middleware(collector(FakePolicy(), scripted([1, 2], [3]), steps=5))
-    assert ctx.trajectories.tolist() == storage.trajectories().tolist()
+    assert ctx.trajectories.tolist() == as_batch(storage.arrays()).tolist()
 
 
 def test_episodes_that_span_collections_keep_their_beginnings():
@@ -102,8 +104,9 @@ def test_middleware_around_each_step():
 
 def test_two_collectors_share_the_environments():
     env = scripted([1, 2, 3, 4])
-    both = chain(collector(FakePolicy(), env, steps=2), collector(FakePolicy(), env, steps=2))
-    assert by_env(run_middleware(both).trajectories.reward) == [[3, 4]]
+    for rewards in ([1, 2], [3, 4]):
+        ctx = run_middleware(collector(FakePolicy(), env, steps=2))
+        assert by_env(ctx.trajectories.reward) == [rewards]
 
 
 def test_bad_arguments():
@@ -111,3 +114,44 @@ def test_bad_arguments():
         collector(FakePolicy(), scripted([1]))
     with pytest.raises(ConfigError, match="make_env, not be a ScriptedEnv"):
         collector(FakePolicy(), ScriptedEnv(), steps=1)
+
+
+def test_an_on_policy_learner_takes_no_random_steps():
+    env = make_env("CartPole-v1")
+    with pytest.raises(ConfigError, match="leave out random_steps"):
+        collector(PPOPolicy(env.observation_space, env.action_space), env, steps=1, random_steps=5)
+
+
+def test_a_recurrent_policy_cannot_take_turns_on_two_managers():
+    envs = [make_env("CartPole-v1", seed=seed) for seed in range(2)]
+    policy = PPOPolicy(envs[0].observation_space, envs[0].action_space, lstm_size=2)
+    first, second = (collector(policy, env, steps=2) for env in envs)
+    for step in (first, first, second, second):
+        run_middleware(step)
+    with pytest.raises(ConfigError, match="lost its memory of these"):
+        run_middleware(first)
+
+
+@pytest.mark.parametrize("action", [2, -1, 0.5])
+def test_an_edited_discrete_action_must_lie_in_its_space(action):
+    def edit(ctx):
+        ctx.action = torch.tensor([0, action])
+
+    step = collector(FakePolicy(), make_env("CartPole-v1", 2), steps=1, before_step=edit)
+    with pytest.raises(EnvError, match=rf"environment 1 .* is {action}, which is not in Discrete"):
+        run_middleware(step)
+
+
+def test_a_fraction_in_an_integer_observation_is_refused_not_dropped():
+    class Fractional(gym.Env):
+        observation_space = gym.spaces.Box(0, 9, (1,), np.uint8)
+        action_space = gym.spaces.Discrete(2)
+
+        def reset(self, **_):
+            return np.zeros(1), {}
+
+        def step(self, action):
+            return np.array([0.7]), 0.0, False, False, {}
+
+    with pytest.raises(EnvError, match=r"holds 0\.7"):
+        run_middleware(collector(FakePolicy(), make_env(Fractional), steps=1))

@@ -64,6 +64,7 @@ class Bowl(nn.Module):
         return self.top - (x[:, 1:2] - x[:, :1]) ** 2 - (x[:, 2:3] + 0.2) ** 2
 
 
+@pytest.mark.filterwarnings("ignore:the second critic")
 def test_the_optimizer_finds_the_top_of_the_critic_over_the_first_states():
     policy, states = SACPolicy(*SPACES, critic=Bowl(), hidden_sizes=(4,)), ReplayBuffer(9)
     states.push({"obs": np.float32([[0.2, 1, 1], [0.4, 1, 1]])})

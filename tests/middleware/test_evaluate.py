@@ -5,10 +5,12 @@ import torch
 from rlweave import OnlineRLContext, Task
 from rlweave.envs import make_env
 from rlweave.framework import ConfigError, RlweaveWarning
-from rlweave.middleware import collector, evaluator
+from rlweave.middleware import checkpointer, collector, evaluator, logger
 from rlweave.policies import PPOPolicy
+from rlweave.policies.loading import read_snapshot
 from rlweave.testing import FakePolicy, ScriptedEnv, run_middleware
 from tests.middleware.helpers import scripted
+from tests.runs import logged
 
 
 def test_environments_play_equal_shares_and_nothing_is_counted_as_training():
@@ -81,3 +83,20 @@ def test_no_success_is_reported_where_the_environment_gives_none():
     ctx = run_middleware(evaluator(FakePolicy(), scripted([1])))
     assert "eval/success" not in ctx.metrics.summary()
     assert "successes" not in ctx.eval_output
+
+
+def test_a_stop_that_may_never_come_is_a_warning():
+    with pytest.warns(RlweaveWarning, match="stop_success cannot be reached"):
+        run_middleware(evaluator(FakePolicy(), scripted([1]), stop_success=0.5))
+
+
+def test_further_evaluators_log_like_the_first_and_leave_its_best_policy_alone(tmp_path):
+    policy = FakePolicy()
+    Task(OnlineRLContext()).use(
+        evaluator(policy, scripted([1]), episodes=1),
+        evaluator(policy, scripted([9]), episodes=1, name="transfer"),
+        logger(tmp_path, console=False),
+        checkpointer(tmp_path),
+    ).run(max_iterations=2)
+    assert read_snapshot(tmp_path, best=True)["eval_value"] == 1
+    assert [row["transfer/return_mean"] for row in logged(tmp_path)] == [9, 9]

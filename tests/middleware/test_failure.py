@@ -33,7 +33,7 @@ def test_an_info_key_marks_the_last_step_and_the_total_runs_on():
     assert ctx.trajectories.failed[:, 0].nonzero().flatten().tolist() == [3, 7]
     assert ctx.metrics.summary()["episode/failure"][:2] == pytest.approx((4, 0.5))
     detector(ctx)
-    assert ctx.metrics.summary()["failures"].mean == 4
+    assert ctx.metrics.summary()["episode/failures"].mean == 4
 
 
 def test_whole_episodes_are_marked_too():
@@ -54,7 +54,7 @@ def test_a_predicate_sees_each_last_transition_and_nothing_else_decides():
 def test_a_time_limit_is_no_termination(rule, truncated):
     ctx = collected(lambda: ScriptedEnv(truncated=truncated), failure_info_keys(rule), steps=6)
     failure_detector(rule)(ctx)
-    assert ctx.metrics.summary()["failures"].mean == (0 if truncated else 2)
+    assert ctx.metrics.summary()["episode/failures"].mean == (0 if truncated else 2)
 
 
 def test_phantom_steps_are_not_failures():
@@ -72,7 +72,7 @@ def test_the_total_is_a_part_of_the_runs_state():
     first, second = task(), task()
     first.run(max_iterations=2)
     second.load_state_dict(first.state_dict())
-    assert second.run(max_iterations=5).metrics.summary()["failures"].mean == 5
+    assert second.run(max_iterations=5).metrics.summary()["episode/failures"].mean == 5
 
 
 def test_a_key_that_never_comes_gives_one_warning():

@@ -35,7 +35,7 @@ def test_trajectories_change_but_not_their_storage_or_the_logged_returns():
     )
     # The second step ends its episode, and is scored on the true last observation.
     assert ctx.trajectories.reward.tolist() == [[11, 11], [112, 112], [11, 11]]
-    assert storage.trajectories().reward.unique().tolist() == [7]
+    assert set(storage.arrays()["reward"].ravel()) == {7}
     assert ctx.metrics.summary()["episode/return"].mean == 14
 
 
@@ -68,7 +68,7 @@ def test_nothing_to_relabel_and_wrong_places():
     assert ctx.trajectories is ctx.episodes is None
     with pytest.raises(WiringError, match="reward_relabeler reads trajectories or episodes"):
         Task(OnlineRLContext()).use(reward_relabeler(digits), collecting(steps=1)).check()
-    with pytest.raises(WiringError, match="move it before the estimator"):
+    with pytest.raises(WiringError, match="move it before gae_estimator"):
         run_middleware(
             chain(collecting(steps=2), gae_estimator(FakePolicy()), reward_relabeler(digits))
         )

@@ -28,7 +28,7 @@ from tests.runs import tiny_config, train
 
 CARTPOLE = functools.partial(make_env, "CartPole-v1")
 SPACES = CARTPOLE().observation_space, CARTPOLE().action_space
-ON_RAY = ("pg", "ppo", "dqn", "td3", "sac")
+ON_RAY = ("ppo-rnd", "sac-her", "pg", "ppo", "dqn", "td3", "sac")
 
 
 def remote(policy=None, make_env=CARTPOLE, **options):
@@ -165,4 +165,4 @@ assert main(["train", "--config", folder + "/config.toml", "--run-dir", folder +
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "remote_collector(steps=13, workers=2)" in done.stdout
-    assert 'pip install ".[ray]"' in done.stderr
+    assert 'pip install "rlweave[ray]"' in done.stderr

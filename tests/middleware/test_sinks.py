@@ -102,5 +102,5 @@ def test_a_missing_extra_leaves_no_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.chdir(tmp_path)
     assert main([*TRAIN, "lab"]) == 1
-    assert 'pip install ".[wandb]"' in capsys.readouterr().err
+    assert 'pip install "rlweave[wandb]"' in capsys.readouterr().err
     assert not os.listdir(tmp_path)

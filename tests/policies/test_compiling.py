@@ -42,7 +42,7 @@ def assert_compiled_equals_eager(name, make_options, batch):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("pg", {"optimizer": "radam", "max_grad_value": 0.1, "normalize_returns": True}),
+        ("pg", {"optimizer": "radam", "max_grad_value": 0.1, "normalize_advantage": True}),
         ("ppo", {"normalize_observations": True}),
         ("dqn", {"dueling": True, "target_period": 3}),
         ("td3", {}),

@@ -29,7 +29,7 @@ NESTED = spaces.Dict(
 
 def make(actions=HYBRID, observations=PLANE, inner=None, **options):
     options = {"hidden_sizes": (16,), "latent_size": 1, "embedding_size": 1, **options}
-    space = latent_space(actions, options["latent_size"], options["embedding_size"])
+    space = latent_space(actions, **{k: options[k] for k in ("latent_size", "embedding_size")})
     td3 = TD3Policy(observations, space, hidden_sizes=(16,), **(inner or {}))
     return LatentActionPolicy(td3, actions, **options)
 
@@ -94,7 +94,7 @@ def test_the_nearest_row_is_chosen_and_conditions_the_decoder():
 
 def test_a_mask_leaves_the_nearest_legal_row():
     policy, mask = saying(known(), [0.8, 0.0]), torch.tensor([[True, True, False]])
-    assert policy.collect(torch.zeros(1, 2), mask)[0]["0"].tolist() == [1]
+    assert policy.collect(torch.zeros(1, 2), action_mask=mask)[0]["0"].tolist() == [1]
     batch = {**transitions([0.2], [1], [[0.8, 0.0]]), "action_mask": mask}
     assert policy.relabel(batch)["stale_choices"] == 0
 

@@ -48,7 +48,7 @@ def test_td_loss():
     q, target = tensor([1.0, 5.0]), tensor([1.5, 2.0])
     assert losses.td_loss(q, target) == 4.625
     assert losses.td_loss(q, target, huber=True) == (0.125 + 2.5) / 2
-    assert losses.td_loss(q, target, tensor([1.0, 0.5])) == (0.25 + 4.5) / 2
+    assert losses.td_loss(q, target, weight=tensor([1.0, 0.5])) == (0.25 + 4.5) / 2
 
 
 def test_soft_actor_loss():

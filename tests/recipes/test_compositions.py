@@ -117,7 +117,7 @@ def test_the_trained_policy_is_saved_and_not_one_that_only_collects(tmp_path):
         checkpointer(tmp_path),
     )
     assert not differing(load_policy(tmp_path).weights(), pupil.weights())
-    with pytest.raises(StateError, match="has a policy with relu"):
+    with pytest.raises(StateError, match="has a policy with the activation .relu"):
         load_policy(tmp_path, into=make_policy("dqn", activation="tanh"))
 
 
@@ -147,8 +147,8 @@ def test_a_further_learner_passes_priorities_on():
 def test_a_named_evaluator_has_its_own_metrics_and_never_sets_the_best():
     policy = FakePolicy()
     ctx = run(
-        evaluator(policy, make_env(lambda: ScriptedEnv([1.0])), 1),
-        evaluator(policy, make_env(lambda: ScriptedEnv([9.0])), 1, name="transfer"),
+        evaluator(policy, make_env(lambda: ScriptedEnv([1.0])), episodes=1),
+        evaluator(policy, make_env(lambda: ScriptedEnv([9.0])), episodes=1, name="transfer"),
     )
     means = {name: summary.mean for name, summary in ctx.metrics.summary().items()}
     assert (means["eval/return"], means["transfer/return"], ctx.best_eval_value) == (1, 9, 1)
@@ -193,7 +193,7 @@ def test_parts_that_do_not_fit_are_named():
         ppo.learn(make_batch("sac"))
     with pytest.raises(ConfigError, match=r"obs is \[4, 1, 3\] in the batch"):
         sac.learn(run(collector(sac, env, steps=4)).trajectories)
-    with pytest.raises(WiringError, match="move it before the estimator"):
+    with pytest.raises(WiringError, match="move it before gae_estimator"):
         run(*on_policy(ppo)[:2], reward_normalizer(0.9))
     ppo.critic = nn.Linear(3, 1)
     with pytest.raises(ConfigError, match=r"no optimiser trains critic\.weight"):

@@ -4,7 +4,7 @@ import gymnasium as gym
 import pytest
 
 from rlweave.framework import ConfigError
-from rlweave.recipes import RECIPES, load_config, preset_config, save_config
+from rlweave.recipes import RECIPES, RunConfig, load_config, preset_config, save_config
 from rlweave.recipes.configs import presets
 
 CLEAN = """\
@@ -32,7 +32,7 @@ def load(tmp_path):
 @pytest.mark.parametrize(("recipe", "name"), [(r, name) for r in RECIPES for name in presets(r)])
 def test_every_preset_loads_and_survives_saving(tmp_path, recipe, name):
     values = presets(recipe)[name]
-    config = preset_config(recipe, values.get("env", name.replace("*", "4")), name)
+    config = preset_config(recipe, values.get("env", name.replace("*", "4")), preset=name)
     assert config.merged(values) == config != RECIPES[recipe].config(env=config.env)
     assert name.startswith("ALE/") or fnmatch.filter(gym.registry, values.get("env", name))
     save_config(config, tmp_path / "config.toml")
@@ -119,3 +119,16 @@ def test_none_and_users_text_survive_saving(tmp_path):
     config = preset_config("ppo", "CartPole-v1").merged(changes)
     save_config(config, tmp_path / "config.toml")
     assert load_config(tmp_path / "config.toml") == config
+
+
+def test_a_saved_config_takes_nothing_from_a_preset_and_a_newer_one_is_refused(load):
+    start = 'recipe = "ppo"\nenv = "CartPole-v1"\n'
+    assert load(start).gae_lambda == 0.8
+    assert load(f"format = 1\n{start}").gae_lambda == 0.95
+    with pytest.raises(ConfigError, match="upgrade rlweave"):
+        load(f"format = 99\n{start}later_option = 1")
+
+
+def test_a_users_own_config_is_refused_by_name(tmp_path):
+    with pytest.raises(ConfigError, match="RunConfig is no stock recipe's"):
+        save_config(RunConfig(env="CartPole-v1"), tmp_path / "config.toml")

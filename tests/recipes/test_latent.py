@@ -77,8 +77,8 @@ def test_a_falling_rate_is_td3s_alone(tmp_path, name):
     with built(name, tmp_path, decay_env_steps=100) as task:
         task.run(max_env_steps=300)
     policy = task.objects["policy"]
-    assert policy.inner.dials["learning_rate"].value == pytest.approx(1.5e-4)
-    assert policy.dials["learning_rate"].value == 1e-4
+    assert policy.inner._dials["learning_rate"].value == pytest.approx(1.5e-4)
+    assert policy._dials["learning_rate"].value == 1e-4
 
 
 def as_dict_actions(env):

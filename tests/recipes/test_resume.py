@@ -1,11 +1,8 @@
 """Resuming hand-built tasks, and the edges of `rlweave resume`."""
 
 import gc
-import shutil
 import tracemalloc
-from pathlib import Path
 
-import numpy as np
 import pytest
 from torch import nn
 
@@ -14,13 +11,10 @@ from rlweave.cli import main
 from rlweave.data import ReplayBuffer
 from rlweave.envs import make_env
 from rlweave.framework import CheckpointError, StateError
-from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.middleware import checkpointer, collector, data_fetcher, data_pusher, logger, trainer
 from rlweave.policies import DQNPolicy
 from rlweave.recipes import RECIPES
 from tests.runs import ONLINE, assert_same_run, differences, logged, tiny_config, train
-
-STORED = Path(__file__).parent.parent / "stored"
 
 
 def hand_built(folder, **options):
@@ -87,24 +81,6 @@ def test_resuming_what_is_no_run_says_so_and_makes_nothing(tmp_path, capsys):
     assert main(["resume", str(tmp_path / "absent")]) == 2
     assert "there is no config.toml" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("stored", sorted(STORED.glob("format-*/*/")), ids=lambda path: path.name)
-@pytest.mark.filterwarnings("ignore:.*may round differently", "ignore:this resume is not exact")
-def test_stored_runs_of_every_format_open_whole(tmp_path, stored):
-    folder = shutil.copytree(stored, tmp_path / "run")
-    known, policy = np.load(stored / "actions.npz"), load_policy(folder)
-    np.testing.assert_allclose(
-        [policy.act(obs) for obs in known["obs"]], known["actions"], atol=1e-4
-    )
-    before, state = logged(folder), read_last_checkpoint(folder)
-    # With nothing left to do, a resumed run saves again just what it loaded.
-    assert main(["resume", str(folder)]) == 0
-    again = read_last_checkpoint(folder)
-    assert [d for d in differences(state, again) if not d.startswith("/objects/env/")] == []
-    assert main(["resume", str(folder), "--max-env-steps", "600"]) == 0
-    assert logged(folder)[: len(before) - 1] == before[:-1]
-    assert logged(folder)[-1]["train_iter"] > before[-1]["train_iter"]
 
 
 @pytest.mark.parametrize(

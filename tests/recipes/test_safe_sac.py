@@ -36,7 +36,7 @@ def test_without_shield_updates_it_is_sac_with_the_same_failures(tmp_path):
     safe = train(tiny_config("safe-sac", max_env_steps=400, shield_updates=0), tmp_path / "safe")
     assert not differences(load_policy(plain).weights(), load_policy(safe).inner.weights())
     assert logged(safe)[-1]["shield/overrides"] == 0
-    assert logged(safe)[-1]["failures"] > 0
+    assert logged(safe)[-1]["episode/failures"] > 0
 
 
 def test_the_log_agrees_with_what_was_stored(tmp_path):
@@ -45,7 +45,7 @@ def test_the_log_agrees_with_what_was_stored(tmp_path):
     with RECIPES["safe-sac"].build(config, tmp_path) as task:
         task.run(max_env_steps=900)
     steps, last = as_arrays(task.objects["buffer"][:]), logged(tmp_path)[-1]
-    assert last["failures"] == (steps["reward"] == -5).sum() > 0
+    assert last["episode/failures"] == (steps["reward"] == -5).sum() > 0
     assert last["shield/overrides"] == steps["inference_output"]["overridden"].sum()
     assert steps["inference_output"]["overridden"][:600].any()  # random steps are shielded too
     assert any("shield/held_out_auc" in row for row in logged(tmp_path))
@@ -60,7 +60,7 @@ def test_the_command_line_takes_an_info_key_or_a_predicate(tmp_path, rule, is_fa
     config = config.merged({"buffer_size": 999, "n_step": 1, "failure": "another"})
     assert main([*train_arguments(config, tmp_path / "run"), "--failure", rule]) == 0
     steps = read_last_checkpoint(tmp_path / "run")["objects"]["buffer"]["columns"]
-    assert logged(tmp_path / "run")[-1]["failures"] == steps[is_failure,].sum() > 0
+    assert logged(tmp_path / "run")[-1]["episode/failures"] == steps[is_failure,].sum() > 0
 
 
 def ran_out_of_time(step):
@@ -107,7 +107,7 @@ def test_the_shield_is_in_force_in_export(diver):
 def test_the_cliff_preset_trains_a_shield_that_keeps_random_actions_safe(tmp_path):
     config, safety = preset_config("safe-sac", CLIFF), runpy.run_path(str(SAFETY))
     shield = load_policy(folder := train(config, tmp_path / "run"))
-    assert safety["training_failures"](folder, config) == logged(folder)[-1]["failures"]
+    assert safety["training_failures"](folder, config) == logged(folder)[-1]["episode/failures"]
     figures = safety["random_figures"](config, shield, 200)
     assert figures["behind the shield"] < 0.05 < 0.75 < figures["random failure rate"]
     assert logged(folder)[-1]["eval/return_mean"] > 80

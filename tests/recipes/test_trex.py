@@ -38,7 +38,7 @@ def rewritten(config, folder, change, ranks=None):
     shown = load_demonstrations(config.dataset)
     episodes = [episode | change(k, episode) for k, episode in enumerate(shown.episodes)]
     spaces, ranks = (shown.observation_space, shown.action_space), ranks or shown.ranks
-    save_demonstrations(Demonstrations(*spaces, episodes, ranks), folder, overwrite=True)
+    save_demonstrations(Demonstrations(*spaces, episodes, ranks=ranks), folder, overwrite=True)
     return config.merged({"dataset": str(folder)})
 
 

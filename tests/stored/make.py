@@ -1,27 +1,51 @@
-"""Writes the stored runs for the current format: python -m tests.stored.make
+"""Writes the stored runs that the current format lacks: python -m tests.stored.make
 
-Run it once for each new format. Runs of older formats stay as they are, for good.
+Run it for each new recipe, and for each new format. A stored run stays as it is, for good.
 """
 
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 from shutil import copytree, ignore_patterns
 
 import numpy as np
+from gymnasium import spaces
 
 from rlweave import load_policy
+from rlweave.cli.script import script
 from rlweave.framework.files import FORMAT_VERSION
+from rlweave.recipes import RECIPES, save_config
 from tests.runs import tiny_config, train
 
-# Between them: replay, priorities, n-step links, normalisers, unfinished episodes and an LSTM.
-RUNS = {"sac": {}, "dqn": {}, "pg": {}, "ppo": {"policy": {"lstm_size": 4}}}
+RUNS = {
+    **{name: (name, {}) for name in RECIPES},
+    "ppo-lstm": ("ppo", {"policy": {"lstm_size": 4}}),
+    "dqn-images": ("dqn", {"env": "rlweave/Catch-v0", "buffer_size": 100}),
+}
+
+
+def flat_actions(policy, flat_obs):
+    """One row for each observation, whatever the spaces are."""
+    actions = (policy.act(spaces.unflatten(policy.observation_space, row)) for row in flat_obs)
+    return np.array([spaces.flatten(policy.action_space, action) for action in actions])
+
+
+def store(recipe, changes, target):
+    config = tiny_config(recipe, keep_checkpoints=1, **changes)
+    config = config.merged({f"max_{config.unit}": 300 if config.unit == "env_steps" else 30})
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        copytree(train(config, Path("run")), target, ignore=ignore_patterns("*.lock"))
+    if getattr(config, "dataset", None):  # so it is resumed from inside its folder
+        copytree(config.dataset, target / "demos")
+        save_config(config := config.merged({"dataset": "demos"}), target / "config.toml")
+    (target / "script.txt").write_text(script(config, Path("scripted")), encoding="utf-8")
+    policy = load_policy(target)
+    (space := policy.observation_space).seed(0)
+    obs = [spaces.flatten(space, space.sample()) for _ in range(4)]
+    np.savez_compressed(target / "actions.npz", obs=obs, actions=flat_actions(policy, obs))
+
 
 if __name__ == "__main__":
-    for name, changes in RUNS.items():
-        target = Path(__file__).parent / f"format-{FORMAT_VERSION}" / name
-        with tempfile.TemporaryDirectory() as scratch:
-            config = tiny_config(name, max_env_steps=300, keep_checkpoints=1, **changes)
-            copytree(train(config, Path(scratch) / name), target, ignore=ignore_patterns("*.lock"))
-        policy = load_policy(target)
-        obs = np.random.default_rng(0).normal(size=(8, *policy.observation_space.shape))
-        np.savez(target / "actions.npz", obs=obs, actions=[policy.act(row) for row in obs])
+    for name, (recipe, changes) in RUNS.items():
+        if not (target := Path(__file__).parent / f"format-{FORMAT_VERSION}" / name).exists():
+            store(recipe, changes, target)

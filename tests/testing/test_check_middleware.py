@@ -1,3 +1,4 @@
+import functools
 from dataclasses import dataclass, field
 
 import pytest
@@ -240,3 +241,15 @@ def test_misuse_raises_as_it_does_in_a_task():
         check_middleware(declared(reads, reads="trajectory"))
     with pytest.raises(AttributeError, match="trajectory"):
         check_middleware(reads, trajectory=rollout())
+
+
+def test_a_users_wrapper_around_a_combinator_is_checked_too():
+    inner = chain(middleware()(lambda ctx: None))
+
+    @functools.wraps(inner)
+    def wrapper(ctx):
+        ctx.env_step += 1
+        inner(ctx)
+
+    with pytest.raises(CheckError, match="env_step"):
+        check_middleware(wrapper)

@@ -67,7 +67,7 @@ def test_a_recurrent_policy_is_given_the_memory_probe():
 
 
 def test_a_policy_without_memory_fails_that_probe_if_asked():
-    failed = failures(ppo, actions="discrete", probes=[Memory], max_updates=64)
+    failed = failures(ppo, actions="discrete", probes=[Memory], max_train_iters=64)
     assert "cannot remember an earlier observation" in failed["Memory"]
 
 
@@ -130,13 +130,13 @@ def test_a_policy_of_the_users_own_passes():
     ],
 )
 def test_each_fault_fails_its_own_probes_and_no_others(fault, expected):
-    failed = failures(partial(Table, fault=fault), actions="discrete", max_updates=192)
+    failed = failures(partial(Table, fault=fault), actions="discrete", max_train_iters=192)
     assert set(failed) == expected
 
 
 def test_the_error_gives_the_ability_the_answer_and_what_was_seen():
     with pytest.raises(CheckError) as caught:
-        check_policy(partial(Table, fault="no discount"), actions="discrete", max_updates=192)
+        check_policy(partial(Table, fault="no discount"), actions="discrete", max_train_iters=192)
     assert str(caught.value).startswith("the policy failed Discount, TimeLimit\n")
     assert "cannot discount a later reward: expected value 0.8, -0.8, saw 1, -1" in str(
         caught.value
@@ -149,7 +149,7 @@ def test_a_lucky_first_guess_does_not_pass():
         policy.q[:, 2] = 1
         return policy
 
-    failed = failures(lucky, actions="discrete", probes=[BestAction], max_updates=64)
+    failed = failures(lucky, actions="discrete", probes=[BestAction], max_train_iters=64)
     assert "expected action 0, saw 2" in failed["BestAction"]
 
 
@@ -176,7 +176,7 @@ def spoiled(make_policy, **changes):
     ],
 )
 def test_broken_networks_are_caught(make_policy, actions, probe):
-    failed = failures(make_policy, actions=actions, probes=[probe], max_updates=160)
+    failed = failures(make_policy, actions=actions, probes=[probe], max_train_iters=160)
     assert f"cannot {probe.ability}: expected" in failed[probe.__name__]
 
 
@@ -186,7 +186,7 @@ def test_a_pipeline_of_the_users_own_is_checked_with_the_policy():
         return [collector(policy, env, steps=8), gae_estimator(policy, gamma=0.5), feed]
 
     options = {"actions": "discrete", "probes": [Discount], "pipeline": pipeline}
-    assert set(failures(ppo, **options, max_updates=128)) == {"Discount"}
+    assert set(failures(ppo, **options, max_train_iters=128)) == {"Discount"}
     assert passed(check_policy(ppo, **options, gamma=0.5)) == {("Discount", "discrete")}
 
 
@@ -207,7 +207,7 @@ def test_skipping_everything_is_no_pass():
         ({"actions": "continuous"}, "actions cannot be"),
         ({"pipeline": "replai"}, "did you mean 'replay'"),
         ({"probes": ["Discount"]}, "probes takes classes"),
-        ({"max_updates": 0}, "max_updates must be at least 1"),
+        ({"max_train_iters": 0}, "max_train_iters must be at least 1"),
         ({"pipeline": lambda policy, env: [lambda ctx: None]}, "makes no updates"),
         ({"make_policy": Table(None, ConstantReward().action_space)}, "a new policy for each"),
         ({"make_policy": type("Vague", (Table,), {"gamma": None})}, "has no gamma"),

@@ -15,7 +15,7 @@ NOT_MIDDLEWARE = {"middleware", "combinator", "wandb_sink"}
 NOT_MIDDLEWARE |= {"DesignContext", "failure_info_keys", "load_design"}
 # These need a particular policy, dataset or cluster, so the module's own tests check them.
 CHECKED_APART = {"design", "failure", "latent", "learned_reward", "nest", "restart", "shield"}
-CHECKED_APART |= {"remote_collect", "remote_evaluate"}
+CHECKED_APART |= {"curiosity", "hindsight", "remote_collect", "remote_evaluate"}
 
 
 def env():
@@ -35,7 +35,7 @@ def train():
 
 
 def evaluate():
-    return stock.evaluator(FakePolicy(), env(), 2, stop_value=0)
+    return stock.evaluator(FakePolicy(), env(), episodes=2, stop_value=0)
 
 
 def one_step(policy, env):
@@ -82,8 +82,13 @@ CASES = [
     ),
     (
         "reward_clipper",
-        lambda _: [steps(), episodes(), stock.reward_clipper()],
-        lambda ctx: ctx.trajectories.reward.max() == ctx.episodes[0].reward.max() == 1,
+        lambda _: [steps(), stock.reward_clipper()],
+        lambda ctx: ctx.trajectories.reward.max() == 1,
+    ),
+    (
+        "reward_clipper",
+        lambda _: [episodes(), stock.reward_clipper()],
+        lambda ctx: ctx.episodes[0].reward.max() == 1,
     ),
     ("data_pusher", lambda _: replay(ReplayBuffer(16)), trained(2)),
     ("data_fetcher", lambda _: replay(ReplayBuffer(16), min_size=16), trained(0)),

@@ -4,8 +4,8 @@ from tests.datasets import random_dataset
 def settings(env):
     return {
         "dataset": random_dataset(env),
-        "reward_updates": 13,
-        "reward_round_updates": 2,
+        "reward_total_updates": 13,
+        "reward_updates": 2,
         "reward_batch_size": 4,
         "pairs": 30,
         "min_snippet_steps": 3,

@@ -249,7 +249,7 @@ def _delete_sweep(folder: Path) -> None:
         with locked(run, "run"):
             pass
     for run in old:
-        runs.claim(run, overwrite=True)
+        runs.clear(run)
         for path in (run / ERROR, *run.glob(".*.lock")):
             path.unlink(missing_ok=True)
     for name in (RESULTS, PLOT, BEST):

@@ -10,12 +10,11 @@ from contextlib import ExitStack, chdir, redirect_stderr, suppress
 from pathlib import Path
 
 from rlweave.cli import runs
-from rlweave.cli.evaluate import config_for_policy
+from rlweave.cli.evaluate import policy_and_design, with_design
 from rlweave.cli.sweep.results import ERROR, RunResult
 from rlweave.framework import CheckpointError, NonFiniteError, OnlineRLContext, RlweaveWarning
 from rlweave.framework.checkpoints import locked
 from rlweave.middleware import evaluator
-from rlweave.policies import load_policy
 from rlweave.recipes import RunConfig
 
 
@@ -45,18 +44,20 @@ def _train(folder: Path, share: float) -> RunResult:
             "that all of them mount at the same path"
         )
     config = runs.stored_config(folder)
-    limits = [n and math.ceil(n * share) for n in (config.max_env_steps, config.max_train_iters)]
+    steps, updates = (
+        n and math.ceil(n * share) for n in (config.max_env_steps, config.max_train_iters)
+    )
     with locked(folder, "run"), runs.build_task(config, folder) as task:
         runs.save_versions(folder)
-        ctx = task.resume(folder, missing_ok=True).run(*limits)
+        ctx = task.resume(folder, missing_ok=True).run(max_env_steps=steps, max_train_iters=updates)
     return RunResult(_score(config, folder), is_whole=share == 1 or ctx.is_stopping)
 
 
 def _score(config: RunConfig, folder: Path) -> float:
     """The latest policy on the run's own evaluation episodes, so `rlweave eval` has new ones."""
-    ctx = OnlineRLContext()
-    with config_for_policy(config, folder).make_eval_env() as env:
-        evaluator(load_policy(folder), env, config.eval_episodes)(ctx)
+    ctx, (policy, design) = OnlineRLContext(), policy_and_design(folder)
+    with with_design(config, design).make_eval_env() as env:
+        evaluator(policy, env, episodes=config.eval_episodes)(ctx)
     if ctx.eval_value is None or not math.isfinite(ctx.eval_value):
         raise NonFiniteError(f"its mean return is {ctx.eval_value}; check the rewards")
     return ctx.eval_value

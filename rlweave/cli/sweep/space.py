@@ -49,11 +49,8 @@ Space = Mapping[str, Choices | Span]  # by the config's key, such as "policy.lea
 
 
 def with_values(config: RunConfig, values: Mapping[str, Any]) -> RunConfig:
-    """The config with values laid over it by dotted key. Other `env_kwargs` stay."""
-    tree = unflatten((_path(key), value) for key, value in values.items())
-    if isinstance(tree.get("env_kwargs"), dict):
-        tree["env_kwargs"] = config.env_kwargs | tree["env_kwargs"]
-    return config.merged(tree)
+    """The config with values laid over it by dotted key."""
+    return config.merged(unflatten((_path(key), value) for key, value in values.items()))
 
 
 def _path(key: str) -> tuple[str, ...]:

@@ -1,0 +1,50 @@
+"""What users kept from a release still opens: runs, policies and generated scripts."""
+
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rlweave import load_policy
+from rlweave.cli import main
+from rlweave.framework.checkpoints import read_last_checkpoint
+from rlweave.framework.files import FORMAT_VERSION
+from rlweave.recipes import load_config
+from tests.runs import differences, logged
+from tests.stored.make import RUNS, flat_actions
+
+STORED = Path(__file__).parent.parent / "stored"
+
+
+@pytest.fixture(params=sorted(STORED.glob("format-*/*/")), ids=lambda path: path.name)
+def folder(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "run"))
+    return tmp_path / "run"
+
+
+def test_every_recipe_has_a_stored_run():
+    assert {path.name for path in (STORED / f"format-{FORMAT_VERSION}").iterdir()} == set(RUNS)
+
+
+@pytest.mark.filterwarnings("ignore:.*may round differently", "ignore:this resume is not exact")
+def test_a_stored_run_opens_whole(folder):
+    known = np.load(folder / "actions.npz")
+    actions = flat_actions(load_policy(folder), known["obs"])
+    np.testing.assert_allclose(actions, known["actions"], atol=1e-4)
+    before, state = logged(folder), read_last_checkpoint(folder)
+    # With nothing left to do, a resumed run saves again just what it loaded.
+    assert main(["resume", str(folder)]) == 0
+    again = read_last_checkpoint(folder)
+    assert [d for d in differences(state, again) if not d.startswith("/objects/env/")] == []
+    is_online = load_config(folder / "config.toml").unit == "env_steps"
+    further = ["--max-env-steps", "450"] if is_online else ["--max-train-iters", "45"]
+    assert main(["resume", str(folder), *further]) == 0
+    assert logged(folder)[: len(before) - 1] == before[:-1]
+    assert logged(folder)[-1]["train_iter"] > before[-1]["train_iter"]
+
+
+def test_a_stored_script_still_trains(folder):
+    runpy.run_path("script.txt", run_name="__main__")
+    assert logged(folder / "scripted")[-1]["train_iter"] > 0

@@ -87,7 +87,8 @@ class Options:
 
     def merged(self, values: Mapping[str, Any], prefix: str = "") -> Self:
         """A copy with `values` laid over it. A mapping reaches into nested options and dicts."""
-        known, changes = _annotations(type(self)), {}
+        known = _annotations(type(self))
+        changes: dict[str, Any] = {}
         for name, value in values.items():
             if name not in known:
                 near = [prefix + path for path in self._paths()]

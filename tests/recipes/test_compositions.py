@@ -117,7 +117,7 @@ def test_the_trained_policy_is_saved_and_not_one_that_only_collects(tmp_path):
         checkpointer(tmp_path),
     )
     assert not differing(load_policy(tmp_path).weights(), pupil.weights())
-    with pytest.raises(StateError, match="has a policy with the activation .relu"):
+    with pytest.raises(StateError, match="has a policy with the activation 'relu"):
         load_policy(tmp_path, into=make_policy("dqn", activation="tanh"))
 
 

@@ -50,7 +50,7 @@ def find_dataset(name: str | os.PathLike[str]) -> Path:
     )
 
 
-def load_demonstrations(name: str | os.PathLike[str]) -> Demonstrations:
+def load_demonstrations(name: str | os.PathLike[str], /) -> Demonstrations:
     """Read a local Minari dataset. Ours have their own ranks; any other is ranked by return."""
     data, storage = find_dataset(name) / "data", _storage()
     try:
@@ -70,7 +70,7 @@ def load_demonstrations(name: str | os.PathLike[str]) -> Demonstrations:
         ranks = version and [facts.get("rank") for facts in stored.get_episode_metadata(numbers)]
         if ranks and None in ranks:
             raise ConfigError(f"episode {ranks.index(None)} has no rank; add one to its metadata")
-        return Demonstrations(*spaces, episodes, ranks)
+        return Demonstrations(*spaces, episodes, ranks=ranks)
     except (ConfigError, ImportError) as error:  # Minari names what its Arrow formats need
         kind = ConfigError if isinstance(error, ConfigError) else MissingExtraError
         raise kind(f"the dataset {name}: {error}") from error
@@ -116,6 +116,7 @@ def require_room_for_dataset(folder: Path, overwrite: bool) -> None:
 def save_demonstrations(
     demonstrations: Demonstrations,
     folder: str | os.PathLike[str],
+    /,
     *,
     episode_metadata: Sequence[Mapping[str, float]] | None = None,
     env_spec: EnvSpec | None = None,

@@ -36,6 +36,7 @@ class Demonstrations:
         observation_space: Space,
         action_space: Space,
         episodes: Sequence[Any],
+        *,
         ranks: Any = None,
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
@@ -57,7 +58,9 @@ class Demonstrations:
     def select(self, numbers: Any) -> Self:
         """The episodes with these numbers."""
         episodes = [self.episodes[number] for number in numbers]
-        return type(self)(self.observation_space, self.action_space, episodes, self.ranks[numbers])
+        return type(self)(
+            self.observation_space, self.action_space, episodes, ranks=self.ranks[numbers]
+        )
 
     def best(self, share: float) -> Self:
         """This share of the episodes from the top, and all that rank with the last of them."""

@@ -93,7 +93,7 @@ def _holds(name: str, buffer: Any, size: int) -> bool:
             f"the buffer {name!r} holds at most {buffer.capacity} transitions, and training waits "
             f"for {size}; raise its capacity, or lower the batch size or the warm-up"
         )
-    return len(buffer) >= size
+    return buffer.is_ready(size) if size and hasattr(buffer, "is_ready") else len(buffer) >= size
 
 
 def _sample(buffer: Any, size: int, options: dict[str, Any]) -> Batch:

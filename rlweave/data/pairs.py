@@ -26,7 +26,6 @@ class SnippetPairs:
 
     Attributes:
         obs: The observation that each step reached, with the episodes one after the other.
-        starts, lengths: Where each snippet is in `obs`: [member, pair, 2], the worse one first.
     """
 
     def __init__(
@@ -46,28 +45,29 @@ class SnippetPairs:
         self._checksum = demonstrations.checksum()
         self.obs = joined([episode["next_obs"] for episode in demonstrations.episodes])
         episodes = _episode_pairs(self._rng, demonstrations.ranks, shape)
-        self.lengths = demonstrations.lengths[episodes]
-        self.starts = demonstrations.lengths.cumsum()[episodes] - self.lengths
+        # Where each snippet is in `obs`: [member, pair, 2], the worse one first.
+        self._lengths = demonstrations.lengths[episodes]
+        self._starts = demonstrations.lengths.cumsum()[episodes] - self._lengths
         if lengths is not None:
-            offsets, self.lengths = _snippets(self._rng, self.lengths, lengths, ordered)
-            self.starts += offsets
-        self._times = np.arange(self.lengths.max())
+            offsets, self._lengths = _snippets(self._rng, self._lengths, lengths, ordered)
+            self._starts += offsets
+        self._times = np.arange(self._lengths.max())
 
     def __len__(self) -> int:
-        return self.starts.shape[1]
+        return self._starts.shape[1]
 
     def sample(self, batch_size: int) -> Batch:
         """`obs` [member, batch, 2, time, …], and `valid`, which is false after a snippet's end."""
-        members = np.arange(len(self.starts))[:, None]
+        members = np.arange(len(self._starts))[:, None]
         chosen = members, self._rng.integers(len(self), size=(len(members), batch_size))
-        valid = self._times < self.lengths[chosen][..., None]
-        rows = self.starts[chosen][..., None] + self._times * valid
+        valid = self._times < self._lengths[chosen][..., None]
+        rows = self._starts[chosen][..., None] + self._times * valid
         return as_batch({"obs": map_leaves(lambda x: x.take(rows, 0), self.obs), "valid": valid})
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        """Each snippet's sum, [member, pair, 2], of one value for each row of `obs`."""
+        """Each snippet's sum of one value a row of `obs`: [member, pair, 2], the worse first."""
         totals = np.concatenate([[0.0], values.cumsum(dtype=float)])
-        return totals[self.starts + self.lengths] - totals[self.starts]
+        return totals[self._starts + self._lengths] - totals[self._starts]
 
     def state_dict(self) -> dict[str, Any]:
         return {"checksum": self._checksum, "rng": self._rng.bit_generator.state}

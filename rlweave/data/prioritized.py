@@ -70,16 +70,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def _on_write(self, slots: slice) -> None:
         self._tree.set(np.arange(slots.start, slots.stop), self._highest)
 
-    def sample(self, batch_size: int, beta: float | None = None) -> Batch:
+    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         self._require_data(batch_size)
         # One draw from each of `batch_size` equal strata.
         slots = self._tree.find((np.arange(batch_size) + self._rng.random(batch_size)) / batch_size)
         masses = self._tree.masses[slots]
         weight = (masses.min() / masses) ** (self.beta if beta is None else beta)
         return as_batch({**self._read(slots), "slot": slots, "weight": weight.astype(np.float32)})
-
-    def slots_of(self, batch: Any) -> Any:
-        return batch["slot"]
 
     def update_priorities(self, slots: Any, priorities: Any) -> None:
         slots, priorities = as_arrays(slots), as_arrays(priorities).astype(np.float64)

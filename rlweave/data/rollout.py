@@ -53,10 +53,6 @@ class RolloutStorage:
             return self._columns.copy()
         return map_leaves(lambda leaf: leaf[: self._length], self._columns)
 
-    def trajectories(self) -> Batch:
-        """The same memory as a Batch."""
-        return as_batch(self.arrays())
-
     def last(self) -> Batch:
         """The newest step, [env]. Changing its tensors in place changes what is stored."""
         if not self._length:

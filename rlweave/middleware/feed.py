@@ -4,9 +4,20 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rlweave.framework import ConfigError, Middleware, OnlineRLContext, RlweaveWarning, middleware
-from rlweave.framework.options import Count, check
-from rlweave.framework.schedules import Schedule
+import numpy as np
+
+from rlweave.framework import (
+    ConfigError,
+    Middleware,
+    OnlineRLContext,
+    RlweaveWarning,
+    WiringError,
+    middleware,
+)
+from rlweave.framework.batch import as_arrays, as_dict
+from rlweave.framework.options import Count, Fraction, check
+from rlweave.framework.schedules import Schedule, values_now
+from rlweave.framework.tree import flatten
 
 _PATIENCE = 100  # iterations
 
@@ -30,14 +41,21 @@ def data_pusher(*buffers: Any) -> Middleware:
 
 
 def data_fetcher(
-    buffer: Any, batch_size: int, *, min_size: int | None = None, beta: Schedule | None = None
+    buffer: Any,
+    batch_size: int,
+    *,
+    min_size: int | None = None,
+    beta: Schedule | float | None = None,
 ) -> Middleware:
     """Sample `train_data`, and after the rest of its chain update the sample's priorities.
 
     Args:
-        buffer: A replay buffer, a `WeightedMix` or a `NamedMix`.
+        buffer: A replay buffer, a `WeightedMix`, a `NamedMix`, or your own with `__len__` and
+            `sample(batch_size)`, and for `data_pusher` also `push(data)`. An `is_ready(size)`
+            replaces the test of its length. If it has `update_priorities(slots, priorities)`,
+            its samples need a `slot`, and `sample` is given any `beta=`.
         min_size: Give `None` until it holds this many transitions; by default, a batch.
-        beta: A schedule for prioritised replay's importance exponent.
+        beta: Prioritised replay's importance exponent: a number, or a function of the context.
     """
     batch_size = check("batch_size", batch_size, Count)
     least = check("min_size", batch_size if min_size is None else min_size, Count)
@@ -49,9 +67,12 @@ def data_fetcher(
     is_ready = getattr(buffer, "is_ready", lambda size: len(buffer) >= size)
     buffers = getattr(buffer, "buffers", {"buffer": buffer})
     has_priorities = any(hasattr(part, "update_priorities") for part in buffers.values())
-    if beta and not has_priorities:
+    if beta is not None and not has_priorities:
         raise ConfigError("beta is for a PrioritizedReplayBuffer; leave it out for this buffer")
-
+    options = {}
+    if beta is not None:
+        options["beta"] = beta if callable(beta) else check("beta", beta, Fraction)
+    slots_of = getattr(buffer, "slots_of", _slots_of)
     warn_if_stuck = _stuck_warner(buffers, least)
 
     @middleware(
@@ -66,17 +87,35 @@ def data_fetcher(
             ctx.train_data = None
             yield
             return
-        ctx.train_data = buffer.sample(batch_size, **({"beta": beta(ctx)} if beta else {}))
-        slots = buffer.slots_of(ctx.train_data) if has_priorities else None
+        ctx.train_data = batch = buffer.sample(batch_size, **(options and values_now(options, ctx)))
+        slots = slots_of(batch) if has_priorities else None
         if slots is not None:
             ctx.train_output = None  # an earlier pass's priorities are not this batch's
         yield
         if slots is not None and ctx.train_output is not None:
+            if ctx.train_data is not batch:
+                _require_same_slots(batch, ctx.train_data)
             if "priority" not in ctx.train_output:
                 raise ConfigError("prioritised replay needs `priority` [batch] from the learner")
             buffer.update_priorities(slots, ctx.train_output["priority"])
 
     return data_fetcher
+
+
+def _slots_of(batch: Any) -> Any:
+    if "slot" not in (fields := as_dict(batch)):
+        raise ConfigError("a buffer with update_priorities must put `slot` in each sample")
+    return fields["slot"]
+
+
+def _require_same_slots(sampled: Any, trained: Any) -> None:
+    before, now = (flatten(as_arrays(batch)) for batch in (sampled, trained))
+    if not all(np.array_equal(x, now.get(p, ())) for p, x in before.items() if p[-1] == "slot"):
+        raise WiringError(
+            "train_data no longer has this fetcher's `slot`, so the priorities may be another "
+            "batch's; wrap each fetcher and its trainer in chain(…), and keep `slot` in a batch "
+            "that you rebuild"
+        )
 
 
 def _stuck_warner(buffers: dict[str, Any], least: int) -> Callable[[int], None]:

@@ -36,6 +36,14 @@ def test_a_mix_is_ready_when_every_share_is_there():
     assert [named.is_ready(size) for size in (1, 2)] == [True, False]
 
 
+def test_a_mix_asks_a_member_that_knows_when_it_is_ready():
+    buffers = {"a": holding(1, 2, 3), "fussy": holding(1, 2, 3)}
+    buffers["fussy"].is_ready = lambda size: False
+    assert not NamedMix(buffers).is_ready(2)
+    assert not WeightedMix(buffers, {"a": 1, "fussy": 1}).is_ready(2)
+    assert WeightedMix(buffers, {"a": 1, "fussy": 0}).is_ready(2)
+
+
 def test_a_mix_that_could_never_be_ready_says_so():
     buffers = {"small": holding(1, capacity=2)}
     for mix in (NamedMix(buffers), WeightedMix(buffers, {"small": 1})):

@@ -40,7 +40,7 @@ def filled(priorities, capacity=8, **options):
 def test_rates_and_weights_follow_alpha_and_beta():
     buffer = filled([1, -4, 25], alpha=0.5, beta=1.0)
     for beta, weights in [(None, [1, 1 / 2, 1 / 5]), (0.5, [1, 2**-0.5, 5**-0.5]), (0, [1, 1, 1])]:
-        batch = buffer.sample(800, beta)
+        batch = buffer.sample(800, beta=beta)
         np.testing.assert_allclose(np.bincount(batch["x"].numpy()), [100, 200, 500], atol=1)
         np.testing.assert_allclose(batch["weight"], np.take(weights, batch["x"].numpy()), 1e-5)
 

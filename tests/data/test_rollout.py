@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlweave.data import EpisodeStorage, RolloutStorage
+from rlweave.data import RolloutStorage
+from rlweave.data.rollout import EpisodeStorage
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.files import read_file, write_file
@@ -24,7 +25,7 @@ def test_a_rollout_holds_what_was_appended(steps, lengths, as_tensors):
             np.testing.assert_equal(as_arrays(storage.last()), step)
             step["reward"][:] = -1
         assert len(storage) == length
-        np.testing.assert_equal(as_arrays(storage.trajectories()), trajectories)
+        np.testing.assert_equal(storage.arrays(), trajectories)
 
 
 def test_the_last_step_can_be_changed_in_place():
@@ -34,7 +35,7 @@ def test_the_last_step_can_be_changed_in_place():
     for _ in range(2):
         storage.append({"reward": np.ones(1)})
     storage.last()["reward"].mul_(5)
-    assert storage.trajectories()["reward"].tolist() == [[1], [5]]
+    assert storage.arrays()["reward"].tolist() == [[1], [5]]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,7 @@ def test_a_step_that_does_not_fit_is_refused(step, message):
     storage.append({"x": np.ones(2, int)})
     with pytest.raises(ConfigError, match=message):
         storage.append(step)
-    assert storage.trajectories()["x"].tolist() == [[1, 1]]
+    assert storage.arrays()["x"].tolist() == [[1, 1]]
 
 
 def whole_episodes(rows):

@@ -2,9 +2,9 @@ from collections import Counter
 
 import pytest
 
-from rlweave import linear
+from rlweave import chain, linear
 from rlweave.data import NamedMix, PrioritizedReplayBuffer, ReplayBuffer, WeightedMix
-from rlweave.framework import ConfigError
+from rlweave.framework import ConfigError, WiringError
 from rlweave.middleware import data_fetcher, data_pusher, trainer
 from rlweave.testing import FakePolicy, run_middleware
 from tests.middleware.helpers import batch
@@ -67,6 +67,37 @@ def test_a_learner_without_priorities_is_told_so():
         run_middleware(data_fetcher(prioritized(1.0), 1), then=learn)
 
 
+@pytest.mark.parametrize(("beta", "weight"), [(0.0, 1), (0.5, 3**-0.5)])
+def test_beta_may_be_a_number(beta, weight):
+    buffer = prioritized(1.0, 3.0)
+    run_middleware(data_fetcher(buffer, 2), then=trainer(FakePolicy()))
+    ctx = run_middleware(data_fetcher(buffer, 4, min_size=1, beta=beta))
+    assert ctx.train_data.weight.tolist() == pytest.approx([1] + [weight] * 3, rel=1e-4)
+
+
+def test_another_batchs_priorities_are_refused():
+    own, learn = prioritized(1.0, 3.0), trainer(FakePolicy())
+    first, second = (data_fetcher(own, 2), learn), (data_fetcher(uniform(7.0, 7.0), 2), learn)
+    with pytest.raises(WiringError, match="wrap each fetcher and its trainer in chain"):
+        run_middleware(chain(*first, *second))
+    run_middleware(chain(chain(*first), chain(*second)))
+    assert counts(own) == {1: 10, 3: 30}
+
+
+def test_a_buffer_of_ones_own_needs_only_slot_for_its_priorities():
+    class Own(list):
+        def sample(self, batch_size):
+            return batch(reward=[2.0], **self[0])
+
+        def update_priorities(self, slots, priorities):
+            self.append((slots.item(), priorities.item()))
+
+    run_middleware(data_fetcher(own := Own([{"slot": [5]}]), 1), then=trainer(FakePolicy()))
+    assert own[1:] == [(5, 2)]
+    with pytest.raises(ConfigError, match="must put `slot` in each sample"):
+        run_middleware(data_fetcher(Own([{}]), 1))
+
+
 def test_a_weighted_mix():
     own = prioritized(1.0, 3.0)
     mix = WeightedMix({"demos": uniform(*[7.0] * 6), "own": own}, {"demos": 3, "own": 1})
@@ -95,6 +126,8 @@ def test_a_named_mix():
         (lambda: data_fetcher(ReplayBuffer(4), 0), "batch_size must be at least 1"),
         (lambda: data_fetcher(ReplayBuffer(4), 5), "would never hold the 5"),
         (lambda: data_fetcher(ReplayBuffer(4), 2, beta=lambda ctx: 1), "beta is for"),
+        (lambda: data_fetcher(ReplayBuffer(4), 2, beta=0.0), "beta is for"),
+        (lambda: data_fetcher(prioritized(1.0), 2, beta=2), "beta must be between 0 and 1"),
     ],
 )
 def test_bad_arguments(build, message):

@@ -19,7 +19,7 @@ class GoalPoint(gym.Env):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
 
-    def __init__(self, radius: float = 0.05, render_mode: str | None = None) -> None:
+    def __init__(self, radius: float = 0.02, render_mode: str | None = None) -> None:
         sizes = {"observation": 4, "achieved_goal": 2, "desired_goal": 2}
         boxes: Any = {key: gym.spaces.Box(-1.0, 1.0, (size,)) for key, size in sizes.items()}
         self.observation_space = gym.spaces.Dict(boxes)

@@ -84,7 +84,7 @@ def _with_goals(rules: GoalRules, data: Tree, rows: np.ndarray, goals: Tree) -> 
         return column
 
     achieved, _, info = _outcomes(data, rows)
-    changes = {
+    changes: Tree = {
         side: {**data[side], "desired_goal": map_leaves(put, data[side]["desired_goal"], goals)}
         for side in ("obs", "next_obs")
     }

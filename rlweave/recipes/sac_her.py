@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlweave import OnlineRLContext, Task, repeat
-from rlweave.envs.make import env_factory
+from rlweave.envs import env_factory
 from rlweave.framework import ConfigError
 from rlweave.framework.options import Fraction
-from rlweave.middleware import data_pusher, trainer
-from rlweave.middleware.hindsight import GoalStrategy, goal_relabeler
+from rlweave.middleware import data_pusher, goal_relabeler, trainer
+from rlweave.middleware.hindsight import GoalStrategy
 from rlweave.policies import SACPolicy
 from rlweave.recipes.common import collecting, replay_buffer, replay_fetcher, reporting
 from rlweave.recipes.sac import SACConfig

@@ -37,11 +37,11 @@ def test_only_the_step_that_arrives_is_told_apart():
         steps = play(env, steer, seed)
         assert [step[1] for step in steps] == [-1] * (len(steps) - 1) + [0]
         assert steps[-1][2:] == (True, False, {"is_success": True})
-        assert np.linalg.norm(steps[-1][0]["achieved_goal"] - steps[-1][0]["desired_goal"]) <= 0.05
+        assert np.linalg.norm(steps[-1][0]["achieved_goal"] - steps[-1][0]["desired_goal"]) <= 0.02
 
 
 def test_rewards_come_in_batches():
-    achieved = np.float32([[0.03, 0.039], [0.03, 0.041], [0, -0.05 + 1e-6]])
+    achieved = np.float32([[0.012, 0.0159], [0.012, 0.0161], [0, -0.02 + 1e-6]])
     rewards = gym.make(ID).unwrapped.compute_reward(achieved, np.zeros((3, 2), np.float32), {})
     assert rewards.tolist() == [0, -1, 0]
 

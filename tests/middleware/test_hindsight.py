@@ -10,8 +10,14 @@ from rlweave.data import NamedMix, PrioritizedReplayBuffer, ReplayBuffer
 from rlweave.envs import make_env
 from rlweave.framework import ConfigError, EnvError, NonFiniteError, RlweaveWarning, WiringError
 from rlweave.framework.batch import as_arrays
-from rlweave.middleware import collector, data_fetcher, data_pusher, evaluator, trainer
-from rlweave.middleware.hindsight import goal_relabeler
+from rlweave.middleware import (
+    collector,
+    data_fetcher,
+    data_pusher,
+    evaluator,
+    goal_relabeler,
+    trainer,
+)
 from rlweave.policies import DQNPolicy, SACPolicy, TD3Policy
 from rlweave.testing import FakePolicy, check_middleware, run_middleware
 from tests.runs import differences
@@ -199,7 +205,7 @@ def test_a_learner_trains_on_new_rewards_while_the_real_returns_are_logged(kind)
     relabeler = goal_relabeler(buffer, gym.make("rlweave/GoalPoint-v0", radius=1e-6))
     with Task(OnlineRLContext()) as task:
         task.use(collector(policy, env, steps=25), data_pusher(buffer))
-        ctx = task.use(data_fetcher(buffer, 32), relabeler, trainer(policy)).run(100)
+        ctx = task.use(data_fetcher(buffer, 32), relabeler, trainer(policy)).run(max_env_steps=100)
     summary = ctx.metrics.summary()
     assert (ctx.train_iter, summary["episode/return"].mean) == (3, -50)
     assert summary["hindsight/reward"].mean > -1
@@ -289,6 +295,10 @@ def test_dqn_learns_to_flip_bits_only_in_hindsight():
             task.use(collector(policy, env, steps=2, random_steps=2_000), data_pusher(buffer))
             task.use(repeat(data_fetcher(buffer, 128), relabeler, trainer(policy), times=2))
             task.run(max_env_steps=30_000)
-        return run_middleware(evaluator(policy, eval_env, 48)).eval_output.successes.float().mean()
+        return (
+            run_middleware(evaluator(policy, eval_env, episodes=48))
+            .eval_output.successes.float()
+            .mean()
+        )
 
     assert success(0) < 0.2 < 0.8 < success(0.8)

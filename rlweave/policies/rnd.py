@@ -8,7 +8,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from rlweave.framework.errors import ConfigError
-from rlweave.framework.options import Count, Positive
+from rlweave.framework.options import Count, NonNegative, Positive
 from rlweave.framework.tree import Tree, leaf_at, unflatten
 from rlweave.policies.learner import Learner
 from rlweave.policies.losses import shares, weighted_mean
@@ -22,6 +22,8 @@ _ROWS_AT_ONCE = 512  # bounds the memory that a long rollout of images takes
 class RNDOptions(NetworkOptions):
     """The options of an `RNDModel`."""
 
+    learning_rate: NonNegative = 1e-4
+    """The optimiser's step size. The higher it is, the sooner a novelty wears off."""
     hidden_sizes: tuple[Count, ...] = (64, 64)
     """Widths of the hidden layers."""
     embedding_size: Count = 32

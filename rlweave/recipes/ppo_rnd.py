@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlweave import OnlineRLContext, Task
+from rlweave import OnlineRLContext, Task, linear
 from rlweave.framework.options import Count, NonNegative
 from rlweave.middleware import curiosity_rewarder, epochs, trainer
 from rlweave.policies import PPOPolicy, RNDModel, RNDOptions
@@ -15,6 +15,8 @@ from rlweave.recipes.ppo import PPOConfig, rollout_updates
 class PPORNDConfig(PPOConfig, runs_on_ray=True):
     bonus_weight: NonNegative = 1.0
     """Multiplies the bonus, whose discounted return has a deviation of 1. With 0 this is PPO."""
+    bonus_env_steps: Count | None = None
+    """Lower that weight to 0 in a straight line over this many steps."""
     rnd_epochs: Count = 1
     """The predictor's passes through each rollout."""
     rnd: RNDOptions = field(default_factory=RNDOptions)
@@ -25,10 +27,11 @@ def build(config: PPORNDConfig, run_dir: Path) -> Task[OnlineRLContext]:
     policy = PPOPolicy(env.observation_space, env.action_space, **config.policy_keywords())
     run = {"seed": config.seed, "device": config.device, "compile": config.compile}
     rnd = RNDModel(env.observation_space, **run, **config.rnd.to_dict())
-    bonus = curiosity_rewarder(rnd, policy.gamma, weight=config.bonus_weight)
+    start, length = config.bonus_weight, config.bonus_env_steps
+    weight = linear(start, 0, env_steps=length) if length else start
     return Task(OnlineRLContext()).use(
         collecting(config, policy, env, steps=config.collect_steps),
-        *rollout_updates(config, policy, bonus),
+        *rollout_updates(config, policy, curiosity_rewarder(rnd, policy.gamma, weight=weight)),
         epochs(
             trainer(rnd, name="rnd", counts=False, schedules={}),
             times=config.rnd_epochs,

@@ -1,2 +1,3 @@
 def settings(env):
-    return {"rnd": {"hidden_sizes": (8,), "embedding_size": 4, "learning_rate": 0.01}}
+    rnd = {"hidden_sizes": (8,), "embedding_size": 4, "learning_rate": 0.01}
+    return {"bonus_env_steps": 5_000, "rnd": rnd}

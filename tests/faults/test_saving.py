@@ -60,7 +60,7 @@ def resume_cases():
             short = {"env_kwargs": {"max_episode_steps": 30}}
             variants["cheetah-workers"] = ("rlweave/DesignCheetah-v0", {**short, "env_workers": 2})
             variants["cheetah"] = ("rlweave/DesignCheetah-v0", short)
-        else:
+        elif name != "sac-her":  # these have no goals
             lander = f"LunarLander{'' if name in ('pg', 'ppo', 'dqn') else 'Continuous'}-v3"
             variants["lander"] = (lander, {})
             variants["lander-workers"] = (lander, {"env_workers": 2})

@@ -49,7 +49,7 @@ def test_a_file_is_laid_over_its_preset(load):
 
 def test_a_pattern_finds_its_preset():
     assert preset_config("dqn", "ALE/Pong-v5").reward_clip == 1
-    assert preset_config("dqn", "Acrobot-v1") == RECIPES["dqn"].config(env="Acrobot-v1")
+    assert preset_config("dqn", "MountainCar-v0") == RECIPES["dqn"].config(env="MountainCar-v0")
 
 
 SAME = {

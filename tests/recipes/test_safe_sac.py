@@ -27,7 +27,10 @@ SAFETY = Path(__file__).parents[2] / "benchmarks" / "safety.py"
 
 @pytest.mark.parametrize("env", presets("safe-sac"))
 def test_the_presets_differ_from_sacs_in_the_shield_alone(env):
-    plain, safe = (dataclasses.asdict(preset_config(name, env)) for name in ("sac", "safe-sac"))
+    plain = dataclasses.asdict(
+        preset_config("sac", env, preset=None if env == CLIFF else "lander-100k")
+    )
+    safe = dataclasses.asdict(preset_config("safe-sac", env))
     assert plain == {key: safe[key] for key in plain}
 
 

@@ -106,7 +106,7 @@ def test_it_resumes_exactly_from_every_stage(tmp_path, changes):
     whole, parts = train(config, tmp_path / "whole"), tmp_path / "parts"
     for iterations in (2, 6, 7, 8, None):  # the reward takes seven
         with RECIPES["trex"].build(config, parts).resume(parts, missing_ok=True) as task:
-            task.run(config.max_env_steps, max_iterations=iterations)
+            task.run(max_env_steps=config.max_env_steps, max_iterations=iterations)
     assert_same_run(whole, parts)
     assert differences(*(load_reward(run).state_dict() for run in (whole, parts))) == []
 

@@ -20,7 +20,7 @@ from tests.runs import tiny_config, train
 RUNS = {
     **{name: (name, {}) for name in RECIPES},
     "ppo-lstm": ("ppo", {"policy": {"lstm_size": 4}}),
-    "dqn-images": ("dqn", {"env": "rlweave/Catch-v0", "buffer_size": 100}),
+    "dqn-images": ("dqn", {"env": "rlweave/Catch-v0", "wrappers": ["ResizeObservation((8, 8))"]}),
 }
 
 

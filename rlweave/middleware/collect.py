@@ -1,6 +1,7 @@
 """Acting in environments and keeping what happened."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,14 @@ import numpy as np
 from rlweave.data.rollout import EpisodeStorage, RolloutStorage
 from rlweave.envs import EnvManager
 from rlweave.envs.fit import require_fitting_spaces
-from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator, middleware
+from rlweave.framework import (
+    ConfigError,
+    Middleware,
+    OnlineRLContext,
+    RlweaveWarning,
+    combinator,
+    middleware,
+)
 from rlweave.framework.batch import as_batch
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.options import Natural, check
@@ -65,10 +73,11 @@ def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middle
     require_same_spaces(policy, env)
     random_steps = check("random_steps", random_steps, Natural)
     if random_steps and "advantage" in getattr(policy, "reads", ()):
-        raise ConfigError(
-            f"{type(policy).__name__} learns from its own actions, so it would be credited with "
-            "what the random ones earn; leave out random_steps"
+        message = (
+            f"{type(policy).__name__} learns from its own actions, and would be credited with "
+            "what the random ones earn; if it trains on them, leave out random_steps"
         )
+        warnings.warn(message, RlweaveWarning, stacklevel=2)
     reset = getattr(policy, "reset", None)
     memory = (
         policy._players["collect"] if isinstance(policy, Policy) and policy.state_size else None

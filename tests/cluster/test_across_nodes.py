@@ -54,12 +54,12 @@ def test_a_run_goes_on_when_one_of_two_nodes_is_removed(nodes, tmp_path):
         sizes = {"workers": 2, "num_envs": 2, "steps": 7, "address": nodes.address}
         step = remote_collector(FakePolicy(), steered(tmp_path), **sizes, **FAKE)
         with Task(OnlineRLContext()).use(step, data_pusher(buffer)) as task:
-            before = pids(task.run(28).trajectories)
+            before = pids(task.run(max_env_steps=28).trajectories)
             nodes.remove_node(second, allow_graceful=False)
             wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
             ray.util.remove_placement_group(other_work)
             with pytest.warns(RlweaveWarning, match=r"worker \d died; a new one starts"):
-                ctx = task.run(56)
+                ctx = task.run(max_env_steps=56)
     assert not ray.is_initialized() and nodes.remaining_processes_alive()  # left, not stopped
 
     data = as_arrays(buffer[:])

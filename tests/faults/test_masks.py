@@ -37,6 +37,7 @@ def masked_toys(algorithm, source, none_at=None, **keywords):
 
 @from_either
 @on(*MASKED)
+@pytest.mark.filterwarnings("ignore:.*leave out random_steps")
 def test_row_13_only_the_legal_action_is_ever_taken(algorithm, source):
     """Try: one legal action of 1,400, and none once the episode is over.
 

@@ -21,6 +21,7 @@ def test_row_27_short_episodes_do_not_crowd_out_long_ones(algorithm):
 
 
 @on(*ALL, "ppo_lstm")
+@pytest.mark.filterwarnings("ignore:.*leave out random_steps")
 def test_row_28_a_seed_fixes_the_run(algorithm):
     """Try: one seed again, then with workers, then with evaluations in between.
 

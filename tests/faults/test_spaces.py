@@ -83,6 +83,7 @@ def test_row_08_observations_that_do_not_start_at_zero(algorithm, space):
     ("algorithm", "kind"), [*((a, kind) for a in ON_POLICY for kind in OFFSET), ("dqn", "discrete")]
 )
 @pytest.mark.parametrize("random_steps", [0, 1000], ids=["the policy", "warm-up"])
+@pytest.mark.filterwarnings("ignore:.*leave out random_steps")
 def test_row_08_actions_that_do_not_start_at_zero(algorithm, kind, random_steps):
     """Try: offset discrete actions. Right: all of them are taken, and nothing else is."""
     env, (toy,) = toys(algorithm, {}, actions=OFFSET[kind], length=16)
@@ -219,6 +220,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("random_steps", [0, 1000], ids=["the policy", "warm-up"])
 @on(*SETTINGS)
+@pytest.mark.filterwarnings("ignore:.*leave out random_steps")
 def test_row_11_exploration_spans_uneven_bounds(algorithm, random_steps):
     """Try: actions from (0, -100) to (1, 50). Right: both ends are neared, and never passed."""
     env, (toy,) = toys(algorithm, {}, actions=Box(LOW, HIGH), length=100, observe=constant)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.wrappers import TransformAction
 
 from rlweave import OnlineRLContext, Task
 from rlweave.data import ReplayBuffer
@@ -190,14 +191,20 @@ def test_row_29_a_restart_while_collecting_whole_episodes(tmp_path):
     assert (ctx.env_step, ctx.env_episode) == (5, 2)
 
 
-def test_row_29_a_run_with_a_restart_resumes_exactly():
-    def build(**options):
-        return make_env("CartPole-v1", 2, **options)
+def test_row_29_a_run_with_a_restart_resumes_exactly(tmp_path):
+    def fragile(env):  # CartPole asserts that its action is 0 or 1
+        return TransformAction(env, lambda action: 7 if broken.exists() else action, None)
 
+    def build(**options):
+        return make_env("CartPole-v1", 2, wrappers=[fragile], **options)
+
+    broken = tmp_path / "broken"
     with build(workers=1, restart=True) as env, build() as other:
         play(env, 3)
+        broken.touch()
         with pytest.warns(RlweaveWarning, match="restarting"):
-            env.step(np.array([0, 7]))  # CartPole asserts that its action is 0 or 1
+            play(env, 1)
+        broken.unlink()
         play(env, 3)
         other.load_state_dict(env.state_dict())
         np.testing.assert_equal(play(other, 40), play(env, 40))

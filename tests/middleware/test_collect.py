@@ -6,7 +6,7 @@ import torch
 from rlweave import OnlineRLContext, repeat
 from rlweave.data import RolloutStorage
 from rlweave.envs import make_env
-from rlweave.framework import ConfigError, EnvError, as_batch
+from rlweave.framework import ConfigError, EnvError, RlweaveWarning, as_batch
 from rlweave.middleware import collector, inferencer, rolloutor
 from rlweave.policies import PPOPolicy
 from rlweave.testing import FakePolicy, ScriptedEnv, run_middleware
@@ -116,9 +116,9 @@ def test_bad_arguments():
         collector(FakePolicy(), ScriptedEnv(), steps=1)
 
 
-def test_an_on_policy_learner_takes_no_random_steps():
+def test_an_on_policy_learner_is_warned_off_random_steps():
     env = make_env("CartPole-v1")
-    with pytest.raises(ConfigError, match="leave out random_steps"):
+    with pytest.warns(RlweaveWarning, match="leave out random_steps"):
         collector(PPOPolicy(env.observation_space, env.action_space), env, steps=1, random_steps=5)
 
 

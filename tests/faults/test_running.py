@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import pytest
 
 from rlweave.envs import make_env
 from rlweave.middleware import evaluator

@@ -106,6 +106,8 @@ def main() -> None:
             for c in cells
         ]
         rows = [row(c, [job.result() for job in own]) for c, own in zip(cells, jobs, strict=True)]
+    except KeyboardInterrupt:
+        sys.exit("stopped; the same command goes on from here")
     finally:
         pool.shutdown(cancel_futures=True)
     print("| recipe | environment | steps | IQM | 95% interval | each seed | the zoo (steps) |")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlweave.cli.runs import CONFIG
+from rlweave.cli.runs import ASIDE, CONFIG
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.tree import flatten
 from rlweave.middleware.design import DESIGNS
@@ -81,7 +81,9 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
         found = [path] if path.name == METRICS and path.is_file() else sorted(path.rglob(METRICS))
         if not path.exists():
             raise ConfigError(f"there is no folder {path}; give a run's folder, or its parent")
-        folders |= {file.parent.resolve(): file.parent for file in found}
+        folders |= {
+            file.parent.resolve(): file.parent for file in found if file.parent.name != ASIDE
+        }
     if not folders:
         names = ", ".join(map(str, paths))
         raise ConfigError(f"there is no {METRICS} in {names}; give a run's folder, or its parent")

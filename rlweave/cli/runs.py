@@ -27,7 +27,7 @@ from rlweave.recipes.catalog import recipe_name
 from rlweave.recipes.offline import DatasetOptions
 
 CONFIG, VERSIONS = "config.toml", "versions.json"
-_ASIDE = ".overwritten"
+ASIDE = ".overwritten"
 _CONTENTS = (
     *(CONFIG, VERSIONS, "metrics.jsonl", "log.txt", "run-id.txt", "wandb-id.txt"),
     *("tensorboard/events.out.tfevents.0", "checkpoints/iteration-*", "policies/iteration-*.pt"),
@@ -163,7 +163,7 @@ def claimed(folder: Path, task: Task[Any], overwrite: bool) -> Iterator[None]:
     The old run waits aside until the new one ends, and comes back if that one fails before its
     first checkpoint. A run that fails at once leaves nothing.
     """
-    old, aside = _run_files(folder), folder / _ASIDE
+    old, aside = _run_files(folder), folder / ASIDE
     if old and not overwrite:
         raise ConfigError(
             f"{folder} already holds a run; go on with it by `rlweave resume {_quoted(folder)}`, "

@@ -51,6 +51,12 @@ def test_hand_built_runs_are_grouped_by_name_without_the_seed(tmp_path):
     }
 
 
+def test_a_run_that_is_being_overwritten_is_left_out(tmp_path):
+    write_run(tmp_path / "a")
+    write_run(tmp_path / "a" / ".overwritten")
+    assert groups(tmp_path) == {"ppo": ["a"]}
+
+
 def test_a_run_given_twice_counts_once(tmp_path):
     write_run(tmp_path / "a")
     assert len(find_runs([tmp_path, tmp_path / "a", tmp_path / "a" / "metrics.jsonl"])) == 1

@@ -1,6 +1,5 @@
 """What must hold on a GPU. Without one, these are skipped."""
 
-import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -8,7 +7,6 @@ from torch.testing import assert_close
 from rlweave import load_policy
 from rlweave.cli import main
 from rlweave.framework.batch import as_dict
-from rlweave.policies.cuda_graph import CudaGraph
 from rlweave.recipes import RECIPES
 from tests.policies.cases import KINDS, make_batch, make_policy
 from tests.policies.test_compiling import Encoder, stay_near_zero
@@ -19,13 +17,6 @@ pytestmark = [
     pytest.mark.filterwarnings("error::rlweave.framework.RlweaveWarning"),
     pytest.mark.filterwarnings("ignore:TensorFloat32 tensor cores"),
 ]
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    seen, replay = [], CudaGraph.replay
-    monkeypatch.setattr(CudaGraph, "replay", lambda *given: seen.append(1) or replay(*given))
-    return seen
 
 
 def assert_learns_as_on_the_cpu(name, compile, options=dict):
@@ -46,32 +37,14 @@ def assert_learns_as_on_the_cpu(name, compile, options=dict):
 
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("name", KINDS)
-def test_a_policy_learns_and_acts_as_on_the_cpu(name, compile, replays):
+def test_a_policy_learns_and_acts_as_on_the_cpu(name, compile):
     assert_learns_as_on_the_cpu(name, compile)
-    # Every act, and every update but the first of each of its graphs.
-    assert len(replays) == compile * (3 + (4 if name == "td3" else 5))
 
 
 def test_a_users_encoder_and_loss_compile():
     assert_learns_as_on_the_cpu(
         "ppo", True, lambda: {"encoder": Encoder(), "extra_loss": stay_near_zero}
     )
-
-
-def test_a_weight_in_new_memory_is_not_left_behind_by_a_graph():
-    policy = make_policy("td3", device="cuda", compile=True)
-    obs = np.ones(3, np.float32)
-    assert policy.act(obs) != 0
-    for weight in policy.actor.parameters():
-        weight.data = torch.zeros_like(weight)
-    assert policy.act(obs) == 0
-    batch = make_batch("td3")
-    for _ in range(2):
-        policy.learn(batch)
-    weight = policy.critic.first[0].weight
-    weight.data = (before := weight.detach().clone()).clone()
-    policy.learn(batch)
-    assert not torch.equal(weight, before)
 
 
 @pytest.mark.parametrize("compile", [False, True])

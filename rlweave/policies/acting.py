@@ -1,6 +1,6 @@
 """What a policy needs in order to act: a generator, a recurrent state, and a fast way to run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Tree, map_leaves
-from rlweave.policies.cuda_graph import CudaGraph
 from rlweave.policies.lowering import Lowered, lower
 
 
@@ -82,21 +81,6 @@ class SavedProgress(nn.Module):
         self.player.state = recurrent.reshape(rows, -1) if rows else None
 
 
-class _Replayed:
-    """A CUDA graph, called as a `Lowered` is."""
-
-    def __init__(self, graph: CudaGraph) -> None:
-        self._graph, self.is_current = graph, graph.is_current
-
-    def run(self, *inputs: Tree) -> Any:
-        tensors = [x if x is None else map_leaves(torch.from_numpy, x) for x in inputs]
-        return _arrays(self._graph.replay(tensors))
-
-
-def _arrays(outputs: Iterable[Tree]) -> list[Tree]:
-    return [x if x is None else as_arrays(x) for x in outputs]
-
-
 class ArrayFunction:
     """Calls a torch function on trees of arrays, through its recorded form where it has one."""
 
@@ -104,13 +88,12 @@ class ArrayFunction:
         self,
         function: Callable[..., Any],
         device: torch.device,
-        is_stock: Callable[[], bool],
-        held: Callable[[], Iterable[Tensor]],
-        compile: bool,
+        may_lower: Callable[[], bool],
+        in_c: bool,
     ) -> None:
-        self._function, self._device, self._is_stock = function, device, is_stock
-        self._held, self._compile = held, compile
-        self._lowered: dict[Any, Lowered | _Replayed | None] = {}
+        self._function, self._device, self._may_lower = function, device, may_lower
+        self._in_c = in_c
+        self._lowered: dict[Any, Lowered | None] = {}
 
     def __call__(self, signature: Any, *inputs: Tree) -> Any:
         """Inputs with the same `signature` must have the same shapes and dtypes."""
@@ -118,20 +101,15 @@ class ArrayFunction:
         if lowered and lowered.is_current():
             return lowered.run(*inputs)
         tensors = [x if x is None else map_leaves(self._tensor, x) for x in inputs]
+        if lowered or signature not in self._lowered:
+            may = self._device.type == "cpu" and self._may_lower()
+            lowered = self._lowered[signature] = (
+                lower(self._function, tensors, in_c=self._in_c) if may else None
+            )
+            if lowered:  # the first call too, or a resumed run would round differently
+                return lowered.run(*inputs)
         with torch.no_grad():
-            if lowered or signature not in self._lowered:
-                lowered = self._lowered[signature] = self._record(tensors)
-                if lowered:  # the first call too, or a resumed run would round differently
-                    return lowered.run(*inputs)
-            return _arrays(self._function(*tensors))
-
-    def _record(self, tensors: list[Tree]) -> Lowered | _Replayed | None:
-        if self._device.type == "cpu" and self._is_stock():
-            return lower(self._function, tensors, in_c=self._compile)
-        if self._device.type == "cuda" and self._compile and self._is_stock():
-            self._function(*tensors)
-            return _Replayed(CudaGraph(self._function, tensors, self._held(), self._device))
-        return None
+            return [x if x is None else as_arrays(x) for x in self._function(*tensors)]
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)

@@ -51,9 +51,7 @@ class Policy(Learner[Opts]):
         self.register_buffer("masked", torch.tensor(False))  # whether it has been given masks
         self._explores_by = set(inspect.signature(self.draw_noise).parameters)
         self._players: dict[str, Player] = {"collect": self.progress, "act": Player(seed, stream=4)}
-        self._choose = ArrayFunction(
-            self.choose, self.device, self._has_stock_modules, self.parameters, compile
-        )
+        self._choose = ArrayFunction(self.choose, self.device, self._has_stock_modules, compile)
 
     @property
     def gamma(self) -> float:

@@ -3,8 +3,7 @@
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from rlweave.framework.errors import RlweaveWarning
 from rlweave.framework.tree import Path, flatten, leaf_at
-from rlweave.policies.cuda_graph import CudaGraph
 from rlweave.policies.native import compiler
 from rlweave.policies.networks import THIN
 
@@ -62,15 +60,11 @@ class CompiledUpdate:
     """Calls `update` compiled. If it cannot be compiled, warns once and calls it as it is."""
 
     def __init__(
-        self,
-        update: Callable[..., Output],
-        device: torch.device,
-        is_stock: Callable[[], bool],
-        held: Callable[[], Iterable[Tensor]],
+        self, update: Callable[..., Output], device: torch.device, is_stock: Callable[[], bool]
     ) -> None:
-        self._update, self._device, self._is_stock, self._held = update, device, is_stock, held
+        self._update, self._on_cuda, self._is_stock = update, device.type == "cuda", is_stock
         self._compiled: Callable[..., Output] | None = None
-        self._shortcuts: dict[Any, Callable[[Any], Output | None] | None] = {}
+        self._shortcuts: dict[Any, _Shortcut | None] = {}
         self._last_call: _GraphCall | None = None
         self.is_eager = False
         if not shutil.which(compiler()):
@@ -96,9 +90,12 @@ class CompiledUpdate:
         config, errors = torch._dynamo.config, torch._dynamo.exc
         before, config.trace_autograd_ops = config.trace_autograd_ops, True
         try:
-            return self._compiled(*inputs)
+            output = self._compiled(*inputs)
         except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
             reason = _explain(error)
+        else:
+            # The next replay of a CUDA graph overwrites its outputs.
+            return {name: x.clone() for name, x in output.items()} if self._on_cuda else output
         finally:
             config.trace_autograd_ops = before
         # Nothing has run yet. A plain bug in the update raises here, in its ordinary form.
@@ -106,24 +103,18 @@ class CompiledUpdate:
         self._give_up(reason)
         return output
 
-    def _shortcut(
-        self, inputs: tuple[Any, ...], output: Output
-    ) -> Callable[[Any], Output | None] | None:
+    def _shortcut(self, inputs: tuple[Any, ...], output: Output) -> _Shortcut | None:
         leaves = flatten(dict(enumerate(inputs)))
         are_distinct = len(set(map(id, leaves.values()))) == len(leaves)
-        if self.is_eager or not are_distinct or not self._is_stock():
+        if self._last_call is None or not are_distinct or not self._is_stock():
             return None
-        # A graph's copy of an input with gaps has other strides, and would be compiled anew.
-        if self._device.type == "cuda" and all(map(_is_dense, leaves.values())):
-            graph = CudaGraph(self._guarded, inputs, self._held(), self._device)
-            return partial(_replayed, graph)
-        return self._last_call and _Shortcut(self._last_call, leaves, output)
+        return _Shortcut(self._last_call, leaves, output)
 
     def _compile(self) -> Callable[..., Output]:
         with warnings.catch_warnings():  # Inductor loads this, and it uses deprecated calls
             warnings.simplefilter("ignore", DeprecationWarning)
             import_module("torch.utils.mkldnn")
-        how: Any = {"backend": self._for_cpu} if self._device.type == "cpu" else {}
+        how: Any = {"mode": "reduce-overhead"} if self._on_cuda else {"backend": self._for_cpu}
         how["isolate_recompiles"] = True  # policies share their code, but not their graphs
         return torch.compile(self._update, fullgraph=True, dynamic=False, **how)
 
@@ -173,15 +164,6 @@ class CompiledUpdate:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_compiled": None, "_shortcuts": {}}  # a copy has its own weights
-
-
-def _is_dense(leaf: Any) -> bool:
-    return type(leaf) is not Tensor or leaf.is_contiguous()
-
-
-def _replayed(graph: CudaGraph, inputs: Any) -> Output | None:
-    output = graph.replay(inputs) if graph.is_current() else None
-    return output and {name: x.clone() for name, x in output.items()}
 
 
 def _thin_product(bias: Tensor | None, a: Tensor, b: Tensor, **scales: float) -> Any:

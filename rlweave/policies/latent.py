@@ -120,9 +120,7 @@ class LatentActionPolicy(PolicyWrapper[LatentActionOptions]):
         self.optimizer = self.make_optimizer(self.vae, self.table)
         self._relabel: Any = self._relabelled
         if options.get("compile"):
-            self._relabel = CompiledUpdate(
-                self._relabel, self.device, self._learns_by_stock_code, self.parameters
-            )
+            self._relabel = CompiledUpdate(self._relabel, self.device, self._learns_by_stock_code)
 
     # Acting
 

@@ -66,9 +66,7 @@ class Learner(nn.Module, Generic[Opts]):
         self._users_modules: list[nn.Module] = []
         self._update: Callable[..., dict[str, Tensor]] = self.update
         if compile:
-            self._update = CompiledUpdate(
-                self.update, self.device, self._learns_by_stock_code, self.parameters
-            )
+            self._update = CompiledUpdate(self.update, self.device, self._learns_by_stock_code)
 
     # Building
 

@@ -97,18 +97,19 @@ def build_policy(blueprint: dict[str, Any], device: str = "cpu") -> Any:
 
 def _require_alike(file: Path, blueprint: dict[str, Any], policy: Any) -> None:
     """The weights' shapes show every other difference in the networks."""
-    saved = {name: value for name, value in blueprint["options"].items() if name in _ACTING_OPTIONS}
-    own = {name: getattr(policy.options, name, None) for name in saved}
-    # Leaf by leaf, because Dict spaces are equal in any order. Observations' bounds do not matter.
+    differs = "{} has a policy with the {} {!r}; build it likewise".format
+    for name, saved in blueprint["options"].items():
+        if name in _ACTING_OPTIONS and saved != getattr(policy.options, name, None):
+            raise StateError(differs(file, name, saved))
+    # Observations' bounds do not matter.
     for name, form in (("observation_space", "shape"), ("action_space", "space")):
-        for side, space in (
-            (saved, space_from_data(blueprint[name])),
-            (own, getattr(policy, name)),
-        ):
-            side[name] = [(leaf.path, getattr(leaf, form)) for leaf in Codec(space).leaves]
-    for name in saved:
-        if saved[name] != own[name]:
-            shown = space_from_data(blueprint[name]) if name in blueprint else repr(saved[name])
-            raise StateError(f"{file} has a policy with the {name} {shown}; build it likewise")
+        saved = space_from_data(blueprint[name])
+        if _in_order(saved, form) != _in_order(getattr(policy, name), form):
+            raise StateError(differs(file, name, saved))
     if "inner" in blueprint and hasattr(policy, "inner"):
         _require_alike(file, blueprint["inner"], policy.inner)
+
+
+def _in_order(space: Any, form: str) -> list[Any]:
+    """Leaf by leaf, because Dict spaces are equal in any order."""
+    return [(leaf.path, getattr(leaf, form)) for leaf in Codec(space).leaves]

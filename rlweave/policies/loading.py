@@ -88,11 +88,15 @@ def build_policy(blueprint: dict[str, Any], device: str = "cpu") -> Any:
     if (kind := _STOCK.get(blueprint["policy"])) is None:
         raise CheckpointError(f"this rlweave has no {blueprint['policy']}; upgrade rlweave")
     if "inner" in blueprint:
-        first = build_policy(blueprint["inner"], device)
+        first: Any = build_policy(blueprint["inner"], device)
     else:
         first = space_from_data(blueprint["observation_space"])
-    actions, options = space_from_data(blueprint["action_space"]), blueprint["options"]
-    return kind(first, action_space=actions, seed=blueprint["seed"], device=device, **options)
+    actions: Any = space_from_data(blueprint["action_space"])
+    if "inner" in blueprint and kind is not LatentActionPolicy and actions == first.action_space:
+        actions = None  # as it was built, so that it passes on the inner policy's q_values
+    return kind(
+        first, action_space=actions, seed=blueprint["seed"], device=device, **blueprint["options"]
+    )
 
 
 def _require_alike(file: Path, blueprint: dict[str, Any], policy: Any) -> None:

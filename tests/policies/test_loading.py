@@ -37,6 +37,11 @@ def test_weights_do_not_load_into_a_policy_that_would_act_otherwise(file, other,
         load_policy(file, into=shielded(**other))
 
 
+def test_a_loaded_shield_still_gives_its_inner_policys_values(file):
+    policy = load_policy(file)
+    assert policy.q_values == policy.inner.q_values
+
+
 def test_one_file_has_no_best_policy(file):
     with pytest.raises(CheckpointError, match="give the run's folder"):
         load_policy(file, best=True)

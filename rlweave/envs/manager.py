@@ -1,5 +1,6 @@
 """The environment manager: current observations, episode bookkeeping and checks on the data."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from copy import deepcopy
@@ -21,6 +22,7 @@ from rlweave.framework.tree import Tree
 
 USUAL_MASK_KEY = "action_mask"
 _FLOAT32 = np.dtype(np.float32)
+_TOP_BYTES = slice(3 if sys.byteorder == "little" else 0, None, 4)
 
 
 @dataclass(slots=True)
@@ -35,6 +37,11 @@ class Step:
 
 
 def _is_finite(array: np.ndarray) -> bool:
+    if array.size <= 256 and array.dtype is _FLOAT32:
+        # Only numbers of 2¹²⁷ and more, infinities and NaNs have these top bytes.
+        tops = array.tobytes()[_TOP_BYTES]
+        if 0x7F not in tops and 0xFF not in tops:
+            return True
     return 0 not in np.isfinite(array).tobytes()  # a third of the time of `.all()`
 
 

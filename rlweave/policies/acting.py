@@ -116,3 +116,10 @@ class ArrayFunction:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lowered": {}}  # a copy records over its own weights
+
+
+def in_blocks(function: ArrayFunction, rows: np.ndarray, size: int) -> np.ndarray:
+    """`function`'s first result for any number of rows, by a single recording for `size`."""
+    blocks = np.resize(rows, (-(-len(rows) // size), size, *rows.shape[1:]))  # repeats rows
+    signature = blocks.shape[1:], blocks.dtype
+    return np.concatenate([function(signature, block)[0] for block in blocks])[: len(rows)]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, NonNegative
 from rlweave.framework.tree import Tree, first_leaf, flatten, leaf_at, map_leaves
+from rlweave.policies.acting import ArrayFunction, in_blocks
 from rlweave.policies.base import Choice, Policy
 from rlweave.policies.distributions import ActionDistribution
 from rlweave.policies.losses import ExtraLoss
@@ -18,6 +19,7 @@ from rlweave.policies.networks import LSTM, orthogonal
 from rlweave.policies.options import Activation, PolicyOptions
 
 _ROWS_AT_ONCE = 2048  # bounds the memory that valuing a long rollout of images takes
+_ROWS_IN_C = 256
 # NumPy would convert a type and a number at each step.
 _FLOAT32, _FLOOR = np.dtype(np.float32), np.array(1e-30, np.float32)
 
@@ -72,6 +74,13 @@ class ActorCritic(Policy[Opts]):
             self.extra_loss = extra_loss
         self.entropy_weight = self.dial("entropy_weight", self.options.entropy_weight)
         self.optimizer = self.make_optimizer(self)
+        is_vector = self.observations.is_plain and not self.observations.leaves[0].is_image
+        is_small = is_vector and self._is_on_cpu and not (lstm_size or self._users_modules)
+        self._value_in_c = None
+        if self._is_compiled and is_small:
+            self._value_in_c = ArrayFunction(
+                self._value, self.device, self._has_stock_modules, True
+            )
 
     def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         logits, parts = self._logits, []
@@ -141,7 +150,12 @@ class ActorCritic(Policy[Opts]):
             next_value[rows] = self._values(map_leaves(lambda x: x[rows], next_obs), None)[0]
         return value.view(shape), next_value.view(shape)
 
+    def _value(self, obs: Tree) -> tuple[Tensor]:
+        return (self.critic(self._features(obs, None)[0])[:, 0],)  # type: ignore[misc]
+
     def _values(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if self._value_in_c:
+            return torch.from_numpy(in_blocks(self._value_in_c, obs.numpy(), _ROWS_IN_C)), None
         values, states = [], []
         for start in range(0, len(first_leaf(obs)), _ROWS_AT_ONCE):
             part = itemgetter(slice(start, start + _ROWS_AT_ONCE))

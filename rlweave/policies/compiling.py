@@ -12,8 +12,9 @@ from torch import Tensor
 
 from rlweave.framework.errors import RlweaveWarning
 from rlweave.framework.tree import Path, flatten, leaf_at
-from rlweave.policies.native import compiler
-from rlweave.policies.networks import THIN
+from rlweave.policies.cxx import compiler
+from rlweave.policies.replaying import Replay
+from rlweave.policies.rewrites import rational_tanh, thin_product
 
 Output = dict[str, Tensor]
 
@@ -120,16 +121,14 @@ class CompiledUpdate:
 
     def _for_cpu(self, module: Any, examples: Any) -> Callable[..., Any]:
         options = {
-            "cpp_wrapper": True,  # calls the kernels from C++, not from Python
             "size_asserts": False,  # the guards, or the shortcut, have checked the inputs
-            "cpp.use_decompose_tanh": True,  # by exp, which is faster and as good in float32
             "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add
         }
         inductor, inner_calls = import_module("torch._inductor.compile_fx"), []
 
         def compile_and_watch(*args: Any, **kwargs: Any) -> Any:
             code = inductor.compile_fx_inner(*args, **kwargs)
-            kernels = code.current_callable
+            kernels = Replay(code.current_callable, code.mutated_input_idxs)
 
             def watched(arguments: list[Any]) -> Any:
                 code.current_callable = kernels  # once is enough
@@ -141,8 +140,9 @@ class CompiledUpdate:
 
         rewrites = {
             **import_module("torch._inductor.decomposition").select_decomp_table(),
-            torch.ops.aten.mm.default: lambda a, b: _thin_product(None, a, b),
-            torch.ops.aten.addmm.default: _thin_product,
+            torch.ops.aten.mm.default: lambda a, b: thin_product(None, a, b),
+            torch.ops.aten.addmm.default: thin_product,
+            torch.ops.aten.tanh.default: rational_tanh,
         }
         # That cache would skip `compile_and_watch`. The slow part, the C++, has its own.
         with import_module("torch._functorch.config").patch(enable_autograd_cache=False):
@@ -164,18 +164,6 @@ class CompiledUpdate:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_compiled": None, "_shortcuts": {}}  # a copy has its own weights
-
-
-def _thin_product(bias: Tensor | None, a: Tensor, b: Tensor, **scales: float) -> Any:
-    """A first or last layer's product, in a form that is quicker than the plain call."""
-    rows, _, columns = sides = *a.shape, b.shape[1]
-    if not scales and min(sides) <= 8 and max(sides) <= 64:
-        product = (a.unsqueeze(2) * b.unsqueeze(0)).sum(1)  # a loop that fuses with its neighbours
-    elif not scales and 1 < columns < THIN <= rows:
-        product = b.t().mm(a.t()).t()
-    else:
-        return NotImplemented
-    return product if bias is None else product + bias
 
 
 def _explain(error: Exception) -> str:

@@ -53,7 +53,7 @@ class Learner(nn.Module, Generic[Opts]):
         self.options: Opts = defaults.merged(options)
         self.seed = check("seed", seed, Natural)
         self.device = usable_device(device)
-        self._is_on_cpu = self.device.type == "cpu"
+        self._is_on_cpu, self._is_compiled = self.device.type == "cpu", compile
         self.observation_space, self.observations = observation_space, Codec(observation_space)
         self.prepare = self._make_preprocessor()
         self.progress = Progress(seed, stream=3)
@@ -181,7 +181,7 @@ class Learner(nn.Module, Generic[Opts]):
         if not self._is_checked:
             self._require_ready(batch)
             self._is_checked = True
-        inputs = self.update_inputs(len(first_leaf(batch.get("obs", batch))))
+        inputs = self.update_inputs(first_leaf(batch.get("obs", batch)).shape[0])
         if self._users_modules or self._is_reduced:
             with self._update_mode:
                 output = self._update(batch, *inputs)

@@ -6,10 +6,6 @@ about as much as a layer. Shapes are fixed, so every recorded call is one plain 
 
 import ctypes
 import math
-import os
-import subprocess
-import sys
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,9 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rlweave.framework.tree import Tree, flatten, leaf_at, map_leaves
+from rlweave.framework.tree import Tree, flatten
+from rlweave.policies.cxx import build
+from rlweave.policies.products import as_statement, bound_product
+from rlweave.policies.rewrites import TANH_P, TANH_Q
 
-_MOST_PRODUCTS = 200_000  # past this, NumPy's matrix routines win
+_MOST_SLOW_STEPS = 200_000  # of products and moves in plain loops; past this, NumPy wins
 _TYPES = {torch.float32: "float", torch.int64: "long long", torch.bool: "bool"}
 _TYPES |= {torch.int32: "int", torch.int8: "signed char", torch.uint8: "unsigned char"}
 
@@ -31,7 +30,7 @@ _ELEMENTWISE = {
     **{"eq": "{0} == {1}", "neg": "-{0}", "float": "{0}", "clone": "{0}", "exp": "expf({0})"},
     **{"ge": "{0} >= {1}", "gt": "{0} > {1}", "le": "{0} <= {1}", "lt": "{0} < {1}"},
     **{"__and__": "{0} & {1}", "__or__": "{0} | {1}"},
-    "tanh": "1 - 2 / (expf(2 * {0}) + 1)",
+    "tanh": "rational_tanh({0})",
     "sigmoid": "1 / (1 + expf(-{0}))",
     "relu": "{0} < 0 ? 0 : {0}",
     "clamp": "{0} < {1} ? {1} : {0} > {2} ? {2} : {0}",
@@ -49,7 +48,16 @@ _BY_ROW = {
 _MOVES = frozenset(
     {"reshape", "flatten", "squeeze", "unsqueeze", "__getitem__", "index_select", "cat"}
 )
-_HEADER = "#include <math.h>\n#define FOR(i, n) for (long i = 0; i < (n); i++)\n"
+_HEADER = f"""#include <math.h>
+#define FOR(i, n) for (long i = 0; i < (n); i++)
+static inline float rational_tanh(float x) {{
+  const float P[] = {{{str(TANH_P)[1:-1]}}}, Q[] = {{{str(TANH_Q)[1:-1]}}};
+  float square = x * x > 81 ? 81 : x * x, p = P[0], q = Q[0];
+  FOR(k, {len(TANH_P) - 1}) p = p * square + P[k + 1], q = q * square + Q[k + 1];
+  const float y = x * p / q;
+  return y < -1 ? -1 : y > 1 ? 1 : y;
+}}
+"""
 
 
 class Call(NamedTuple):
@@ -59,11 +67,6 @@ class Call(NamedTuple):
     result: Tensor
 
 
-def compiler() -> str:
-    """The C++ compiler that torch uses too."""
-    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-
-
 class _Writer:
     """Gives each tensor an array for the C code to point at, and each call a loop."""
 
@@ -71,7 +74,8 @@ class _Writer:
         self.arrays: dict[int, np.ndarray] = {}
         self._varying: set[int] = set()  # the ids of inputs and results
         self.lines: list[str] = []
-        self.products = 0
+        self.slow_steps = 0
+        self.products: list[Any] = []  # those that the code calls
         self._held: list[Tensor] = []  # so that their ids stay unique
         for tensor in inputs:
             self.name(tensor, is_constant=False)
@@ -85,7 +89,7 @@ class _Writer:
             self._held.append(tensor)
             self._varying |= set() if is_constant else {id(tensor)}
             kind = _TYPES[tensor.dtype]
-            self.lines.append(f"{kind} *__restrict t{place} = ({kind} *) p[{place}];")
+            self.lines.append(f"{kind} *t{place} = ({kind} *) p[{place}];")
         return f"t{list(self.arrays).index(id(tensor))}"
 
     def _element(self, value: Any, shape: Sequence[int]) -> str:
@@ -110,17 +114,10 @@ class _Writer:
             n, x, index = args[0][0].numel(), self.name(args[0]), self.name(args[2])
             code = f"FOR(i, {count}) {y}[i] = {x}[{index}[i / {n}] * {n} + i % {n}];"
         elif name in _MOVES:
+            self.slow_steps += count
             code = self._move(call, y)
         elif name == "linear":
-            x, weight, (wide, deep) = self.name(args[0]), self.name(args[1]), args[1].shape
-            bias = "0" if args[2] is None else f"{self.name(args[2])}[j]"
-            self.products += count * deep
-            simd = '_Pragma("omp simd reduction(+:s)")' * (deep > 8)
-            code = (
-                f"FOR(i, {count // wide}) FOR(j, {wide}) {{ float s = 0; {simd} FOR(k, {deep}) "
-                f"s += {x}[i * {deep} + k] * {weight}[j * {deep} + k]; "
-                f"{y}[i * {wide} + j] = s + {bias}; }}"
-            )
+            code = self._linear(args[0], args[1], args[2], result)
         else:
             axes = np.atleast_1d(args[1]).tolist() if name in _BY_ROW else [-1]
             n = math.prod(args[0].shape[axes[0] :])
@@ -133,6 +130,21 @@ class _Writer:
                 f"auto x = {names[0]} + i * n; {_BY_ROW[name].format(*names)} }}"
             )
         self.lines.append(code)
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor) -> str:
+        (wide, deep), count = weight.shape, result.numel()
+        a, w, y, b = (t is not None and self.name(t) for t in (x, weight, result, bias))
+        rows, out = (torch.from_numpy(self.arrays[id(t)]) for t in (x, result))
+        if product := bound_product(bias, rows.view(-1, deep), weight.t(), out.view(-1, wide)):
+            self.products.append(product)
+            return as_statement(product)
+        self.slow_steps += count * deep
+        simd = '_Pragma("omp simd reduction(+:s)")' * (deep > 8)
+        return (
+            f"FOR(i, {count // wide}) FOR(j, {wide}) {{ float s = 0; {simd} FOR(k, {deep}) "
+            f"s += {a}[i * {deep} + k] * {w}[j * {deep} + k]; "
+            f"{y}[i * {wide} + j] = s + {f'{b}[j]' if b else 0}; }}"
+        )
 
     def _move(self, call: Call, y: str) -> str:
         """Moving elements: make the same call on their numbers, to see where each one goes."""
@@ -160,31 +172,35 @@ def to_native(
         writer = _Writer(list(leaves.values()))
         for call in calls:
             writer.add(call)
-        if writer.products > _MOST_PRODUCTS:
-            return None
-        function = _built(f'{_HEADER}extern "C" void run(void **p) {{\n{"".join(writer.lines)}}}')
-    except (NotImplementedError, OSError, subprocess.CalledProcessError):
+    except NotImplementedError:
         return None
-    arrays = list(writer.arrays.values())
-    table = (ctypes.c_void_p * len(arrays))(*[array.ctypes.data for array in arrays])
-    slots = [(path, writer.arrays[id(leaf)]) for path, leaf in leaves.items()]
-    results = [x if x is None else map_leaves(lambda t: writer.arrays[id(t)], x) for x in output]
-    lock, copy = threading.Lock(), np.ndarray.copy
-
-    def run(*given: Tree, _alive: Any = arrays) -> list[Tree]:
-        with lock:  # the arrays are shared between calls
-            for path, slot in slots:
-                slot[...] = given[path[0]] if len(path) == 1 else leaf_at(given, path)  # type: ignore[call-overload]
-            function(table)
-            return [x if x is None else map_leaves(copy, x) for x in results]
-
-    return run
+    if writer.slow_steps > _MOST_SLOW_STEPS:
+        return None
+    source = f'{_HEADER}extern "C" void run(void **p) {{\n{"".join(writer.lines)}}}'
+    # The call is too short to be worth releasing the GIL for.
+    function = build(source, "-fopenmp-simd", "-fno-trapping-math", loader=ctypes.PyDLL)
+    return function and _caller(function, writer, leaves, output)
 
 
-def _built(source: str) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        library = os.path.join(folder, "acting.so")
-        flags = ["-O3", "-march=native", "-fopenmp-simd", "-fno-math-errno", "-shared", "-fPIC"]
-        command = [compiler(), *flags, "-x", "c++", "-", "-o", library]
-        subprocess.run(command, input=source.encode(), capture_output=True, check=True)
-        return ctypes.PyDLL(library).run
+def _caller(
+    function: Any, writer: _Writer, leaves: dict[Any, Tensor], output: Sequence[Tree]
+) -> Callable[..., Any]:
+    """Copies inputs in and results out, in straight lines: walking the trees takes longer."""
+
+    def copied(tree: Tree) -> str:
+        if isinstance(tree, dict):
+            return f"{{{', '.join(f'{key!r}: {copied(x)}' for key, x in tree.items())}}}"
+        return "None" if tree is None else f"array_{id(tree)}.copy()"
+
+    lines = [
+        f"array_{id(leaf)}[...] = inputs{''.join(f'[{key!r}]' for key in path)}"
+        for path, leaf in leaves.items()
+    ]
+    lines += ["function(table)", f"return [{', '.join(map(copied, output))}]"]
+    arrays = writer.arrays
+    scope: dict[str, Any] = {f"array_{key}": array for key, array in arrays.items()}
+    scope["products"] = writer.products
+    table = (ctypes.c_void_p * len(arrays))(*[array.ctypes.data for array in arrays.values()])
+    scope |= {"function": function, "table": table, "lock": threading.Lock()}  # calls share arrays
+    exec("\n  ".join(["def run(*inputs):\n with lock:", *lines]), scope)
+    return scope["run"]

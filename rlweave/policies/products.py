@@ -1,0 +1,50 @@
+"""Matrix products between fixed tensors, for compiled policies on x86 processors.
+
+At the sizes of a policy's layers, torch's call takes a good part of a product's time. And after a
+ReLU about half of the terms are zero, which `products.cpp` skips.
+"""
+
+import ctypes
+import functools
+from importlib import resources
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlweave.policies.cxx import build
+
+_LANES = {"AVX2": 8, "AVX512": 16}
+_MOST_TERMS = 2**26  # past this, torch's blocking for the larger caches wins
+_NUMBERS_FOR_A_THREAD = 2**15
+
+
+@functools.cache
+def kernel(lanes: int) -> Any:
+    source = resources.files(__package__).joinpath("products.cpp").read_text("utf-8")
+    return build(source, "-fopenmp", f"-DLANES={lanes}")
+
+
+def bound_product(
+    bias: Tensor | None, a: Tensor, b: Tensor, out: Tensor
+) -> functools.partial[Any] | None:
+    """A call that sets `out` to a·b + bias, or `None` if torch should do this product."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    lanes = _LANES.get(torch.backends.cpu.get_cpu_capability())
+    fits = out.dtype == torch.float32 and out.is_contiguous()
+    fits &= bias is None or (bias.shape == (columns,) and bias.is_contiguous())
+    if not (fits and 0 < rows * depth * columns <= _MOST_TERMS and lanes and kernel(lanes)):
+        return None
+    shares = min(rows * max(depth, columns) // _NUMBERS_FOR_A_THREAD, rows)
+    threads = max(1, min(shares, torch.get_num_threads()))
+    fields = [number for x in (a, b, out) for number in (x.data_ptr(), *x.stride())]
+    fields += [0 if bias is None else bias.data_ptr(), rows, depth, columns, threads]
+    product: Any = (ctypes.c_long * len(fields))(*fields)
+    product.tensors = bias, a, b, out  # keeps their memory
+    return functools.partial(kernel(lanes), product)
+
+
+def as_statement(product: functools.partial[Any]) -> str:
+    """The same call in C++, for as long as `product` is kept."""
+    function, fields = ctypes.cast(product.func, ctypes.c_void_p), product.args[0]
+    return f"((void (*)(void *)) {function.value})((void *) {ctypes.addressof(fields)});"

@@ -29,6 +29,7 @@ _TABLE: dict[str, Callable[..., str]] = {
     "tanh": lambda x: f"np.tanh({x})",
     "sigmoid": lambda x: f"0.5 * np.tanh(0.5 * {x}) + 0.5",
     "relu": lambda x, inplace: f"np.maximum({x}, zero)",
+    "relu_": lambda x: f"np.maximum({x}, zero)",
     "silu": lambda x, inplace: f"{x} / (1 + np.exp(-{x}))",
     "elu": lambda x, alpha, inplace: f"np.where({x} > 0, {x}, {alpha} * np.expm1({x}))",
     "clamp": lambda x, low, high: f"np.minimum(np.maximum({x}, {low}), {high})",

@@ -22,15 +22,18 @@ _ACTIVATIONS["relu"] = partial(nn.ReLU, inplace=True)
 THIN = 32
 
 
+def _thin_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    is_eager_update = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if is_eager_update and input.shape[0] * weight.shape[0] >= 2**15:  # or the copy takes the gain
+        weight = weight.t().contiguous().t()
+    return nn.functional.linear(input, weight, bias)
+
+
 class ThinLinear(nn.Linear):
     """For few inputs. With the weight laid out the other way, both gradients are quick ones."""
 
     def forward(self, input: Tensor) -> Tensor:
-        is_eager_update = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        is_large = input.shape[0] * self.out_features >= 2**15  # or the copy takes the gain
-        if not (is_eager_update and is_large):
-            return super().forward(input)
-        return nn.functional.linear(input, self.weight.t().contiguous().t(), self.bias)
+        return _thin_linear(input, self.weight, self.bias)
 
 
 class ReducedLinear(nn.Linear):
@@ -44,6 +47,32 @@ class ReducedLinear(nn.Linear):
         return nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float() + self.bias
 
 
+class MLP(nn.Sequential):
+    """Runs plain layers itself. Calling a small module and fetching its weights is slower."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or nn.modules.module._has_any_global_hook():
+            return super().forward(input)
+        layer: Any
+        for layer in self._modules.values():
+            kind, weights = type(layer), layer._parameters
+            hooks = layer._forward_hooks or layer._forward_pre_hooks
+            if hooks or layer._backward_hooks or layer._backward_pre_hooks:
+                input = layer(input)
+            elif kind in _PRODUCTS and len(weights) == 2:
+                input = _PRODUCTS[kind](input, weights["weight"], weights["bias"])
+            else:
+                input = (
+                    torch.relu_(input)
+                    if kind is nn.ReLU and layer.inplace
+                    else layer.forward(input)
+                )
+        return input
+
+
+_PRODUCTS: dict[type, Any] = {nn.Linear: nn.functional.linear, ThinLinear: _thin_linear}
+
+
 def mlp(
     inputs: int, hidden: Sequence[int], outputs: int, activation: str, *, reduced: bool = False
 ) -> nn.Sequential:
@@ -53,7 +82,7 @@ def mlp(
         kind: Any = ThinLinear if before < THIN <= after else nn.Linear
         kind = ReducedLinear if reduced and 0 < k < len(hidden) else kind
         layers += [kind(before, after), _ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers[:-1])
+    return MLP(*layers[:-1])
 
 
 def cnn(channels: int, size: tuple[int, int]) -> nn.Sequential:

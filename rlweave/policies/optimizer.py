@@ -60,12 +60,21 @@ class Optimizer(nn.Module):
 
     def minimize(self, loss: Tensor) -> Tensor:
         """Take one step down the loss. Returns the gradient's norm, before it is scaled down."""
-        grads = torch.autograd.grad(loss, self.trained, allow_unused=True, materialize_grads=True)
+        grads = self._gradients(loss)
         with torch.no_grad():
             self.step.add_(self._one)
             if self._can_fuse and not torch.compiler.is_compiling():
                 return self._fused_step(grads)
             return self._plain_step(grads)
+
+    def _gradients(self, loss: Tensor) -> Sequence[Tensor]:
+        if torch.compiler.is_compiling() or type(loss) is not Tensor or loss.dim():
+            return torch.autograd.grad(loss, self.trained, materialize_grads=True)
+        # The call that `grad` ends in. Its checks take a tenth of a small network's backward pass.
+        grads = torch.autograd.graph._engine_run_backward(
+            (loss,), (self._one,), False, False, tuple(self.trained), True, accumulate_grad=False
+        )
+        return [torch.zeros_like(self.trained[k]) if x is None else x for k, x in enumerate(grads)]
 
     def _plain_step(self, grads: Sequence[Tensor]) -> Tensor:
         if (limit := self.options.max_grad_value) is not None:

@@ -46,5 +46,7 @@ def bound_product(
 
 def as_statement(product: functools.partial[Any]) -> str:
     """The same call in C++, for as long as `product` is kept."""
-    function, fields = ctypes.cast(product.func, ctypes.c_void_p), product.args[0]
-    return f"((void (*)(void *)) {function.value})((void *) {ctypes.addressof(fields)});"
+    function, fields = (
+        ctypes.cast(x, ctypes.c_void_p).value for x in (product.func, *product.args)
+    )
+    return f"((void (*)(void *)) {function})((void *) {fields});"

@@ -38,7 +38,7 @@ class Replay:
         self._addresses: list[int] = []
         self._copied: dict[int, int] = {}  # by an argument's place, its size in bytes
         self._steps: list[Step] = []
-        self._results: Sequence[Tensor] = ()
+        self._results: tuple[Tensor, ...] = ()
 
     def __call__(self, arguments: list[Tensor]) -> Sequence[Tensor]:
         if self.is_replayable and not self._load(arguments):
@@ -79,7 +79,7 @@ def _runs_only_kernels(call: Any) -> bool:
     )
 
 
-def _recorded(call: Any, arguments: list[Tensor]) -> tuple[list[Step], Sequence[Tensor]]:
+def _recorded(call: Any, arguments: list[Tensor]) -> tuple[list[Step], tuple[Tensor, ...]]:
     """Run `call` with its kernels noted, not run. Gives them, and the buffers of its results."""
     steps: list[Step] = []
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from rlweave.policies.networks import mlp
 from rlweave.policies.options import NetworkOptions
+from rlweave.policies.perceptrons import mlp
 
 
 class Gated(nn.Module):

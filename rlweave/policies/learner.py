@@ -21,10 +21,11 @@ from rlweave.policies.compiling import CompiledUpdate
 from rlweave.policies.device import usable_device
 from rlweave.policies.lowering import is_stock
 from rlweave.policies.modes import UpdateMode
-from rlweave.policies.networks import mlp, output_width
+from rlweave.policies.networks import output_width
 from rlweave.policies.observations import Encoder, Preprocessor
 from rlweave.policies.optimizer import Dial, Optimizer
 from rlweave.policies.options import NetworkOptions
+from rlweave.policies.perceptrons import mlp
 from rlweave.policies.weights import EXTRA_LOSSES, is_extra, require_fitting_weights, weights_of
 
 Opts = TypeVar("Opts", bound=NetworkOptions)

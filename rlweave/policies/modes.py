@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from rlweave.policies.networks import ReducedLinear
 from rlweave.policies.optimizer import Target
+from rlweave.policies.perceptrons import ReducedLinear
 
 
 class UpdateMode:

@@ -3,9 +3,6 @@
 import copy
 import math
 import warnings
-from collections.abc import Sequence
-from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,76 +10,7 @@ from torch import Tensor, nn
 
 from rlweave.framework.errors import ConfigError, RlweaveWarning
 from rlweave.framework.tree import Tree
-
-_ACTIVATIONS: dict[str, Any] = {"tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
-_ACTIVATIONS["relu"] = partial(nn.ReLU, inplace=True)
-
-# MKL takes up to six times as long over a product with fewer columns than this, and many rows,
-# as over its transpose.
-THIN = 32
-
-
-def _thin_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    is_eager_update = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    if is_eager_update and input.shape[0] * weight.shape[0] >= 2**15:  # or the copy takes the gain
-        weight = weight.t().contiguous().t()
-    return nn.functional.linear(input, weight, bias)
-
-
-class ThinLinear(nn.Linear):
-    """For few inputs. With the weight laid out the other way, both gradients are quick ones."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return _thin_linear(input, self.weight, self.bias)
-
-
-class ReducedLinear(nn.Linear):
-    """Multiplies in bfloat16 while `is_reduced`. Weights, bias and output stay float32."""
-
-    is_reduced = False
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.is_reduced:
-            return super().forward(input)
-        return nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float() + self.bias
-
-
-class MLP(nn.Sequential):
-    """Runs plain layers itself. Calling a small module and fetching its weights is slower."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or nn.modules.module._has_any_global_hook():
-            return super().forward(input)
-        layer: Any
-        for layer in self._modules.values():
-            kind, weights = type(layer), layer._parameters
-            hooks = layer._forward_hooks or layer._forward_pre_hooks
-            if hooks or layer._backward_hooks or layer._backward_pre_hooks:
-                input = layer(input)
-            elif kind in _PRODUCTS and len(weights) == 2:
-                input = _PRODUCTS[kind](input, weights["weight"], weights["bias"])
-            else:
-                input = (
-                    torch.relu_(input)
-                    if kind is nn.ReLU and layer.inplace
-                    else layer.forward(input)
-                )
-        return input
-
-
-_PRODUCTS: dict[type, Any] = {nn.Linear: nn.functional.linear, ThinLinear: _thin_linear}
-
-
-def mlp(
-    inputs: int, hidden: Sequence[int], outputs: int, activation: str, *, reduced: bool = False
-) -> nn.Sequential:
-    """`reduced` spares the first and last layers: they are cheap, and their precision matters."""
-    layers: list[nn.Module] = []
-    for k, (before, after) in enumerate(pairwise([inputs, *hidden, outputs])):
-        kind: Any = ThinLinear if before < THIN <= after else nn.Linear
-        kind = ReducedLinear if reduced and 0 < k < len(hidden) else kind
-        layers += [kind(before, after), _ACTIVATIONS[activation]()]
-    return MLP(*layers[:-1])
+from rlweave.policies.perceptrons import side_by_side
 
 
 def cnn(channels: int, size: tuple[int, int]) -> nn.Sequential:
@@ -160,7 +88,8 @@ class TwinCritic(nn.Module):
 
     def forward(self, prepared: Tree, action: Tensor) -> tuple[Tensor, Tensor]:
         x = torch.cat([self.encoder(prepared), action], 1)
-        return self.first(x).squeeze(1), self.second(x).squeeze(1)
+        first, second = side_by_side(self.first, self.second, x)
+        return first.squeeze(1), second.squeeze(1)
 
     def first_only(self, prepared: Tree, action: Tensor) -> Tensor:
         return self.first(torch.cat([self.encoder(prepared), action], 1)).squeeze(1)

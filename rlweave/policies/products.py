@@ -46,7 +46,6 @@ def bound_product(
 
 def as_statement(product: functools.partial[Any]) -> str:
     """The same call in C++, for as long as `product` is kept."""
-    function, fields = (
-        ctypes.cast(x, ctypes.c_void_p).value for x in (product.func, *product.args)
-    )
+    parts: Any = product.func, *product.args
+    function, fields = (ctypes.cast(part, ctypes.c_void_p).value for part in parts)
     return f"((void (*)(void *)) {function})((void *) {fields});"

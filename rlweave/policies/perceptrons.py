@@ -1,0 +1,129 @@
+"""The stock multilayer perceptron, and its quick ways through an eager update."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ACTIVATIONS: dict[str, Any] = {"tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+_ELEMENTWISE = frozenset({nn.ReLU, *_ACTIVATIONS.values()})
+_ACTIVATIONS["relu"] = partial(nn.ReLU, inplace=True)
+
+# MKL takes up to six times as long over a product with fewer columns than this, and many rows,
+# as over its transpose.
+THIN = 32
+
+
+def _thin_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    is_eager_update = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if is_eager_update and input.shape[0] * weight.shape[0] >= 2**15:  # or the copy takes the gain
+        weight = weight.t().contiguous().t()
+    return nn.functional.linear(input, weight, bias)
+
+
+class ThinLinear(nn.Linear):
+    """For few inputs. With the weight laid out the other way, both gradients are quick ones."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _thin_linear(input, self.weight, self.bias)
+
+
+class ReducedLinear(nn.Linear):
+    """Multiplies in bfloat16 while `is_reduced`. Weights, bias and output stay float32."""
+
+    is_reduced = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.is_reduced:
+            return super().forward(input)
+        return nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float() + self.bias
+
+
+_PRODUCTS: dict[type, Any] = {nn.Linear: nn.functional.linear, ThinLinear: _thin_linear}
+
+
+def _may_skip_calls() -> bool:
+    return not (torch.compiler.is_compiling() or nn.modules.module._has_any_global_hook())
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+class MLP(nn.Sequential):
+    """Runs plain layers itself: calling a small module costs as much as what it computes."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+            if _may_skip_calls():
+                return self._directly(input)
+        for layer in self:
+            input = layer(input)
+        return input
+
+    @torch.jit.unused
+    def _directly(self, x: Tensor) -> Tensor:
+        layer: Any
+        for layer in self._modules.values():
+            kind, weights = type(layer), layer._parameters
+            if _is_hooked(layer):
+                x = layer(x)
+            elif kind in _PRODUCTS and len(weights) == 2:
+                x = _PRODUCTS[kind](x, weights["weight"], weights["bias"])
+            elif kind is nn.ReLU and layer.inplace:
+                x = torch.relu_(x)
+            else:
+                x = layer.forward(x)
+        return x
+
+
+def mlp(
+    inputs: int, hidden: Sequence[int], outputs: int, activation: str, *, reduced: bool = False
+) -> nn.Sequential:
+    """`reduced` spares the first and last layers: they are cheap, and their precision matters."""
+    layers: list[nn.Module] = []
+    for k, (before, after) in enumerate(pairwise([inputs, *hidden, outputs])):
+        kind: Any = ThinLinear if before < THIN <= after else nn.Linear
+        kind = ReducedLinear if reduced and 0 < k < len(hidden) else kind
+        layers += [kind(before, after), _ACTIVATIONS[activation]()]
+    return MLP(*layers[:-1])
+
+
+def side_by_side(first: nn.Module, second: nn.Module, x: Tensor) -> Sequence[Tensor]:
+    """`first(x)` and `second(x)`.
+
+    On several threads, two plain MLPs run as one batch. Each then stays on its own cores, and its
+    activations in their caches.
+    """
+    is_worth_it = _may_skip_calls() and x.is_cpu and torch.get_num_threads() > 1
+    if not (is_worth_it and (form := _plain_form(first)) and form == _plain_form(second)):
+        return first(x), second(x)
+    both = x.t().expand(2, -1, -1)  # [network, feature, row]
+    pairs: Any = zip(first._modules.values(), second._modules.values(), strict=True)
+    for one, other in pairs:
+        if weights := one._parameters:
+            weight = torch.stack([weights["weight"], other._parameters["weight"]])
+            bias = torch.stack([weights["bias"], other._parameters["bias"]])
+            both = torch.baddbmm(bias.unsqueeze(2), weight, both)
+        else:
+            both = one.forward(both)
+    return both.mT.unbind()
+
+
+def _plain_form(network: Any) -> list[Any] | None:
+    """What its layers compute, or `None` if a user has added or changed something."""
+    if type(network) is not MLP or _is_hooked(network):
+        return None
+    form: list[Any] = []
+    layer: Any
+    for layer in network._modules.values():
+        kind, weights = type(layer), layer._parameters
+        is_linear = kind in _PRODUCTS and len(weights) == 2 and weights["bias"] is not None
+        if _is_hooked(layer) or not (is_linear or kind in _ELEMENTWISE):
+            return None
+        form.append(weights["weight"].shape if is_linear else (kind, vars(layer).get("alpha")))
+    return form

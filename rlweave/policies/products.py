@@ -16,7 +16,6 @@ from rlweave.policies.cxx import build
 
 _LANES = {"AVX2": 8, "AVX512": 16}
 _MOST_TERMS = 2**26  # past this, torch's blocking for the larger caches wins
-_NUMBERS_FOR_A_THREAD = 2**15
 
 
 @functools.cache
@@ -35,13 +34,18 @@ def bound_product(
     fits &= bias is None or (bias.shape == (columns,) and bias.is_contiguous())
     if not (fits and 0 < rows * depth * columns <= _MOST_TERMS and lanes and kernel(lanes)):
         return None
-    shares = min(rows * max(depth, columns) // _NUMBERS_FOR_A_THREAD, rows)
-    threads = max(1, min(shares, torch.get_num_threads()))
+    threads = _threads(rows, depth, columns)
     fields = [number for x in (a, b, out) for number in (x.data_ptr(), *x.stride())]
     fields += [0 if bias is None else bias.data_ptr(), rows, depth, columns, threads]
     product: Any = (ctypes.c_long * len(fields))(*fields)
     product.tensors = bias, a, b, out  # keeps their memory
     return functools.partial(kernel(lanes), product)
+
+
+def _threads(rows: int, depth: int, columns: int) -> int:
+    """They share the rows, as the kernels before and after do. Each one copies all of b."""
+    worth = max(rows * max(depth, columns) // 2**15, rows * depth * columns // 2**21)
+    return max(1, min(worth, rows // 16, torch.get_num_threads()))
 
 
 def as_statement(product: functools.partial[Any]) -> str:

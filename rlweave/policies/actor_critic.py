@@ -155,7 +155,7 @@ class ActorCritic(Policy[Opts]):
 
     def _values(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self._value_in_c:
-            return torch.from_numpy(in_blocks(self._value_in_c, obs.numpy(), _ROWS_IN_C)), None
+            return torch.from_numpy(in_blocks(self._value_in_c, obs.numpy(force=True), _ROWS_IN_C)), None
         values, states = [], []
         for start in range(0, len(first_leaf(obs)), _ROWS_AT_ONCE):
             part = itemgetter(slice(start, start + _ROWS_AT_ONCE))

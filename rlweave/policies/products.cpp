@@ -1,4 +1,5 @@
-// out = a·b + bias in float32, for the sizes of a policy's layers. See products.py.
+// out = a·b + bias in float32, for the sizes of a policy's layers. products.py builds it,
+// with LANES as the numbers in one of the processor's vectors.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -20,7 +21,7 @@ struct Matrix {
   Matrix turned() const { return {data, across, down}; }
 };
 
-// The rows of `out` are contiguous, and `bias` is one row or null.
+// Laid out as `bound_product` fills it. Rows of `out` are contiguous; `bias` is a row or null.
 struct Product {
   Matrix a, b, out;
   float *bias;
@@ -66,9 +67,10 @@ struct Block {
   // Calls `add` on the running sums of some rows, which stay in registers meanwhile.
   template <int ROWS, class Add>
   void update(Matrix out, Add add) const {
-    float edge[ROWS][WIDTH];
+    float edge[ROWS][WIDTH];  // stands in for rows that end before the block does
     const Matrix whole = width == WIDTH ? out : Matrix{edge[0], WIDTH, 1};
-    if (width < WIDTH && !is_first) FOR(i, ROWS) FOR(j, WIDTH) edge[i][j] = j < width ? out.at(i, j) : 0;
+    if (width < WIDTH && !is_first)
+      FOR(i, ROWS) FOR(j, WIDTH) edge[i][j] = j < width ? out.at(i, j) : 0;
     Vector sums[ROWS][VECTORS];
     UNROLLED(i, ROWS) UNROLLED(v, VECTORS)
       sums[i][v] = is_first ? Vector{} : ((Vector *)&whole.at(i, 0))[v];
@@ -78,6 +80,7 @@ struct Block {
   }
 };
 
+// Twelve sums, or eight, keep the multipliers busy and fit into AVX2's sixteen registers.
 using DenseBlock = Block<2, 256>;
 using SparseBlock = Block<8, 64>;
 
@@ -129,6 +132,7 @@ static void sparse(const Product &p) {
   }
 }
 
+// Judged by a sample. Below a quarter, skipping them costs more than it saves.
 static bool has_many_zeros(const Product &p) {
   long zeros = 0;
   FOR(n, 128) zeros += p.a.at(n * p.rows / 128, n * 61 % p.depth) == 0;
@@ -155,7 +159,10 @@ static inline __m128 four_dots(const float *x, const float *const y[4], long dep
 static void dots(const Product &p) {
   Matrix few = p.a, many = p.b.turned(), out = p.out, bias = {p.bias, 0, 1};
   long fewer = p.rows, more = p.columns;
-  if (fewer > more) std::swap(few, many), std::swap(fewer, more), out = out.turned(), bias = bias.turned();
+  if (fewer > more) {
+    std::swap(few, many), std::swap(fewer, more);
+    out = out.turned(), bias = bias.turned();
+  }
   for (long first = 0; first < more; first += 4) {
     const float *runs[4];
     UNROLLED(j, 4) runs[j] = &many.at(std::min(first + j, more - 1), 0);

@@ -37,6 +37,7 @@ def assert_compiled_equals_eager(name, make_options, batch):
         assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-5, rtol=1e-4)
     assert not compiled._update.is_eager
     assert all(compiled._update._shortcuts.values()) == ("extra_loss" not in make_options())
+    assert all(x._graph.is_replayable for x in compiled._update._shortcuts.values() if x)
 
 
 @pytest.mark.parametrize(
@@ -91,3 +92,16 @@ def test_a_batch_of_another_form_never_takes_the_last_ones_graph():
     strided = {**batch, "obs": batch["obs"].T.contiguous().T}
     for given in (batch, batch, strided, {**batch, "weight": torch.linspace(0, 1, 32)}, batch):
         assert_close(as_dict(compiled.learn(given)), as_dict(eager.learn(given)))
+
+
+def test_compiled_values_equal_eager_ones_for_any_number_of_rows():
+    options = {"hidden_sizes": (64, 64), "normalize_observations": True}
+    eager, compiled = make_policy("ppo", **options), make_policy("ppo", compile=True, **options)
+    for steps in (1, 128, 200):
+        obs = torch.randn(steps + 1, 2, 3, generator=torch.Generator().manual_seed(steps)) * 3
+        data = {"obs": obs[:-1], "next_obs": obs[1:], "reward": torch.zeros(steps, 2)}
+        for policy in (eager, compiled):
+            policy.fit_normalizer(obs[0])
+            policy.critic[0].bias.data += 0.1
+        assert_close(compiled.values(data), eager.values(data))
+    assert [x.is_native for x in compiled._value_in_c._lowered.values()] == [True]

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+import torch
+
+from rlweave.policies import products
+from rlweave.policies.products import bound_product
+
+pytestmark = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="for x86 only"
+)
+SIDES = [1, 2, 3, 4, 7, 8, 9, 17, 32, 33, 64, 65, 100, 128, 130, 256, 300]
+
+
+def whole_numbers(rng, rows, columns, density=1.0):
+    """Small ones, whose sums are exact in any order. They lie by rows, by columns or spread out."""
+    numbers = rng.integers(1, 9, (rows, columns)) * rng.choice([-1, 1], (rows, columns))
+    x = torch.tensor(numbers * (rng.random((rows, columns)) < density), dtype=torch.float32)
+    return [x, x.t().contiguous().t(), torch.stack([x, x + 1], 2)[..., 0]][rng.integers(3)]
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_any_shape_and_layout_gives_the_exact_product_and_writes_nothing_else(lanes, monkeypatch):
+    monkeypatch.setattr(products, "_LANES", {"AVX2": lanes, "AVX512": lanes})
+    rng = np.random.default_rng(0)
+    for _ in range(600):
+        rows, depth, columns = rng.choice(SIDES, 3).tolist()
+        a = whole_numbers(rng, rows, depth, rng.choice([0.0, 0.1, 0.5, 1.0]))
+        b = whole_numbers(rng, depth, columns)
+        bias = torch.arange(float(columns)) if rng.random() < 0.5 else None
+        monkeypatch.setattr(products, "_threads", lambda *sides: int(rng.choice([1, 1, 1, 1, 3])))
+        memory = torch.full((rows + 2, columns), 0.5)
+        bound_product(bias, a, b, memory[1:-1])()
+        expected = a.long() @ b.long() + (0 if bias is None else bias.long())
+        assert torch.equal(memory[1:-1], expected.float()), (rows, depth, columns)
+        assert (memory[[0, -1]] == 0.5).all()
+
+
+def test_skipping_zeros_changes_no_bit_and_hides_no_nan():
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(shape, generator=generator) for shape in [(128, 192), (192, 64)])
+    a, out, few = a.relu(), torch.empty(128, 64), torch.empty(12, 64)
+    a[100, 70] = torch.nan
+    bound_product(None, a, b, out)()
+    bound_product(None, a[:12], b, few)()  # too few rows to look for zeros
+    assert torch.equal(out[:12], few)
+    assert out.isnan().all(1).nonzero().tolist() == [[100]]
+
+
+def test_other_products_are_left_to_torch():
+    x, large = torch.ones(4, 4), torch.empty(512, 512)
+    assert bound_product(None, x.double(), x.double(), x.double()) is None
+    assert bound_product(x, x, x, x.clone()) is None
+    assert bound_product(None, x, x, x.clone().t()) is None
+    assert bound_product(None, x[:, :0], x[:0], x.clone()) is None
+    assert bound_product(None, large, large, large) is None

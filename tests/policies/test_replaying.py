@@ -1,0 +1,95 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from rlweave.policies import products
+from rlweave.policies.compiling import CompiledUpdate
+from rlweave.policies.lowering import lower
+from rlweave.policies.replaying import Replay
+from rlweave.policies.rewrites import rational_tanh
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """The `Replay` of each time that one recorded."""
+    seen, record = [], Replay._record
+    monkeypatch.setattr(Replay, "_record", lambda self, x: (seen.append(self), record(self, x)))
+    return seen
+
+
+def summing(is_stock):
+    """An update that adds x·weight to a total."""
+    weight, total = torch.eye(4) * 2, torch.zeros(4, 4)
+
+    def update(batch):
+        total.add_(batch["x"] @ weight)
+        return {"sum": total.sum()}
+
+    return CompiledUpdate(update, torch.device("cpu"), lambda: is_stock), weight, total
+
+
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_earlier_batches_and_outputs_stay_as_they_were(is_stock, recordings):
+    update, _, _ = summing(is_stock)
+    batches = [torch.full((4, 4), float(k)) for k in range(1, 6)]
+    outputs = [update({"x": x}) for x in batches]
+    assert [output["sum"].item() for output in outputs] == [32, 96, 192, 320, 480]
+    assert [x.unique().item() for x in batches] == [1, 2, 3, 4, 5]
+    assert len(recordings) == 2  # the second gave the batch a buffer of its own
+
+
+@pytest.mark.parametrize("has_own_products", [False, True])
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_tensors_may_be_edited_or_given_new_memory(is_stock, has_own_products, monkeypatch):
+    if not has_own_products:
+        monkeypatch.setattr(products, "_LANES", {})
+    update, weight, total = summing(is_stock)
+    batch = {"x": torch.ones(4, 4)}
+    assert update(batch)["sum"] == 32
+    batch["x"].fill_(2)
+    assert update(batch)["sum"] == 96
+    for scale in (1.0, 3.0):
+        weight.data, total.data = torch.eye(4) * scale, torch.zeros(4, 4)
+        assert update(batch)["sum"] == total.sum() == 32 * scale
+    weight.zero_()
+    assert update(batch)["sum"] == 96
+
+
+def test_a_batch_that_is_spread_out_or_edited_by_the_update_is_used_where_it_lies():
+    def update(batch):
+        batch["edited"].add_(batch["spread"])
+        return {"sum": batch["edited"].sum()}
+
+    compiled = CompiledUpdate(update, torch.device("cpu"), lambda: True)
+    for k in range(1, 4):
+        batch = {"edited": torch.ones(3), "spread": (torch.arange(6.0) * k)[::2]}
+        assert compiled(batch)["sum"] == 3 + 6 * k
+        assert batch["edited"].tolist() == [1, 1 + 2 * k, 1 + 4 * k]
+
+
+def test_a_graph_that_calls_back_into_torch_is_run_whole(recordings):
+    weight = torch.eye(2, requires_grad=True)
+
+    def update(batch):
+        return {"sorted": (batch["x"] @ weight).detach().sort().values}
+
+    compiled = CompiledUpdate(update, torch.device("cpu"), lambda: True)
+    for k in range(1, 4):
+        assert compiled({"x": torch.tensor([[k, -k], [0.0, k]])})["sorted"].tolist() == [
+            [-k, k],
+            [0, k],
+        ]
+    assert not recordings and not compiled.is_eager
+
+
+@pytest.mark.parametrize("in_c", [False, True])
+def test_the_rational_tanh_is_as_close_as_it_says_and_keeps_the_ends(in_c):
+    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.logspace(-30, 0, 100)])
+    x = torch.cat([x, torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38, -9.5])])
+    if in_c:
+        lowered = lower(lambda x: [x.tanh()], [x], in_c=True)
+        assert lowered.is_native
+    y = torch.from_numpy(lowered.run(x.numpy())[0]) if in_c else rational_tanh(x)
+    assert_close(y.double(), x.double().tanh(), atol=0, rtol=4e-7, equal_nan=True)
+    assert y[-4:].tolist() == [1, -1, 1, -1]
+    assert y[:-5].abs().max() == 1

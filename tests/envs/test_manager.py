@@ -132,6 +132,16 @@ def test_bad_actions_are_refused_before_they_reach_the_environment():
         np.testing.assert_array_equal(env.obs, obs)
 
 
+@pytest.mark.parametrize("count", [1, 300])
+def test_only_numbers_that_are_not_finite_are_refused(count):
+    with make_env("Pendulum-v1", count) as env:
+        for value, torque in ((3.4e38, 2), (-3.4e38, -2)):
+            assert (env.step(np.full((count, 1), value)).transition["action"] == torque).all()
+        for value in (np.inf, -np.inf, np.nan, -np.nan):
+            with pytest.raises(NonFiniteError, match=f"action of environment {count - 1}"):
+                env.step(np.r_[np.zeros(count - 1), value][:, None])
+
+
 def test_after_a_failed_step_new_episodes_begin():
     class FailsOnce(Counter):
         def step(self, action):

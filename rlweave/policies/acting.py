@@ -111,15 +111,14 @@ class ArrayFunction:
         with torch.no_grad():
             return [x if x is None else as_arrays(x) for x in self._function(*tensors)]
 
+    def in_blocks(self, signature: Any, rows: np.ndarray, size: int) -> np.ndarray:
+        """The first result for any number of rows, by a single recording for `size` of them."""
+        blocks = np.resize(rows, (-(-len(rows) // size), size, *rows.shape[1:]))  # repeats rows
+        signature = signature, blocks.shape[1:], blocks.dtype
+        return np.concatenate([self(signature, block)[0] for block in blocks])[: len(rows)]
+
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lowered": {}}  # a copy records over its own weights
-
-
-def in_blocks(function: ArrayFunction, rows: np.ndarray, size: int) -> np.ndarray:
-    """`function`'s first result for any number of rows, by a single recording for `size`."""
-    blocks = np.resize(rows, (-(-len(rows) // size), size, *rows.shape[1:]))  # repeats rows
-    signature = blocks.shape[1:], blocks.dtype
-    return np.concatenate([function(signature, block)[0] for block in blocks])[: len(rows)]

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, NonNegative
 from rlweave.framework.tree import Tree, first_leaf, flatten, leaf_at, map_leaves
-from rlweave.policies.acting import ArrayFunction, in_blocks
+from rlweave.policies.acting import ArrayFunction
 from rlweave.policies.base import Choice, Policy
 from rlweave.policies.distributions import ActionDistribution
 from rlweave.policies.losses import ExtraLoss
+from rlweave.policies.lowering import is_stock, stock_parts
 from rlweave.policies.networks import LSTM, orthogonal
 from rlweave.policies.options import Activation, PolicyOptions
 
@@ -74,13 +75,11 @@ class ActorCritic(Policy[Opts]):
             self.extra_loss = extra_loss
         self.entropy_weight = self.dial("entropy_weight", self.options.entropy_weight)
         self.optimizer = self.make_optimizer(self)
+        self._value_in_c = ArrayFunction(
+            self._value, self.device, self._has_stock_modules, in_c=True
+        )
         is_vector = self.observations.is_plain and not self.observations.leaves[0].is_image
-        is_small = is_vector and self._is_on_cpu and not (lstm_size or self._users_modules)
-        self._value_in_c = None
-        if self._is_compiled and is_small:
-            self._value_in_c = ArrayFunction(
-                self._value, self.device, self._has_stock_modules, True
-            )
+        self._may_value_in_c = self._may_compile and self._is_on_cpu and is_vector and not lstm_size
 
     def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         logits, parts = self._logits, []
@@ -154,8 +153,10 @@ class ActorCritic(Policy[Opts]):
         return (self.critic(self._features(obs, None)[0])[:, 0],)  # type: ignore[misc]
 
     def _values(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if self._value_in_c:
-            return torch.from_numpy(in_blocks(self._value_in_c, obs.numpy(force=True), _ROWS_IN_C)), None
+        may_record = self._may_value_in_c and is_stock(self)
+        if may_record and (parts := stock_parts(self.prepare, self.encoder, self.critic)):
+            rows = obs.numpy(force=True)
+            return torch.from_numpy(self._value_in_c.in_blocks(parts, rows, _ROWS_IN_C)), None
         values, states = [], []
         for start in range(0, len(first_leaf(obs)), _ROWS_AT_ONCE):
             part = itemgetter(slice(start, start + _ROWS_AT_ONCE))

@@ -77,8 +77,8 @@ class CompiledUpdate:
         inputs = (batch, *rest)
         variant = *batch, *[None if type(x) is Tensor else x for x in rest]
         shortcut = self._shortcuts.get(variant)
-        output = shortcut and shortcut(inputs)
-        if not output:
+        output = shortcut(inputs) if shortcut else None
+        if output is None:
             output = self._guarded(inputs)
             if variant not in self._shortcuts:
                 self._shortcuts[variant] = self._shortcut(inputs, output)

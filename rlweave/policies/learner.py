@@ -54,7 +54,7 @@ class Learner(nn.Module, Generic[Opts]):
         self.options: Opts = defaults.merged(options)
         self.seed = check("seed", seed, Natural)
         self.device = usable_device(device)
-        self._is_on_cpu, self._is_compiled = self.device.type == "cpu", compile
+        self._is_on_cpu, self._may_compile = self.device.type == "cpu", compile
         self.observation_space, self.observations = observation_space, Codec(observation_space)
         self.prepare = self._make_preprocessor()
         self.progress = Progress(seed, stream=3)

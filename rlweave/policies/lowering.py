@@ -176,3 +176,10 @@ def is_stock(module: nn.Module) -> bool:
     return type(module).__module__.startswith(("torch.nn.", "rlweave.")) and not (
         module._forward_hooks or module._forward_pre_hooks
     )
+
+
+def stock_parts(*networks: Any) -> tuple[Any, ...] | None:
+    """Their modules and tensors, to tell when one is replaced. `None` unless all are stock."""
+    modules = [module for network in networks for module in network.modules()]
+    tensors = [id(x) for m in modules for x in (*m._parameters.values(), *m._buffers.values())]
+    return (*modules, *tensors) if all(map(is_stock, modules)) else None

@@ -131,11 +131,15 @@ class _Writer:
             )
         self.lines.append(code)
 
+    def _over(self, tensor: Tensor | None) -> Any:
+        """A tensor over the array that stands for this one in the code."""
+        return None if tensor is None else torch.from_numpy(self.arrays[id(tensor)])
+
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor) -> str:
         (wide, deep), count = weight.shape, result.numel()
         a, w, y, b = (t is not None and self.name(t) for t in (x, weight, result, bias))
-        rows, out = (torch.from_numpy(self.arrays[id(t)]) for t in (x, result))
-        if product := bound_product(bias, rows.view(-1, deep), weight.t(), out.view(-1, wide)):
+        rows, out = self._over(x).view(-1, deep), self._over(result).view(-1, wide)
+        if product := bound_product(self._over(bias), rows, self._over(weight).t(), out):
             self.products.append(product)
             return as_statement(product)
         self.slow_steps += count * deep

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from rlweave.framework.errors import ConfigError, RlweaveWarning
 from rlweave.framework.tree import Tree
-from rlweave.policies.perceptrons import side_by_side
+
+# Networks that were pickled under 0.1.0 look for their layers' classes here.
+from rlweave.policies.perceptrons import ReducedLinear, ThinLinear, side_by_side  # noqa: F401
 
 
 def cnn(channels: int, size: tuple[int, int]) -> nn.Sequential:

@@ -71,10 +71,11 @@ class Optimizer(nn.Module):
         if torch.compiler.is_compiling() or type(loss) is not Tensor or loss.dim():
             return torch.autograd.grad(loss, self.trained, materialize_grads=True)
         # The call that `grad` ends in. Its checks take a tenth of a small network's backward pass.
+        seed, weights = torch.ones_like(loss), tuple(self.trained)
         grads = torch.autograd.graph._engine_run_backward(
-            (loss,), (self._one,), False, False, tuple(self.trained), True, accumulate_grad=False
+            (loss,), (seed,), False, False, weights, True, accumulate_grad=False
         )
-        return [torch.zeros_like(self.trained[k]) if x is None else x for k, x in enumerate(grads)]
+        return [torch.zeros_like(weights[k]) if x is None else x for k, x in enumerate(grads)]
 
     def _plain_step(self, grads: Sequence[Tensor]) -> Tensor:
         if (limit := self.options.max_grad_value) is not None:

@@ -122,8 +122,10 @@ def _plain_form(network: Any) -> list[Any] | None:
     layer: Any
     for layer in network._modules.values():
         kind, weights = type(layer), layer._parameters
+        if _is_hooked(layer):
+            return None
         is_linear = kind in _PRODUCTS and len(weights) == 2 and weights["bias"] is not None
-        if _is_hooked(layer) or not (is_linear or kind in _ELEMENTWISE):
+        if not (is_linear or kind in _ELEMENTWISE):
             return None
         form.append(weights["weight"].shape if is_linear else (kind, vars(layer).get("alpha")))
     return form

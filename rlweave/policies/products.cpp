@@ -180,8 +180,10 @@ extern "C" void run(const Product &p) {
     method = dots;
   else if (std::min({p.rows, p.depth, p.columns}) >= 64 && has_many_zeros(p))
     method = sparse;
-  if (p.threads == 1) return method(p);
-#pragma omp parallel num_threads(p.threads)
+  // torch's count may have been lowered since, as it must be after a fork.
+  const long wanted = std::min<long>(p.threads, omp_get_max_threads());
+  if (wanted == 1) return method(p);
+#pragma omp parallel num_threads(wanted)
   {
     const long thread = omp_get_thread_num(), threads = omp_get_num_threads();
     const long first = p.rows * thread / threads;

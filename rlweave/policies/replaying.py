@@ -36,7 +36,7 @@ class Replay:
         self.is_replayable = _runs_only_kernels(call)
         self._held: list[Tensor] = []  # the arguments that `_steps` read
         self._addresses: list[int] = []
-        self._copied: dict[int, int] = {}  # by an argument's place, its size in bytes
+        self._copied: dict[int, int] = {}  # by an argument's place, the bytes that it spans
         self._steps: list[Step] = []
         self._results: tuple[Tensor, ...] = ()
 
@@ -48,23 +48,25 @@ class Replay:
                 return self._call(arguments)
         for step in self._steps:
             step()
-        return torch._foreach_clone(self._results)
+        return self._results and torch._foreach_clone(self._results)
 
     def _load(self, arguments: list[Tensor]) -> bool:
         """Fill the buffers. False if another argument has moved."""
         addresses, held = [*map(Tensor.data_ptr, arguments)], self._addresses
         for k, size in self._copied.items():
-            addresses[k] = ctypes.memmove(held[k], addresses[k], size)
+            ctypes.memmove(held[k], addresses[k], size)
+            addresses[k] = held[k]
         return addresses == held
 
     def _record(self, arguments: list[Tensor]) -> None:
-        for k, (x, address) in enumerate(zip(arguments, self._addresses, strict=False)):
-            if x.data_ptr() != address and k not in self._changes and _is_dense(x):
-                self._copied[k] = x.nbytes
-        self._held = [
-            x.detach().clone() if k in self._copied else x.detach() for k, x in enumerate(arguments)
-        ]
+        self._held = [x.detach() for x in arguments]
+        for k, address in enumerate(self._addresses):  # there are none the first time
+            x = arguments[k]
+            if k in self._copied or (x.data_ptr() != address and k not in self._changes):
+                self._held[k] = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+                self._copied[k] = self._held[k].untyped_storage().nbytes()
         self._addresses = [*map(Tensor.data_ptr, self._held)]
+        self._load(arguments)
         self._steps, self._results = _recorded(self._call, self._held.copy())
         self.is_replayable = _are_own_tensors(self._results, self._held)
 

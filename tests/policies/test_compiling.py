@@ -105,3 +105,23 @@ def test_compiled_values_equal_eager_ones_for_any_number_of_rows():
             policy.critic[0].bias.data += 0.1
         assert_close(compiled.values(data), eager.values(data))
     assert [x.is_native for x in compiled._value_in_c._lowered.values()] == [True]
+
+
+def test_compiled_values_follow_replaced_weights_and_new_hooks():
+    policy, other = make_policy("ppo", compile=True), make_policy("ppo", seed=1)
+    batch = make_batch("ppo")
+    before = policy.values(batch)[0]
+    policy.load_state_dict(other.state_dict(), assign=True)
+    assert_close(policy.values(batch), other.values(batch))
+    assert not torch.allclose(policy.values(batch)[0], before)
+    policy.critic.register_forward_hook(lambda _, x, y: y * 0)
+    assert not policy.values(batch)[0].any()
+
+
+def test_compiled_acting_follows_a_computed_weight():
+    actor = nn.Sequential(nn.Linear(3, 1))
+    nn.utils.parametrize.register_parametrization(actor[0], "weight", nn.Tanh())
+    policy, obs = make_policy("td3", actor=actor, compile=True), torch.tensor([0.1, 0.2, 0.3])
+    for _ in range(2):
+        assert_close(torch.from_numpy(policy.act(obs.numpy())), 2 * actor(obs).tanh())
+        actor[0].parametrizations.weight.original.data += 0.5

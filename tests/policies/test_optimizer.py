@@ -38,6 +38,15 @@ def test_frozen_and_unused_parameters_stay_put():
     assert_close(torch.stack([used, unused, frozen]), torch.tensor([[0.5, 0.5], [1, 1], [1, 1]]))
 
 
+def test_a_hook_that_edits_a_gradient_in_place_affects_one_step_only():
+    weight = nn.Parameter(torch.ones(4))
+    optimizer = Optimizer([weight], PolicyOptions(), Dial(0.5, CPU))
+    for _ in range(3):
+        (loss := weight.sum()).register_hook(lambda grad: grad.mul_(0.5))
+        assert optimizer.minimize(loss) == 1
+    assert optimizer.step == 3
+
+
 def test_a_target_closes_its_share_of_the_gap():
     network = nn.Linear(1, 1)
     nn.init.zeros_(network.weight)

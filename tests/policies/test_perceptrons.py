@@ -1,10 +1,12 @@
+import pickle
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
-from rlweave.policies.perceptrons import mlp, side_by_side
+from rlweave.policies.perceptrons import ReducedLinear, ThinLinear, mlp, side_by_side
 
 X = torch.linspace(-1, 1, 15).view(5, 3)
 
@@ -22,6 +24,7 @@ CHANGES = {
         lambda _, grads, __: (grads[0] * 2,)
     ),
     "pruned": lambda network: prune.l1_unstructured(network[2], "weight", 0.5),
+    "pruned bias": lambda network: prune.l1_unstructured(network[2], "bias", 0.5),
     "parametrised": lambda network: parametrizations.weight_norm(network[2]),
     "plain weight": replace_weight,
     "no bias": lambda network: setattr(network[2], "bias", None),
@@ -71,3 +74,8 @@ def test_hooks_on_the_whole_network_and_on_all_modules_are_called(two_threads):
 def test_torchscript_takes_an_mlp():
     network = mlp(3, [4], 1, "relu")
     assert torch.equal(torch.jit.script(network)(X), network(X))
+
+
+@pytest.mark.parametrize("kind", [ThinLinear, ReducedLinear])
+def test_pickles_of_0_1_0_find_their_layers(kind):
+    assert pickle.loads(f"crlweave.policies.networks\n{kind.__name__}\n.".encode()) is kind

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -19,17 +23,21 @@ def whole_numbers(rng, rows, columns, density=1.0):
 
 
 @pytest.mark.parametrize("lanes", [8, 16])
-def test_any_shape_and_layout_gives_the_exact_product_and_writes_nothing_else(lanes, monkeypatch):
+def test_any_shape_and_layout_gives_the_exact_product_and_nothing_else(lanes, monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     monkeypatch.setattr(products, "_LANES", {"AVX2": lanes, "AVX512": lanes})
+    monkeypatch.setattr(products, "_threads", lambda *sides: 3)
     rng = np.random.default_rng(0)
     for _ in range(600):
         rows, depth, columns = rng.choice(SIDES, 3).tolist()
         a = whole_numbers(rng, rows, depth, rng.choice([0.0, 0.1, 0.5, 1.0]))
         b = whole_numbers(rng, depth, columns)
         bias = torch.arange(float(columns)) if rng.random() < 0.5 else None
-        monkeypatch.setattr(products, "_threads", lambda *sides: int(rng.choice([1, 1, 1, 1, 3])))
         memory = torch.full((rows + 2, columns), 0.5)
-        bound_product(bias, a, b, memory[1:-1])()
+        product = bound_product(bias, a, b, memory[1:-1])
+        torch.set_num_threads(3 if rng.random() < 0.2 else 1)
+        product()
+        torch.set_num_threads(1)
         expected = a.long() @ b.long() + (0 if bias is None else bias.long())
         assert torch.equal(memory[1:-1], expected.float()), (rows, depth, columns)
         assert (memory[[0, -1]] == 0.5).all()
@@ -53,3 +61,18 @@ def test_other_products_are_left_to_torch():
     assert bound_product(None, x, x, x.clone().t()) is None
     assert bound_product(None, x[:, :0], x[:0], x.clone()) is None
     assert bound_product(None, large, large, large) is None
+
+
+def test_a_product_starts_no_threads_once_torch_has_only_one():
+    """Or it would hang in a forked child. A new process has no threads from earlier tests."""
+    script = """
+import os, torch
+from rlweave.policies.products import bound_product
+torch.set_num_threads(1)
+x = torch.ones(256, 256); out = x.clone()
+torch.get_num_threads = lambda: 2
+product, before = bound_product(None, x, x, out), len(os.listdir("/proc/self/task"))
+product()
+print(product.args[0][-1], len(os.listdir("/proc/self/task")) - before, out.unique().item())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"2", b"0", b"256.0"]

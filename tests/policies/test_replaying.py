@@ -55,7 +55,7 @@ def test_tensors_may_be_edited_or_given_new_memory(is_stock, has_own_products, m
     assert update(batch)["sum"] == 96
 
 
-def test_a_batch_that_is_spread_out_or_edited_by_the_update_is_used_where_it_lies():
+def test_a_batch_that_the_update_edits_is_edited_where_it_lies():
     def update(batch):
         batch["edited"].add_(batch["spread"])
         return {"sum": batch["edited"].sum()}
@@ -93,3 +93,19 @@ def test_the_rational_tanh_is_as_close_as_it_says_and_keeps_the_ends(in_c):
     assert_close(y.double(), x.double().tanh(), atol=0, rtol=4e-7, equal_nan=True)
     assert y[-4:].tolist() == [1, -1, 1, -1]
     assert y[:-5].abs().max() == 1
+
+
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_an_update_that_returns_nothing_runs_once_a_call(is_stock, recordings):
+    total = torch.zeros(3, 2)
+
+    def update(batch):
+        total.add_(batch["column"].unsqueeze(1) * batch["expanded"])
+        return {}
+
+    compiled = CompiledUpdate(update, torch.device("cpu"), lambda: is_stock)
+    for k in range(1, 5):
+        column = torch.arange(6.0).view(3, 2)[:, 1]
+        assert compiled({"column": column, "expanded": torch.tensor([k, -1.0]).expand(3, 2)}) == {}
+    assert total.tolist() == [[10, -4], [30, -12], [50, -20]]
+    assert len(recordings) == 2

@@ -18,9 +18,12 @@ from rlweave.policies.products import bound_product
 Step = Callable[[], Any]
 
 _KERNEL_PREFIX = "cpp_fused"
+# Operations that write into a given buffer: seeds for dropout, and the gradient of `gather`.
+_WRITERS = {"randint": "low_out", "scatter_reduce_": "two"}
 # All else that replayable code may name, besides dtypes and constant tensors.
 _KNOWN_NAMES = frozenset(
-    {"clear", "torch", "empty_strided_cpu", "reinterpret_tensor", "extern_kernels", "mm", "addmm"}
+    {"clear", "torch", "empty_strided_cpu", "reinterpret_tensor"}
+    | {"extern_kernels", "mm", "addmm", "bmm", "aten", *_WRITERS, *_WRITERS.values()}
 )
 
 
@@ -85,8 +88,8 @@ def _recorded(call: Any, arguments: list[Tensor]) -> tuple[list[Step], tuple[Ten
     """Run `call` with its kernels noted, not run. Gives them, and the buffers of its results."""
     steps: list[Step] = []
 
-    def note(kernel: Callable[..., Any], *operands: Any) -> None:
-        steps.append(partial(kernel, *operands))
+    def note(kernel: Callable[..., Any], *operands: Any, **options: Any) -> None:
+        steps.append(partial(kernel, *operands, **options))
 
     def mm(a: Tensor, b: Tensor, *, out: Tensor) -> None:
         steps.append(bound_product(None, a, b, out) or partial(torch.mm, a, b, out=out))
@@ -99,7 +102,11 @@ def _recorded(call: Any, arguments: list[Tensor]) -> tuple[list[Step], tuple[Ten
         name: partial(note, value) if name.startswith(_KERNEL_PREFIX) else value
         for name, value in call.__globals__.items()
     }
-    scope["extern_kernels"] = SimpleNamespace(mm=mm, addmm=addmm)
+    scope["extern_kernels"] = SimpleNamespace(mm=mm, addmm=addmm, bmm=partial(note, torch.bmm))
+    scope["aten"] = aten = SimpleNamespace()
+    for name, overload in _WRITERS.items():
+        operation = getattr(getattr(torch.ops.aten, name), overload)
+        setattr(aten, name, SimpleNamespace(**{overload: partial(note, operation)}))
     return steps, FunctionType(call.__code__, scope)(call.__self__, arguments)
 
 

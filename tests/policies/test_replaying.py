@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -109,3 +111,22 @@ def test_an_update_that_returns_nothing_runs_once_a_call(is_stock, recordings):
         assert compiled({"column": column, "expanded": torch.tensor([k, -1.0]).expand(3, 2)}) == {}
     assert total.tolist() == [[10, -4], [30, -12], [50, -20]]
     assert len(recordings) == 2
+
+
+def test_dropout_batched_products_and_threaded_scatters_are_replayed_afresh(recordings, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    weight = torch.ones(2, 40, 3, requires_grad=True)
+
+    def update(batch):
+        chosen = (batch["x"] @ weight).gather(2, batch["choice"])
+        (grad,) = torch.autograd.grad(chosen.sum(), weight)
+        return {"grad": grad, "kept": torch.dropout(torch.ones(1000), 0.5, train=True)}
+
+    compiled, kept = CompiledUpdate(update, torch.device("cpu"), lambda: True), set()
+    for k in range(3):
+        output = compiled({"x": torch.ones(2, 5, 40), "choice": torch.full((2, 5, 1), k)})
+        assert torch.equal(output["grad"], 5 * torch.eye(3)[k].expand(2, 40, 3))
+        kept.add(tuple(output["kept"].tolist()))
+    assert len(kept) == 3
+    assert recordings[-1].is_replayable

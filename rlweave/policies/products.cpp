@@ -1,11 +1,14 @@
-// out = a·b + bias in float32, for the sizes of a policy's layers. products.py builds it,
-// with LANES as the numbers in one of the processor's vectors.
+// out = a·b + bias, for the sizes of a policy's layers. products.py builds it, with LANES as the
+// floats in one of the processor's vectors, and BFLOAT16 as 1 for that format or 0 for float32.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <omp.h>
 #include <vector>
 #include <xmmintrin.h>
+#if BFLOAT16
+#include <immintrin.h>
+#endif
 
 #define FOR(i, n) for (long i = 0; i < (n); i++)
 #define UNROLLED(i, n) _Pragma("GCC unroll 16") FOR(i, n)
@@ -27,6 +30,15 @@ struct Product {
   float *bias;
   long rows, depth, columns, threads;
 };
+
+// In bfloat16, each "float" of a and b holds two neighbours along the depth. Sums are float32.
+static inline void add_term(Vector &sum, float a, Vector b) {
+#if BFLOAT16
+  sum = _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
+#else
+  sum += a * b;
+#endif
+}
 
 // Into contiguous rows. A layer's weight lies by columns, and is turned 4 × 4 numbers at a time.
 static void copy(Matrix from, Matrix to, long rows, long columns) {
@@ -81,7 +93,8 @@ struct Block {
 };
 
 // Twelve sums, or eight, keep the multipliers busy and fit into AVX2's sixteen registers.
-using DenseBlock = Block<2, 256>;
+constexpr int DENSE_VECTORS = BFLOAT16 ? 4 : 2, DENSE_DEPTH = 512 / DENSE_VECTORS;
+using DenseBlock = Block<DENSE_VECTORS, DENSE_DEPTH>;
 using SparseBlock = Block<8, 64>;
 
 template <int ROWS>
@@ -89,13 +102,13 @@ static void dense_rows(const DenseBlock &block, Matrix a, Matrix out, long rows)
   for (; rows >= ROWS; rows -= ROWS, a = a.from(ROWS, 0), out = out.from(ROWS, 0))
     block.update<ROWS>(out, [&](auto &sums) {
       FOR(k, block.depth)
-        UNROLLED(i, ROWS) UNROLLED(v, 2) sums[i][v] += a.at(i, k) * block.b[k][v];
+        UNROLLED(i, ROWS) UNROLLED(v, DENSE_VECTORS) add_term(sums[i][v], a.at(i, k), block.b[k][v]);
     });
   if constexpr (ROWS > 1) dense_rows<ROWS == 6 ? 4 : ROWS / 2>(block, a, out, rows);
 }
 
 static void dense(const Product &p) {
-  for (long top = 0; top < p.depth; top += 256)
+  for (long top = 0; top < p.depth; top += DENSE_DEPTH)
     for (long left = 0; left < p.columns; left += DenseBlock::WIDTH)
       dense_rows<6>(DenseBlock(p, top, left), p.a.from(0, top), p.out.from(0, left), p.rows);
 }
@@ -125,7 +138,7 @@ static void sparse(const Product &p) {
       FOR(i, p.rows) block.update<1>(p.out.from(i, left), [&](auto &sums) {
         for (uint64_t todo = marks[i]; todo; todo &= todo - 1) {
           const long k = __builtin_ctzll(todo);
-          UNROLLED(v, 8) sums[0][v] += a.at(i, k) * block.b[k][v];
+          UNROLLED(v, 8) add_term(sums[0][v], a.at(i, k), block.b[k][v]);
         }
       });
     }
@@ -174,22 +187,64 @@ static void dots(const Product &p) {
   }
 }
 
+#if BFLOAT16
+// Rows `first` to `first + rows` of a bfloat16 matrix as pairs: in place, or else put into `room`.
+static Matrix paired(Matrix x, long first, long rows, long depth, std::vector<uint32_t> &room) {
+  const uint16_t *from = (uint16_t *)x.data + first * x.down;
+  if (x.across == 1 && depth % 2 == 0 && x.down % 2 == 0 && (uintptr_t)from % 4 == 0)
+    return {(float *)from, x.down / 2, 1};
+  const long stride = rows + LANES;  // a power of two would crowd a few sets of the cache
+  room.resize(std::max<size_t>(room.size(), (depth + 1) / 2 * stride));
+  for (long k = 0; k < depth; k += 2) {
+    const bool is_whole = k + 1 < depth;
+    const uint16_t *low = from + k * x.across, *high = low + is_whole * x.across;
+    uint32_t *to = &room[k / 2 * stride];
+    FOR(i, rows) to[i] = low[i * x.down] | uint32_t(high[i * x.down] * is_whole) << 16;
+  }
+  return {(float *)room.data(), 1, stride};
+}
+
+static void reduced(const Product &p, long first, long rows) {
+  thread_local std::vector<uint32_t> rooms[2];
+  thread_local std::vector<float> sums;
+  const long count = rows * p.columns;
+  sums.resize(std::max<size_t>(sums.size(), count + LANES));
+  const Matrix a = paired(p.a, first, rows, p.depth, rooms[0]);
+  const Matrix b = paired(p.b.turned(), 0, p.columns, p.depth, rooms[1]).turned();
+  dense({a, b, {sums.data(), p.columns, 1}, nullptr, rows, (p.depth + 1) / 2, p.columns});
+  uint16_t *out = (uint16_t *)p.out.data + first * p.columns;
+  for (long i = 0; i < count; i += LANES) {
+    const __m256bh rounded = _mm512_cvtneps_pbh(_mm512_loadu_ps(&sums[i]));
+    _mm256_mask_storeu_epi16(out + i, (1 << std::min<long>(count - i, LANES)) - 1, (__m256i)rounded);
+  }
+}
+#endif
+
+// Calls `work(first, rows)` for each thread's share of the rows.
+template <class Work>
+static void share(const Product &p, Work work) {
+  // torch's count may have been lowered since, as it must be after a fork.
+  const long wanted = std::min<long>(p.threads, omp_get_max_threads());
+  if (wanted == 1) return work(0, p.rows);
+#pragma omp parallel num_threads(wanted)
+  {
+    const long thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    const long first = p.rows * thread / threads;
+    work(first, p.rows * (thread + 1) / threads - first);
+  }
+}
+
 extern "C" void run(const Product &p) {
+#if BFLOAT16
+  share(p, [&](long first, long rows) { reduced(p, first, rows); });
+#else
   auto method = dense;
   if (std::min(p.rows, p.columns) <= 8 && p.depth >= 32 && p.a.across == 1 && p.b.down == 1)
     method = dots;
   else if (std::min({p.rows, p.depth, p.columns}) >= 64 && has_many_zeros(p))
     method = sparse;
-  // torch's count may have been lowered since, as it must be after a fork.
-  const long wanted = std::min<long>(p.threads, omp_get_max_threads());
-  if (wanted == 1) return method(p);
-#pragma omp parallel num_threads(wanted)
-  {
-    const long thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    const long first = p.rows * thread / threads;
-    Product part = p;
-    part.a = p.a.from(first, 0), part.out = p.out.from(first, 0);
-    part.rows = p.rows * (thread + 1) / threads - first;
-    method(part);
-  }
+  share(p, [&](long first, long rows) {
+    method({p.a.from(first, 0), p.b, p.out.from(first, 0), p.bias, rows, p.depth, p.columns});
+  });
+#endif
 }

@@ -19,9 +19,9 @@ _MOST_TERMS = 2**26  # past this, torch's blocking for the larger caches wins
 
 
 @functools.cache
-def kernel(lanes: int) -> Any:
+def kernel(lanes: int, is_reduced: bool) -> Any:
     source = resources.files(__package__).joinpath("products.cpp").read_text("utf-8")
-    return build(source, "-fopenmp", f"-DLANES={lanes}")
+    return build(source, "-fopenmp", f"-DLANES={lanes}", f"-DBFLOAT16={is_reduced:d}")
 
 
 def bound_product(
@@ -30,16 +30,24 @@ def bound_product(
     """A call that sets `out` to a·b + bias, or `None` if torch should do this product."""
     (rows, depth), columns = a.shape, b.shape[1]
     lanes = _LANES.get(torch.backends.cpu.get_cpu_capability())
-    fits = out.dtype == torch.float32 and out.is_contiguous()
+    is_reduced = out.dtype == torch.bfloat16 and bias is None and _multiplies_pairs()
+    fits = (out.dtype == torch.float32 or is_reduced) and out.is_contiguous()
     fits &= bias is None or (bias.shape == (columns,) and bias.is_contiguous())
-    if not (fits and 0 < rows * depth * columns <= _MOST_TERMS and lanes and kernel(lanes)):
+    fits &= 0 < rows * depth * columns <= _MOST_TERMS
+    if not (fits and lanes and (run := kernel(lanes, is_reduced))):
         return None
     threads = _threads(rows, depth, columns)
     fields = [number for x in (a, b, out) for number in (x.data_ptr(), *x.stride())]
     fields += [0 if bias is None else bias.data_ptr(), rows, depth, columns, threads]
     product: Any = (ctypes.c_long * len(fields))(*fields)
     product.tensors = bias, a, b, out  # keeps their memory
-    return functools.partial(kernel(lanes), product)
+    return functools.partial(run, product)
+
+
+def _multiplies_pairs() -> bool:
+    """Whether AVX-512 is the processor's best way to multiply bfloat16. torch's AMX is quicker."""
+    has, vectors = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability()
+    return bool(vectors == "AVX512" and has.get("avx512_bf16") and not has.get("amx_bf16"))
 
 
 def _threads(rows: int, depth: int, columns: int) -> int:

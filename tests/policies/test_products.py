@@ -15,10 +15,10 @@ pytestmark = pytest.mark.skipif(
 SIDES = [1, 2, 3, 4, 7, 8, 9, 17, 32, 33, 64, 65, 100, 128, 130, 256, 300]
 
 
-def whole_numbers(rng, rows, columns, density=1.0):
+def whole_numbers(rng, rows, columns, density=1.0, dtype=torch.float32):
     """Small ones, whose sums are exact in any order. They lie by rows, by columns or spread out."""
     numbers = rng.integers(1, 9, (rows, columns)) * rng.choice([-1, 1], (rows, columns))
-    x = torch.tensor(numbers * (rng.random((rows, columns)) < density), dtype=torch.float32)
+    x = torch.tensor(numbers * (rng.random((rows, columns)) < density), dtype=dtype)
     return [x, x.t().contiguous().t(), torch.stack([x, x + 1], 2)[..., 0]][rng.integers(3)]
 
 
@@ -43,6 +43,26 @@ def test_any_shape_and_layout_gives_the_exact_product_and_nothing_else(lanes, mo
         assert (memory[[0, -1]] == 0.5).all()
 
 
+@pytest.mark.skipif(not products._multiplies_pairs(), reason="needs AVX-512's bfloat16")
+def test_a_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    monkeypatch.setattr(products, "_threads", lambda *sides: 3)
+    rng = np.random.default_rng(0)
+    for _ in range(400):
+        rows, depth, columns = rng.choice(SIDES, 3).tolist()
+        a = whole_numbers(rng, rows, depth + 1, dtype=torch.bfloat16)
+        b = whole_numbers(rng, depth + 1, columns, dtype=torch.bfloat16)
+        a[:, 0] = b[0] = torch.nan  # beside the operands, which then begin between two pairs
+        a, b = (x if rng.random() < 0.5 else x.clone() for x in (a[:, 1:], b[1:]))
+        memory = torch.full((rows + 2, columns), 0.5, dtype=torch.bfloat16)
+        product = bound_product(None, a, b, memory[1:-1])
+        torch.set_num_threads(3 if rng.random() < 0.2 else 1)
+        product()
+        torch.set_num_threads(1)
+        assert torch.equal(memory[1:-1], (a.long() @ b.long()).bfloat16()), (rows, depth, columns)
+        assert (memory[[0, -1]] == 0.5).all()
+
+
 def test_skipping_zeros_changes_no_bit_and_hides_no_nan():
     generator = torch.Generator().manual_seed(0)
     a, b = (torch.randn(shape, generator=generator) for shape in [(128, 192), (192, 64)])
@@ -58,6 +78,7 @@ def test_other_products_are_left_to_torch():
     x, large = torch.ones(4, 4), torch.empty(512, 512)
     assert bound_product(None, x.double(), x.double(), x.double()) is None
     assert bound_product(x, x, x, x.clone()) is None
+    assert bound_product(*[part.bfloat16() for part in (x[0], x, x, x)]) is None
     assert bound_product(None, x, x, x.clone().t()) is None
     assert bound_product(None, x[:, :0], x[:0], x.clone()) is None
     assert bound_product(None, large, large, large) is None

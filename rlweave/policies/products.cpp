@@ -1,14 +1,13 @@
 // out = a·b + bias, for the sizes of a policy's layers. products.py builds it, with LANES as the
-// floats in one of the processor's vectors, and BFLOAT16 as 1 for that format or 0 for float32.
+// floats in one of the processor's vectors, BFLOAT16 as 1 for that format or 0 for float32, and
+// SPARSE_ROWS as the rows, one or two, that skip their zeros together.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <immintrin.h>
+#include <numeric>
 #include <omp.h>
 #include <vector>
-#include <xmmintrin.h>
-#if BFLOAT16
-#include <immintrin.h>
-#endif
 
 #define FOR(i, n) for (long i = 0; i < (n); i++)
 #define UNROLLED(i, n) _Pragma("GCC unroll 16") FOR(i, n)
@@ -40,9 +39,27 @@ static inline void add_term(Vector &sum, float a, Vector b) {
 #endif
 }
 
-// Into contiguous rows. A layer's weight lies by columns, and is turned 4 × 4 numbers at a time.
+#ifdef __AVX512F__
+// Copies 16 × 16 numbers from columns to rows, by interleaving the two halves four times.
+static inline void turn_16(Matrix from, Matrix to) {
+  const __m512i low = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+  __m512 x[5][16];
+  UNROLLED(j, 16) x[0][j] = _mm512_loadu_ps(&from.at(0, j));
+  UNROLLED(n, 4) UNROLLED(j, 16)
+    x[n + 1][j] = _mm512_permutex2var_ps(x[n][j / 2], j % 2 ? high : low, x[n][j / 2 + 8]);
+  UNROLLED(i, 16) _mm512_storeu_ps(&to.at(i, 0), x[4][i]);
+}
+#endif
+
+// Into contiguous rows. A layer's weight lies by columns, and is turned a square at a time.
 static void copy(Matrix from, Matrix to, long rows, long columns) {
   long turned = 0;
+#ifdef __AVX512F__
+  if (from.down == 1 && rows % 16 == 0)
+    for (; turned + 16 <= columns; turned += 16)
+      for (long i = 0; i < rows; i += 16) turn_16(from.from(i, turned), to.from(i, turned));
+#endif
   if (from.down == 1 && rows % 4 == 0)
     for (; turned + 4 <= columns; turned += 4)
       for (long i = 0; i < rows; i += 4) {
@@ -92,8 +109,8 @@ struct Block {
   }
 };
 
-// Twelve sums, or eight, keep the multipliers busy and fit into AVX2's sixteen registers.
-constexpr int DENSE_VECTORS = BFLOAT16 ? 4 : 2, DENSE_DEPTH = 512 / DENSE_VECTORS;
+// Enough sums to keep the multipliers busy, in AVX2's sixteen registers or AVX-512's thirty-two.
+constexpr int DENSE_VECTORS = LANES / 4, DENSE_DEPTH = 512 / DENSE_VECTORS;
 using DenseBlock = Block<DENSE_VECTORS, DENSE_DEPTH>;
 using SparseBlock = Block<8, 64>;
 
@@ -101,8 +118,8 @@ template <int ROWS>
 static void dense_rows(const DenseBlock &block, Matrix a, Matrix out, long rows) {
   for (; rows >= ROWS; rows -= ROWS, a = a.from(ROWS, 0), out = out.from(ROWS, 0))
     block.update<ROWS>(out, [&](auto &sums) {
-      FOR(k, block.depth)
-        UNROLLED(i, ROWS) UNROLLED(v, DENSE_VECTORS) add_term(sums[i][v], a.at(i, k), block.b[k][v]);
+      FOR(k, block.depth) UNROLLED(i, ROWS) UNROLLED(v, DENSE_VECTORS)
+        add_term(sums[i][v], a.at(i, k), block.b[k][v]);
     });
   if constexpr (ROWS > 1) dense_rows<ROWS == 6 ? 4 : ROWS / 2>(block, a, out, rows);
 }
@@ -113,34 +130,66 @@ static void dense(const Product &p) {
       dense_rows<6>(DenseBlock(p, top, left), p.a.from(0, top), p.out.from(0, left), p.rows);
 }
 
-// Bit k of marks[i] says that a[i, k] is not zero. A NaN is not zero.
-static void mark(Matrix a, long rows, long depth, uint64_t *__restrict marks) {
-  FOR(i, rows) marks[i] = 0;
-  if (a.down == 1)
-    FOR(k, depth) FOR(i, rows) marks[i] |= uint64_t(a.data[k * a.across + i] != 0) << k;
-  else if (a.across == 1 && depth == 64)
-    FOR(i, rows) UNROLLED(v, 8) {
-      const auto flags = Eight(*(Eight *)&a.at(i, 8 * v) != 0);
-      marks[i] |= uint64_t(__builtin_ia32_movmskps256(flags)) << 8 * v;
-    }
+// Bit k says that x[k] is not zero. A NaN is not zero.
+static uint64_t mark(const float *x, long depth) {
+  uint64_t marks = 0;
+  if (depth < 64)
+    FOR(k, depth) marks |= uint64_t(x[k] != 0) << k;
   else
-    FOR(i, rows) FOR(k, depth) marks[i] |= uint64_t(a.at(i, k) != 0) << k;
+    UNROLLED(v, 8)
+      marks |= uint64_t(_mm256_movemask_ps(__m256(*(Eight *)&x[8 * v] != 0))) << 8 * v;
+  return marks;
 }
 
-// The same sums in the same order as `dense`, less the terms that are zero.
+// Sorts the rows by their first eight marks. Units are correlated, so the rest then mostly agree.
+static void bring_alike_together(const std::vector<uint64_t> &marks, std::vector<long> &order) {
+  int starts[257] = {};
+  for (uint64_t x : marks) starts[x % 256 + 1]++;
+  FOR(i, 256) starts[i + 1] += starts[i];
+  FOR(i, long(marks.size())) order[starts[marks[i] % 256]++] = i;
+}
+
+// Asks the second cache for four of the 512 lines in a SparseBlock's part of b.
+static inline void fetch(Matrix b, long n) {
+  UNROLLED(i, 4) {
+    const float *line = b.down == 1 ? &b.at(16 * i, n) : &b.at(n / 2, 64 * (n % 2) + 16 * i);
+    asm volatile("prefetcht1 (%0)" ::"r"(line));  // g++ drops the builtin here
+  }
+}
+
+// The same sums in the same order as `dense`, less the terms that are zero in all of ROWS rows.
 static void sparse(const Product &p) {
+  constexpr int ROWS = SPARSE_ROWS;
+  struct alignas(64) Run { float numbers[64]; };
   std::vector<uint64_t> marks(p.rows);
+  std::vector<long> order(p.rows);
+  std::iota(order.begin(), order.end(), 0);
+  thread_local std::vector<Run> room;
   for (long top = 0; top < p.depth; top += 64) {
-    const Matrix a = p.a.from(0, top);
-    mark(a, p.rows, std::min(64L, p.depth - top), marks.data());
+    const long depth = std::min(64L, p.depth - top);
+    Matrix a = p.a.from(0, top);
+    if (a.across != 1) {
+      room.resize(std::max<size_t>(room.size(), p.rows));
+      copy(a, {room[0].numbers, 64, 1}, p.rows, depth);
+      a = {room[0].numbers, 64, 1};
+    }
+    FOR(i, p.rows) marks[i] = mark(&a.at(i, 0), depth);
+    if (ROWS > 1) bring_alike_together(marks, order);
     for (long left = 0; left < p.columns; left += SparseBlock::WIDTH) {
       const SparseBlock block(p, top, left);
-      FOR(i, p.rows) block.update<1>(p.out.from(i, left), [&](auto &sums) {
-        for (uint64_t todo = marks[i]; todo; todo &= todo - 1) {
-          const long k = __builtin_ctzll(todo);
-          UNROLLED(v, 8) add_term(sums[0][v], a.at(i, k), block.b[k][v]);
-        }
-      });
+      const long right = left + SparseBlock::WIDTH;
+      const Matrix next = right < p.columns ? p.b.from(top, right) : p.b.from(top + 64, 0);
+      for (long n = 0; n < p.rows; n += ROWS) {
+        if (ROWS > 1 && n < 128) fetch(next, n), fetch(next, n + 1);
+        const long i = order[n], j = order[std::min(n + ROWS, p.rows) - 1];  // or i again
+        const Matrix x{&a.at(i, 0), (j - i) * a.down, 1};
+        block.update<ROWS>({&p.out.at(i, left), (j - i) * p.out.down, 1}, [&](auto &sums) {
+          for (uint64_t todo = marks[i] | marks[j]; todo; todo &= todo - 1) {
+            const long k = __builtin_ctzll(todo);
+            UNROLLED(v, 8) UNROLLED(r, ROWS) add_term(sums[r][v], x.at(r, k), block.b[k][v]);
+          }
+        });
+      }
     }
   }
 }
@@ -215,35 +264,41 @@ static void reduced(const Product &p, long first, long rows) {
   uint16_t *out = (uint16_t *)p.out.data + first * p.columns;
   for (long i = 0; i < count; i += LANES) {
     const __m256bh rounded = _mm512_cvtneps_pbh(_mm512_loadu_ps(&sums[i]));
-    _mm256_mask_storeu_epi16(out + i, (1 << std::min<long>(count - i, LANES)) - 1, (__m256i)rounded);
+    const __mmask16 wanted = (1 << std::min<long>(count - i, LANES)) - 1;
+    _mm256_mask_storeu_epi16(out + i, wanted, (__m256i)rounded);
   }
 }
 #endif
 
-// Calls `work(first, rows)` for each thread's share of the rows.
+// Calls `work(first, count)` for each thread's share of `all` rows or columns.
 template <class Work>
-static void share(const Product &p, Work work) {
+static void share(const Product &p, long all, Work work) {
   // torch's count may have been lowered since, as it must be after a fork.
   const long wanted = std::min<long>(p.threads, omp_get_max_threads());
-  if (wanted == 1) return work(0, p.rows);
+  if (wanted == 1) return work(0, all);
 #pragma omp parallel num_threads(wanted)
   {
     const long thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    const long first = p.rows * thread / threads;
-    work(first, p.rows * (thread + 1) / threads - first);
+    const long first = all * thread / threads;
+    work(first, all * (thread + 1) / threads - first);
   }
 }
 
 extern "C" void run(const Product &p) {
 #if BFLOAT16
-  share(p, [&](long first, long rows) { reduced(p, first, rows); });
+  share(p, p.rows, [&](long first, long rows) { reduced(p, first, rows); });
 #else
   auto method = dense;
   if (std::min(p.rows, p.columns) <= 8 && p.depth >= 32 && p.a.across == 1 && p.b.down == 1)
     method = dots;
   else if (std::min({p.rows, p.depth, p.columns}) >= 64 && has_many_zeros(p))
     method = sparse;
-  share(p, [&](long first, long rows) {
+  if (p.rows < 16)
+    return share(p, p.columns, [&](long first, long columns) {
+      float *bias = p.bias ? p.bias + first : nullptr;
+      method({p.a, p.b.from(0, first), p.out.from(0, first), bias, p.rows, p.depth, columns});
+    });
+  share(p, p.rows, [&](long first, long rows) {
     method({p.a.from(first, 0), p.b, p.out.from(first, 0), p.bias, rows, p.depth, p.columns});
   });
 #endif

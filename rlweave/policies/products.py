@@ -19,9 +19,10 @@ _MOST_TERMS = 2**26  # past this, torch's blocking for the larger caches wins
 
 
 @functools.cache
-def kernel(lanes: int, is_reduced: bool) -> Any:
+def kernel(lanes: int, is_reduced: bool, sparse_rows: int) -> Any:
     source = resources.files(__package__).joinpath("products.cpp").read_text("utf-8")
-    return build(source, "-fopenmp", f"-DLANES={lanes}", f"-DBFLOAT16={is_reduced:d}")
+    flags = f"-DLANES={lanes}", f"-DBFLOAT16={is_reduced:d}", f"-DSPARSE_ROWS={sparse_rows}"
+    return build(source, "-fopenmp", *flags)
 
 
 def bound_product(
@@ -34,7 +35,7 @@ def bound_product(
     fits = (out.dtype == torch.float32 or is_reduced) and out.is_contiguous()
     fits &= bias is None or (bias.shape == (columns,) and bias.is_contiguous())
     fits &= 0 < rows * depth * columns <= _MOST_TERMS
-    if not (fits and lanes and (run := kernel(lanes, is_reduced))):
+    if not (fits and lanes and (run := kernel(lanes, is_reduced, _sparse_rows(lanes)))):
         return None
     threads = _threads(rows, depth, columns)
     fields = [number for x in (a, b, out) for number in (x.data_ptr(), *x.stride())]
@@ -50,8 +51,16 @@ def _multiplies_pairs() -> bool:
     return bool(vectors == "AVX512" and has.get("avx512_bf16") and not has.get("amx_bf16"))
 
 
+def _sparse_rows(lanes: int) -> int:
+    """Intel's first cache cannot feed AVX-512 a vector for each term, so two rows share one."""
+    is_amd = torch.cpu.get_capabilities().get("sse4a")  # no other maker's processors have it
+    return 2 if lanes == 16 and not is_amd else 1
+
+
 def _threads(rows: int, depth: int, columns: int) -> int:
     """They share the rows, as the kernels before and after do. Each one copies all of b."""
+    if rows < 16:  # too few, so they share the columns
+        rows, columns = columns, rows
     worth = max(rows * max(depth, columns) // 2**15, rows * depth * columns // 2**21)
     return max(1, min(worth, rows // 16, torch.get_num_threads()))
 

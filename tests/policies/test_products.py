@@ -22,10 +22,16 @@ def whole_numbers(rng, rows, columns, density=1.0, dtype=torch.float32):
     return [x, x.t().contiguous().t(), torch.stack([x, x + 1], 2)[..., 0]][rng.integers(3)]
 
 
-@pytest.mark.parametrize("lanes", [8, 16])
-def test_any_shape_and_layout_gives_the_exact_product_and_nothing_else(lanes, monkeypatch, request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+@pytest.fixture(params=[(8, 1), (16, 1), (16, 2)], ids=str)
+def each_processor(request, monkeypatch):
+    lanes, sparse_rows = request.param
     monkeypatch.setattr(products, "_LANES", {"AVX2": lanes, "AVX512": lanes})
+    monkeypatch.setattr(products, "_sparse_rows", lambda lanes: sparse_rows)
+
+
+@pytest.mark.usefixtures("each_processor")
+def test_any_shape_and_layout_gives_the_exact_product_and_nothing_else(monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     monkeypatch.setattr(products, "_threads", lambda *sides: 3)
     rng = np.random.default_rng(0)
     for _ in range(600):
@@ -63,6 +69,7 @@ def test_a_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch, request):
         assert (memory[[0, -1]] == 0.5).all()
 
 
+@pytest.mark.usefixtures("each_processor")
 def test_skipping_zeros_changes_no_bit_and_hides_no_nan():
     generator = torch.Generator().manual_seed(0)
     a, b = (torch.randn(shape, generator=generator) for shape in [(128, 192), (192, 64)])

@@ -23,7 +23,7 @@ from rlweave.policies.lowering import is_stock
 from rlweave.policies.modes import UpdateMode
 from rlweave.policies.networks import output_width
 from rlweave.policies.observations import Encoder, Preprocessor
-from rlweave.policies.optimizer import Dial, Optimizer
+from rlweave.policies.optimizer import FLUSH_PERIOD, Dial, Optimizer, optimizers_of
 from rlweave.policies.options import NetworkOptions
 from rlweave.policies.perceptrons import mlp
 from rlweave.policies.weights import EXTRA_LOSSES, is_extra, require_fitting_weights, weights_of
@@ -189,6 +189,9 @@ class Learner(nn.Module, Generic[Opts]):
         else:
             output = self._update(batch, *inputs)
         self.progress.updates += 1
+        if not self.progress.updates % FLUSH_PERIOD:
+            for optimizer in optimizers_of(self):
+                optimizer.flush()
         return as_batch(output)
 
     def _require_ready(self, batch: dict[str, Any]) -> None:
@@ -200,7 +203,7 @@ class Learner(nn.Module, Generic[Opts]):
                 f"{name} normalises observations but has collected none; call its "
                 "fit_normalizer(obs) first or, around a policy, use a PolicyWrapper"
             )
-        optimizers = [module for module in self.modules() if isinstance(module, Optimizer)]
+        optimizers = optimizers_of(self)
         trained = {weight for optimizer in optimizers for weight in optimizer.trained}
         for key, weight in self.named_parameters() if optimizers else ():
             if weight.requires_grad and weight not in trained:
@@ -234,9 +237,8 @@ class Learner(nn.Module, Generic[Opts]):
         return torch.from_numpy(self.rng.standard_normal(shape, np.float32)).to(self.device)
 
     def reset_optimizers(self) -> None:
-        for module in self.modules():
-            if isinstance(module, Optimizer):
-                module.reset()
+        for optimizer in optimizers_of(self):
+            optimizer.reset()
 
     # Saving
 

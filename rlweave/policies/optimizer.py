@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from rlweave.policies.options import NetworkOptions
 
 _BETA1, _BETA2 = 0.9, 0.999
+# Moments above these floors take more than this many steps to become subnormal.
+FLUSH_PERIOD, _LEAST_MEAN, _LEAST_SQUARE = 256, 1e-22, 1e-34
 
 
 class Dial:
@@ -138,10 +140,24 @@ class Optimizer(nn.Module):
         )
         return norm
 
+    def flush(self) -> None:
+        """Zero the moments that are too small to move a weight.
+
+        Those of a dead unit would decay to subnormal numbers and stay there, and each operation
+        on one takes an Intel processor over a hundred cycles.
+        """
+        for moments, least in ((self.means, _LEAST_MEAN), (self.squares, _LEAST_SQUARE)):
+            for moment in moments:
+                moment.masked_fill_(moment.abs() < least, 0.0)
+
     def reset(self) -> None:
         for buffer in self.buffers():
             buffer.zero_()
         self.prepare_step()
+
+
+def optimizers_of(learner: nn.Module) -> list[Optimizer]:
+    return [module for module in learner.modules() if isinstance(module, Optimizer)]
 
 
 class Target(nn.Module):

@@ -35,11 +35,17 @@ class ReducedLinear(nn.Linear):
     """Multiplies in bfloat16 while `is_reduced`. Weights, bias and output stay float32."""
 
     is_reduced = False
+    cpu_has_format = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.is_reduced:
             return super().forward(input)
-        return nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float() + self.bias
+        x, weight = input.bfloat16(), self.weight.bfloat16()
+        if x.is_cpu and not (self.cpu_has_format or torch.compiler.is_compiling()):
+            # The same terms and sums: torch's own emulation takes up to 40 times as long. Compiled
+            # code would drop this rounding, so there `products.cpp` widens the numbers.
+            x, weight = x.float(), weight.float()
+        return nn.functional.linear(x, weight).bfloat16().float() + self.bias
 
 
 _PRODUCTS: dict[type, Any] = {nn.Linear: nn.functional.linear, ThinLinear: _thin_linear}

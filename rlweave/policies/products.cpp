@@ -1,6 +1,6 @@
 // out = a·b + bias, for the sizes of a policy's layers. products.py builds it, with LANES as the
-// floats in one of the processor's vectors, BFLOAT16 as 1 for that format or 0 for float32, and
-// SPARSE_ROWS as the rows, one or two, that skip their zeros together.
+// floats in one of the processor's vectors, FORMAT as one of the three below, and SPARSE_ROWS as
+// the rows, one or two, that skip their zeros together.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -9,30 +9,72 @@
 #include <omp.h>
 #include <vector>
 
+#define FLOAT32 0
+#define PAIRED 1   // bfloat16, on a processor that multiplies it
+#define WIDENED 2  // bfloat16, made float32 as it is read
+
 #define FOR(i, n) for (long i = 0; i < (n); i++)
 #define UNROLLED(i, n) _Pragma("GCC unroll 16") FOR(i, n)
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
 
-struct Matrix {
-  float *data;
-  long down, across;  // strides
-  float &at(long row, long column) const { return data[row * down + column * across]; }
-  Matrix from(long row, long column) const { return {&at(row, column), down, across}; }
-  Matrix turned() const { return {data, across, down}; }
+// A bfloat16 is the upper half of a float.
+struct Half {
+  uint16_t bits;
+  operator float() const { return __builtin_bit_cast(float, uint32_t(bits) << 16); }
 };
+
+template <class V>
+static inline V load(const float &first) {
+  V vector;
+  memcpy(&vector, &first, sizeof vector);
+  return vector;
+}
+
+template <class V>
+static inline V load(const Half &first) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(V) == 64)
+    return V(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((__m256i *)&first)), 16));
+#endif
+  V vector;
+  UNROLLED(i, long(sizeof vector / 4)) vector[i] = (&first)[i];
+  return vector;
+}
+
+template <class Number>
+struct Strided {
+  Number *data;
+  long down, across;
+  Number &at(long row, long column) const { return data[row * down + column * across]; }
+  Strided from(long row, long column) const { return {&at(row, column), down, across}; }
+  Strided turned() const { return {data, across, down}; }
+};
+using Matrix = Strided<float>;
+using Operand = Strided<std::conditional_t<FORMAT == WIDENED, Half, float>>;
+
+struct alignas(64) Line {
+  float numbers[16];
+};
+
+static float *space(std::vector<Line> &room, long floats) {
+  room.resize(std::max<size_t>(room.size(), floats / 16 + 1));
+  return room[0].numbers;
+}
 
 // Laid out as `bound_product` fills it. Rows of `out` are contiguous; `bias` is a row or null.
 struct Product {
-  Matrix a, b, out;
+  Matrix a;
+  Operand b;
+  Matrix out;
   float *bias;
   long rows, depth, columns, threads;
 };
 
-// In bfloat16, each "float" of a and b holds two neighbours along the depth. Sums are float32.
+// When PAIRED, each "float" of a and b holds two neighbours along the depth. Sums are float32.
 static inline void add_term(Vector &sum, float a, Vector b) {
-#if BFLOAT16
+#if FORMAT == PAIRED
   sum = _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
 #else
   sum += a * b;
@@ -41,11 +83,12 @@ static inline void add_term(Vector &sum, float a, Vector b) {
 
 #ifdef __AVX512F__
 // Copies 16 × 16 numbers from columns to rows, by interleaving the two halves four times.
-static inline void turn_16(Matrix from, Matrix to) {
+template <class From>
+static inline void turn_16(From from, Matrix to) {
   const __m512i low = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
   const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
   __m512 x[5][16];
-  UNROLLED(j, 16) x[0][j] = _mm512_loadu_ps(&from.at(0, j));
+  UNROLLED(j, 16) x[0][j] = load<__m512>(from.at(0, j));
   UNROLLED(n, 4) UNROLLED(j, 16)
     x[n + 1][j] = _mm512_permutex2var_ps(x[n][j / 2], j % 2 ? high : low, x[n][j / 2 + 8]);
   UNROLLED(i, 16) _mm512_storeu_ps(&to.at(i, 0), x[4][i]);
@@ -53,7 +96,12 @@ static inline void turn_16(Matrix from, Matrix to) {
 #endif
 
 // Into contiguous rows. A layer's weight lies by columns, and is turned a square at a time.
-static void copy(Matrix from, Matrix to, long rows, long columns) {
+template <class From>
+static void copy(From from, Matrix to, long rows, long columns) {
+  if (from.across == 1) {
+    FOR(i, rows) std::copy_n(&from.at(i, 0), columns, &to.at(i, 0));
+    return;
+  }
   long turned = 0;
 #ifdef __AVX512F__
   if (from.down == 1 && rows % 16 == 0)
@@ -64,7 +112,7 @@ static void copy(Matrix from, Matrix to, long rows, long columns) {
     for (; turned + 4 <= columns; turned += 4)
       for (long i = 0; i < rows; i += 4) {
         __m128 x[4];
-        UNROLLED(j, 4) x[j] = _mm_loadu_ps(&from.at(i, turned + j));
+        UNROLLED(j, 4) x[j] = load<__m128>(from.at(i, turned + j));
         _MM_TRANSPOSE4_PS(x[0], x[1], x[2], x[3]);
         UNROLLED(j, 4) _mm_storeu_ps(&to.at(i + j, turned), x[j]);
       }
@@ -83,10 +131,10 @@ struct Block {
       : depth(std::min<long>(DEPTH, p.depth - top)),
         width(std::min(WIDTH, p.columns - left)),
         is_first(top == 0) {
-    const Matrix from = p.b.from(top, left);
+    const Operand from = p.b.from(top, left);
     if (width < WIDTH) memset(b, 0, depth * sizeof b[0]);
     if (from.across == 1 && width == WIDTH)
-      FOR(k, depth) UNROLLED(v, VECTORS) b[k][v] = ((Vector *)&from.at(k, 0))[v];
+      FOR(k, depth) UNROLLED(v, VECTORS) b[k][v] = load<Vector>(from.at(k, v * LANES));
     else
       copy(from, {(float *)b, WIDTH, 1}, depth, width);
     memset(bias, 0, sizeof bias);
@@ -150,9 +198,9 @@ static void bring_alike_together(const std::vector<uint64_t> &marks, std::vector
 }
 
 // Asks the second cache for four of the 512 lines in a SparseBlock's part of b.
-static inline void fetch(Matrix b, long n) {
+static inline void fetch(Operand b, long n) {
   UNROLLED(i, 4) {
-    const float *line = b.down == 1 ? &b.at(16 * i, n) : &b.at(n / 2, 64 * (n % 2) + 16 * i);
+    const auto *line = b.down == 1 ? &b.at(16 * i, n) : &b.at(n / 2, 64 * (n % 2) + 16 * i);
     asm volatile("prefetcht1 (%0)" ::"r"(line));  // g++ drops the builtin here
   }
 }
@@ -160,25 +208,23 @@ static inline void fetch(Matrix b, long n) {
 // The same sums in the same order as `dense`, less the terms that are zero in all of ROWS rows.
 static void sparse(const Product &p) {
   constexpr int ROWS = SPARSE_ROWS;
-  struct alignas(64) Run { float numbers[64]; };
   std::vector<uint64_t> marks(p.rows);
   std::vector<long> order(p.rows);
   std::iota(order.begin(), order.end(), 0);
-  thread_local std::vector<Run> room;
+  thread_local std::vector<Line> room;
   for (long top = 0; top < p.depth; top += 64) {
     const long depth = std::min(64L, p.depth - top);
     Matrix a = p.a.from(0, top);
     if (a.across != 1) {
-      room.resize(std::max<size_t>(room.size(), p.rows));
-      copy(a, {room[0].numbers, 64, 1}, p.rows, depth);
-      a = {room[0].numbers, 64, 1};
+      a = {space(room, 64 * p.rows), 64, 1};
+      copy(p.a.from(0, top), a, p.rows, depth);
     }
     FOR(i, p.rows) marks[i] = mark(&a.at(i, 0), depth);
     if (ROWS > 1) bring_alike_together(marks, order);
     for (long left = 0; left < p.columns; left += SparseBlock::WIDTH) {
       const SparseBlock block(p, top, left);
       const long right = left + SparseBlock::WIDTH;
-      const Matrix next = right < p.columns ? p.b.from(top, right) : p.b.from(top + 64, 0);
+      const Operand next = right < p.columns ? p.b.from(top, right) : p.b.from(top + 64, 0);
       for (long n = 0; n < p.rows; n += ROWS) {
         if (ROWS > 1 && n < 128) fetch(next, n), fetch(next, n + 1);
         const long i = order[n], j = order[std::min(n + ROWS, p.rows) - 1];  // or i again
@@ -194,13 +240,15 @@ static void sparse(const Product &p) {
   }
 }
 
-// Judged by a sample. Below a quarter, skipping them costs more than it saves.
-static bool has_many_zeros(const Product &p) {
+// Judged by a sample. Below a quarter of zeros, skipping them costs more than it saves.
+static bool suits_sparse(const Product &p) {
+  if (std::min({p.rows, p.depth, p.columns}) < 64) return false;
   long zeros = 0;
   FOR(n, 128) zeros += p.a.at(n * p.rows / 128, n * 61 % p.depth) == 0;
   return zeros > 128 / 4;
 }
 
+#if FORMAT == FLOAT32
 // The dot products of the run `x` with four runs `y`.
 static inline __m128 four_dots(const float *x, const float *const y[4], long depth) {
   Eight sums[4] = {};
@@ -236,7 +284,7 @@ static void dots(const Product &p) {
   }
 }
 
-#if BFLOAT16
+#elif FORMAT == PAIRED
 // Rows `first` to `first + rows` of a bfloat16 matrix as pairs: in place, or else put into `room`.
 static Matrix paired(Matrix x, long first, long rows, long depth, std::vector<uint32_t> &room) {
   const uint16_t *from = (uint16_t *)x.data + first * x.down;
@@ -268,6 +316,21 @@ static void reduced(const Product &p, long first, long rows) {
     _mm256_mask_storeu_epi16(out + i, wanted, (__m256i)rounded);
   }
 }
+
+#else
+static void reduced(const Product &p, long first, long rows) {
+  thread_local std::vector<Line> rooms[2];
+  const Matrix a{space(rooms[0], rows * p.depth), p.depth, 1};
+  const Matrix sums{space(rooms[1], rows * p.columns), p.columns, 1};
+  copy(Operand{(Half *)p.a.data, p.a.down, p.a.across}.from(first, 0), a, rows, p.depth);
+  const Product wide{a, p.b, sums, nullptr, rows, p.depth, p.columns};
+  (suits_sparse(wide) ? sparse : dense)(wide);
+  uint16_t *out = (uint16_t *)p.out.data + first * p.columns;
+  FOR(i, rows * p.columns) {  // to the nearest, and ties to even
+    const uint32_t bits = __builtin_bit_cast(uint32_t, sums.data[i]);
+    out[i] = sums.data[i] != sums.data[i] ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+}
 #endif
 
 // Calls `work(first, count)` for each thread's share of `all` rows or columns.
@@ -285,13 +348,13 @@ static void share(const Product &p, long all, Work work) {
 }
 
 extern "C" void run(const Product &p) {
-#if BFLOAT16
+#if FORMAT != FLOAT32
   share(p, p.rows, [&](long first, long rows) { reduced(p, first, rows); });
 #else
   auto method = dense;
   if (std::min(p.rows, p.columns) <= 8 && p.depth >= 32 && p.a.across == 1 && p.b.down == 1)
     method = dots;
-  else if (std::min({p.rows, p.depth, p.columns}) >= 64 && has_many_zeros(p))
+  else if (suits_sparse(p))
     method = sparse;
   if (p.rows < 16)
     return share(p, p.columns, [&](long first, long columns) {

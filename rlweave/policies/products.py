@@ -19,9 +19,9 @@ _MOST_TERMS = 2**26  # past this, torch's blocking for the larger caches wins
 
 
 @functools.cache
-def kernel(lanes: int, is_reduced: bool, sparse_rows: int) -> Any:
+def kernel(lanes: int, form: str, sparse_rows: int) -> Any:
     source = resources.files(__package__).joinpath("products.cpp").read_text("utf-8")
-    flags = f"-DLANES={lanes}", f"-DBFLOAT16={is_reduced:d}", f"-DSPARSE_ROWS={sparse_rows}"
+    flags = f"-DLANES={lanes}", f"-DFORMAT={form}", f"-DSPARSE_ROWS={sparse_rows}"
     return build(source, "-fopenmp", *flags)
 
 
@@ -31,11 +31,11 @@ def bound_product(
     """A call that sets `out` to a·b + bias, or `None` if torch should do this product."""
     (rows, depth), columns = a.shape, b.shape[1]
     lanes = _LANES.get(torch.backends.cpu.get_cpu_capability())
-    is_reduced = out.dtype == torch.bfloat16 and bias is None and _multiplies_pairs()
-    fits = (out.dtype == torch.float32 or is_reduced) and out.is_contiguous()
+    form = _format(out.dtype)
+    fits = (form == "FLOAT32" or bias is None) and out.is_contiguous()
     fits &= bias is None or (bias.shape == (columns,) and bias.is_contiguous())
     fits &= 0 < rows * depth * columns <= _MOST_TERMS
-    if not (fits and lanes and (run := kernel(lanes, is_reduced, _sparse_rows(lanes)))):
+    if not (fits and lanes and form and (run := kernel(lanes, form, _sparse_rows(lanes)))):
         return None
     threads = _threads(rows, depth, columns)
     fields = [number for x in (a, b, out) for number in (x.data_ptr(), *x.stride())]
@@ -45,10 +45,12 @@ def bound_product(
     return functools.partial(run, product)
 
 
-def _multiplies_pairs() -> bool:
-    """Whether AVX-512 is the processor's best way to multiply bfloat16. torch's AMX is quicker."""
+def _format(dtype: torch.dtype) -> str | None:
+    """The kernel's way to multiply such numbers on this processor. torch's AMX is quicker."""
     has, vectors = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability()
-    return bool(vectors == "AVX512" and has.get("avx512_bf16") and not has.get("amx_bf16"))
+    if dtype == torch.bfloat16 and not has.get("amx_bf16"):
+        return "PAIRED" if vectors == "AVX512" and has.get("avx512_bf16") else "WIDENED"
+    return "FLOAT32" if dtype == torch.float32 else None
 
 
 def _sparse_rows(lanes: int) -> int:

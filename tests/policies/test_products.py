@@ -49,14 +49,17 @@ def test_any_shape_and_layout_gives_the_exact_product_and_nothing_else(monkeypat
         assert (memory[[0, -1]] == 0.5).all()
 
 
-@pytest.mark.skipif(not products._multiplies_pairs(), reason="needs AVX-512's bfloat16")
-def test_a_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch, request):
+@pytest.mark.parametrize("form", ["WIDENED", "PAIRED"])
+def test_a_bfloat16_product_is_the_exact_one_rounded_once(form, monkeypatch, request):
+    if form == "PAIRED" and products._format(torch.bfloat16) != form:
+        pytest.skip("needs AVX-512's bfloat16")
+    monkeypatch.setattr(products, "_format", lambda dtype: form)
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     monkeypatch.setattr(products, "_threads", lambda *sides: 3)
     rng = np.random.default_rng(0)
     for _ in range(400):
         rows, depth, columns = rng.choice(SIDES, 3).tolist()
-        a = whole_numbers(rng, rows, depth + 1, dtype=torch.bfloat16)
+        a = whole_numbers(rng, rows, depth + 1, rng.choice([0.5, 1.0]), torch.bfloat16)
         b = whole_numbers(rng, depth + 1, columns, dtype=torch.bfloat16)
         a[:, 0] = b[0] = torch.nan  # beside the operands, which then begin between two pairs
         a, b = (x if rng.random() < 0.5 else x.clone() for x in (a[:, 1:], b[1:]))

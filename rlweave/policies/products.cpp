@@ -157,25 +157,27 @@ struct Block {
   }
 };
 
-// Enough sums to keep the multipliers busy, in AVX2's sixteen registers or AVX-512's thirty-two.
-constexpr int DENSE_VECTORS = LANES / 4, DENSE_DEPTH = 512 / DENSE_VECTORS;
-using DenseBlock = Block<DENSE_VECTORS, DENSE_DEPTH>;
+template <int VECTORS>
+using DenseBlock = Block<VECTORS, 512 / VECTORS>;
 using SparseBlock = Block<8, 64>;
 
-template <int ROWS>
-static void dense_rows(const DenseBlock &block, Matrix a, Matrix out, long rows) {
+template <int ROWS, int VECTORS>
+static void dense_rows(const DenseBlock<VECTORS> &block, Matrix a, Matrix out, long rows) {
   for (; rows >= ROWS; rows -= ROWS, a = a.from(ROWS, 0), out = out.from(ROWS, 0))
-    block.update<ROWS>(out, [&](auto &sums) {
-      FOR(k, block.depth) UNROLLED(i, ROWS) UNROLLED(v, DENSE_VECTORS)
+    block.template update<ROWS>(out, [&](auto &sums) {
+      FOR(k, block.depth) UNROLLED(i, ROWS) UNROLLED(v, VECTORS)
         add_term(sums[i][v], a.at(i, k), block.b[k][v]);
     });
-  if constexpr (ROWS > 1) dense_rows<ROWS == 6 ? 4 : ROWS / 2>(block, a, out, rows);
+  if constexpr (ROWS > 1) dense_rows<ROWS == 6 ? 4 : ROWS / 2, VECTORS>(block, a, out, rows);
 }
 
+// Enough sums to keep the multipliers busy, in AVX2's sixteen registers or AVX-512's thirty-two.
+template <int VECTORS = LANES / 4>
 static void dense(const Product &p) {
-  for (long top = 0; top < p.depth; top += DENSE_DEPTH)
-    for (long left = 0; left < p.columns; left += DenseBlock::WIDTH)
-      dense_rows<6>(DenseBlock(p, top, left), p.a.from(0, top), p.out.from(0, left), p.rows);
+  if (VECTORS > 2 && p.columns <= 2 * LANES) return dense<2>(p);
+  for (long top = 0; top < p.depth; top += 512 / VECTORS)
+    for (long left = 0; left < p.columns; left += VECTORS * LANES)
+      dense_rows<6, VECTORS>({p, top, left}, p.a.from(0, top), p.out.from(0, left), p.rows);
 }
 
 // Bit k says that x[k] is not zero. A NaN is not zero.
@@ -324,7 +326,7 @@ static void reduced(const Product &p, long first, long rows) {
   const Matrix sums{space(rooms[1], rows * p.columns), p.columns, 1};
   copy(Operand{(Half *)p.a.data, p.a.down, p.a.across}.from(first, 0), a, rows, p.depth);
   const Product wide{a, p.b, sums, nullptr, rows, p.depth, p.columns};
-  (suits_sparse(wide) ? sparse : dense)(wide);
+  suits_sparse(wide) ? sparse(wide) : dense(wide);
   uint16_t *out = (uint16_t *)p.out.data + first * p.columns;
   FOR(i, rows * p.columns) {  // to the nearest, and ties to even
     const uint32_t bits = __builtin_bit_cast(uint32_t, sums.data[i]);
@@ -351,7 +353,7 @@ extern "C" void run(const Product &p) {
 #if FORMAT != FLOAT32
   share(p, p.rows, [&](long first, long rows) { reduced(p, first, rows); });
 #else
-  auto method = dense;
+  void (*method)(const Product &) = dense;
   if (std::min(p.rows, p.columns) <= 8 && p.depth >= 32 && p.a.across == 1 && p.b.down == 1)
     method = dots;
   else if (suits_sparse(p))

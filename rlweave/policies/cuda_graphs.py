@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from rlweave.framework.tree import Tree, map_leaves
-from rlweave.policies.replaying import Replay, Step
+from rlweave.policies.joining import Step
+from rlweave.policies.replaying import Replay
 
 # A graph takes milliseconds to capture, and keeps its memory. So where tensors keep moving, or
 # their shapes keep changing, those after this many are launched kernel by kernel.

@@ -222,7 +222,8 @@ class Learner(nn.Module, Generic[Opts]):
 
     @cached_property
     def _update_mode(self) -> UpdateMode:
-        return UpdateMode(self._trained_modules())
+        is_plain = not self._users_modules and self._learns_by_stock_code()
+        return UpdateMode(self._trained_modules(), trains=not is_plain)
 
     def _trained_modules(self) -> list[nn.Module]:
         return self._own_modules()
@@ -234,7 +235,8 @@ class Learner(nn.Module, Generic[Opts]):
 
     def normal(self, *shape: int) -> Tensor:
         """Standard normal noise from the learner's own generator."""
-        return torch.from_numpy(self.rng.standard_normal(shape, np.float32)).to(self.device)
+        noise = torch.from_numpy(self.rng.standard_normal(shape, np.float32))
+        return noise if self._is_on_cpu else noise.to(self.device)
 
     def reset_optimizers(self) -> None:
         for optimizer in optimizers_of(self):

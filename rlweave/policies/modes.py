@@ -11,9 +11,9 @@ from rlweave.policies.perceptrons import ReducedLinear
 class UpdateMode:
     """Switches these modules on for the length of a `with` block. Targets never train."""
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
+    def __init__(self, modules: Sequence[nn.Module], *, trains: bool) -> None:
         frozen = {m for target in modules if isinstance(target, Target) for m in target.modules()}
-        self._trained = [module for module in modules if module not in frozen]
+        self._trained = [module for module in modules if trains and module not in frozen]
         self._reduced = [module for module in modules if isinstance(module, ReducedLinear)]
 
     def __enter__(self) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rlweave.policies.cxx import build
+from rlweave.policies.joining import address
 
 _LANES = {"AVX2": 8, "AVX512": 16}
 _MOST_TERMS = 2**26  # past this, torch's blocking for the larger caches wins
@@ -69,6 +70,5 @@ def _threads(rows: int, depth: int, columns: int) -> int:
 
 def as_statement(product: functools.partial[Any]) -> str:
     """The same call in C++, for as long as `product` is kept."""
-    parts: Any = product.func, *product.args
-    function, fields = (ctypes.cast(part, ctypes.c_void_p).value for part in parts)
+    function, fields = map(address, (product.func, *product.args))
     return f"((void (*)(void *)) {function})((void *) {fields});"

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlweave.policies.joining import NativeStep, Step, address, joined
 from rlweave.policies.products import bound_product
-
-Step = Callable[[], Any]
 
 _KERNEL_PREFIX = "cpp_fused"
 # Operations that write into a given buffer: seeds for dropout, and the gradient of `gather`.
@@ -67,9 +66,9 @@ class Replay:
 
     def _record(self, arguments: list[Tensor]) -> None:
         self._held = [x.detach() for x in arguments]
-        for k, address in enumerate(self._addresses):  # there are none the first time
+        for k, before in enumerate(self._addresses):  # there are none the first time
             x = arguments[k]
-            if k in self._copied or (x.data_ptr() != address and k not in self._changes):
+            if k in self._copied or (x.data_ptr() != before and k not in self._changes):
                 self._held[k] = x.new_empty_strided(x.shape, x.stride())
                 self._copied[k] = self._held[k].untyped_storage().nbytes()
         self._addresses = [*map(Tensor.data_ptr, self._held)]
@@ -94,20 +93,30 @@ def _runs_only_kernels(call: Any) -> bool:
 
 def _recorded(call: Any, arguments: list[Tensor]) -> tuple[list[Step], tuple[Tensor, ...]]:
     """Run `call` with its kernels noted, not run. Gives them, and the buffers of its results."""
-    steps: list[Step] = []
+    steps: list[Step | NativeStep] = []
 
     def note(kernel: Callable[..., Any], *operands: Any, **options: Any) -> None:
         steps.append(partial(kernel, *operands, **options))
 
+    def fused(kernel: Any, *operands: Tensor) -> None:
+        function = address(ctypes.CDLL(kernel.__self__.__file__).kernel)  # behind its binding
+        steps.append(
+            NativeStep(partial(kernel, *operands), function, [*map(Tensor.data_ptr, operands)])
+        )
+
+    def product(bias: Tensor | None, a: Tensor, b: Tensor, out: Tensor) -> NativeStep | None:
+        own = bound_product(bias, a, b, out)
+        return own and NativeStep(own, address(own.func), [*map(address, own.args)])
+
     def mm(a: Tensor, b: Tensor, *, out: Tensor) -> None:
-        steps.append(bound_product(None, a, b, out) or partial(torch.mm, a, b, out=out))
+        steps.append(product(None, a, b, out) or partial(torch.mm, a, b, out=out))
 
     def addmm(bias: Tensor, a: Tensor, b: Tensor, *, out: Tensor, **scales: Any) -> None:
-        own = bound_product(bias, a, b, out) if set(scales.values()) <= {1} else None
+        own = product(bias, a, b, out) if set(scales.values()) <= {1} else None
         steps.append(own or partial(torch.addmm, bias, a, b, out=out, **scales))
 
     scope = {
-        name: partial(note, value) if name.startswith(_KERNEL_PREFIX) else value
+        name: partial(fused, value) if name.startswith(_KERNEL_PREFIX) else value
         for name, value in call.__globals__.items()
     }
     scope["extern_kernels"] = SimpleNamespace(mm=mm, addmm=addmm, bmm=partial(note, torch.bmm))
@@ -115,7 +124,8 @@ def _recorded(call: Any, arguments: list[Tensor]) -> tuple[list[Step], tuple[Ten
     for name, overload in _WRITERS.items():
         operation = getattr(getattr(torch.ops.aten, name), overload)
         setattr(aten, name, SimpleNamespace(**{overload: partial(note, operation)}))
-    return steps, FunctionType(call.__code__, scope)(call.__self__, arguments)
+    results = FunctionType(call.__code__, scope)(call.__self__, arguments)
+    return joined(steps), results
 
 
 def _is_dense(x: Tensor) -> bool:

@@ -29,7 +29,10 @@ def _polynomial(coefficients: tuple[float, ...], x: Tensor) -> Tensor:
 
 def thin_product(bias: Tensor | None, a: Tensor, b: Tensor, **scales: float) -> Any:
     """A product with few columns as its transpose, whose rows are long enough for vectors."""
-    if scales or not 1 < b.shape[1] < THIN <= a.shape[0]:
+    if not scales and a.shape[1] == 1:  # no sums, so it can join the kernels around it
+        product = a * b
+    elif not scales and 1 < b.shape[1] < THIN <= a.shape[0]:
+        product = b.t().mm(a.t()).t()
+    else:
         return NotImplemented
-    product = b.t().mm(a.t()).t()
     return product if bias is None else product + bias

@@ -2,6 +2,7 @@
 // floats in one of the processor's vectors, FORMAT as one of the three below, and SPARSE_ROWS as
 // the rows, one or two, that skip their zeros together.
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <immintrin.h>
@@ -286,6 +287,20 @@ static void dots(const Product &p) {
   }
 }
 
+// After 0.7 ms without wide multiplications, an Intel core throttles the next ones for about as
+// long. So acting between updates does a few. Acting alone does not, as they lower the clock.
+static void keep_multipliers_awake(long rows) {
+  thread_local double last_update = -INFINITY;
+  const double now = omp_get_wtime();
+  if (rows >= 16) last_update = now;
+  if (rows >= 16 || now - last_update > 2e-3) return;
+  Vector sums[12] = {};
+  FOR(k, 64) UNROLLED(i, 12) {
+    asm volatile("" : "+v"(sums[i]));  // or the compiler would drop them
+    sums[i] += sums[i] * sums[i];
+  }
+}
+
 #elif FORMAT == PAIRED
 // Rows `first` to `first + rows` of a bfloat16 matrix as pairs: in place, or else put into `room`.
 static Matrix paired(Matrix x, long first, long rows, long depth, std::vector<uint32_t> &room) {
@@ -360,10 +375,12 @@ extern "C" void run(const Product &p) {
     method = sparse;
   if (p.rows < 16)
     return share(p, p.columns, [&](long first, long columns) {
+      if (LANES == 16) keep_multipliers_awake(p.rows);
       float *bias = p.bias ? p.bias + first : nullptr;
       method({p.a, p.b.from(0, first), p.out.from(0, first), bias, p.rows, p.depth, columns});
     });
   share(p, p.rows, [&](long first, long rows) {
+    if (LANES == 16) keep_multipliers_awake(p.rows);
     method({p.a.from(first, 0), p.b, p.out.from(first, 0), p.bias, rows, p.depth, p.columns});
   });
 #endif

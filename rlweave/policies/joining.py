@@ -41,8 +41,9 @@ def address(pointer: Any) -> int:
 def joined(steps: Sequence[Any]) -> list[Step]:
     """The same work, with each run of `NativeStep`s as one step."""
     result: list[Step] = []
-    for is_native, run in groupby(steps, lambda step: isinstance(step, NativeStep)):
-        result += _as_one([*run]) if is_native else run
+    for is_native, group in groupby(steps, lambda step: isinstance(step, NativeStep)):
+        run = list(group)
+        result += _as_one(run) if is_native else run
     return result
 
 

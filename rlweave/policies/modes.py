@@ -9,7 +9,10 @@ from rlweave.policies.perceptrons import ReducedLinear
 
 
 class UpdateMode:
-    """Switches these modules on for the length of a `with` block. Targets never train."""
+    """Switches these modules on for the length of a `with` block. Targets never train.
+
+    Without `trains`, only the precision is switched: no stock module reads its training flag.
+    """
 
     def __init__(self, modules: Sequence[nn.Module], *, trains: bool) -> None:
         frozen = {m for target in modules if isinstance(target, Target) for m in target.modules()}

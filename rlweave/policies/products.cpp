@@ -100,7 +100,12 @@ static inline void turn_16(From from, Matrix to) {
 template <class From>
 static void copy(From from, Matrix to, long rows, long columns) {
   if (from.across == 1) {
-    FOR(i, rows) std::copy_n(&from.at(i, 0), columns, &to.at(i, 0));
+    FOR(i, rows) {
+      long j = 0;
+      for (; j + LANES <= columns; j += LANES)
+        *(Vector *)&to.at(i, j) = load<Vector>(from.at(i, j));
+      for (; j < columns; j++) to.at(i, j) = from.at(i, j);
+    }
     return;
   }
   long turned = 0;
@@ -209,7 +214,9 @@ static inline void fetch(Operand b, long n) {
 }
 
 // The same sums in the same order as `dense`, less the terms that are zero in all of ROWS rows.
-static void sparse(const Product &p) {
+// Reads `given` in place of p.a, and calls `finish(row, left, width)` on each part that is done.
+template <class From, class Finish>
+static void sparse(const Product &p, From given, Finish finish) {
   constexpr int ROWS = SPARSE_ROWS;
   std::vector<uint64_t> marks(p.rows);
   std::vector<long> order(p.rows);
@@ -217,10 +224,10 @@ static void sparse(const Product &p) {
   thread_local std::vector<Line> room;
   for (long top = 0; top < p.depth; top += 64) {
     const long depth = std::min(64L, p.depth - top);
-    Matrix a = p.a.from(0, top);
-    if (a.across != 1) {
+    Matrix a{(float *)&given.at(0, top), given.down, 1};
+    if (given.across != 1 || !std::is_same_v<From, Matrix>) {
       a = {space(room, 64 * p.rows), 64, 1};
-      copy(p.a.from(0, top), a, p.rows, depth);
+      copy(given.from(0, top), a, p.rows, depth);
     }
     FOR(i, p.rows) marks[i] = mark(&a.at(i, 0), depth);
     if (ROWS > 1) bring_alike_together(marks, order);
@@ -238,16 +245,18 @@ static void sparse(const Product &p) {
             UNROLLED(v, 8) UNROLLED(r, ROWS) add_term(sums[r][v], x.at(r, k), block.b[k][v]);
           }
         });
+        if (top + depth == p.depth) UNROLLED(r, ROWS) finish(r ? j : i, left, block.width);
       }
     }
   }
 }
 
 // Judged by a sample. Below a quarter of zeros, skipping them costs more than it saves.
-static bool suits_sparse(const Product &p) {
+template <class From>
+static bool suits_sparse(const Product &p, From a) {
   if (std::min({p.rows, p.depth, p.columns}) < 64) return false;
   long zeros = 0;
-  FOR(n, 128) zeros += p.a.at(n * p.rows / 128, n * 61 % p.depth) == 0;
+  FOR(n, 128) zeros += a.at(n * p.rows / 128, n * 61 % p.depth) == 0;
   return zeros > 128 / 4;
 }
 
@@ -335,18 +344,36 @@ static void reduced(const Product &p, long first, long rows) {
 }
 
 #else
+// To the nearest bfloat16, and ties to even.
+static inline void narrow(const float *from, uint16_t *to, long count) {
+  long i = 0;
+#ifdef __AVX512F__  // g++ would take half-width vectors
+  for (; i + 16 <= count; i += 16) {
+    typedef uint32_t Bits __attribute__((vector_size(64)));
+    const __m512 x = _mm512_loadu_ps(from + i);
+    const Bits rounded = x != x ? 0x7FC0 : (Bits(x) + 0x7FFF + (Bits(x) >> 16 & 1)) >> 16;
+    _mm256_storeu_si256((__m256i *)(to + i), _mm512_cvtepi32_epi16(__m512i(rounded)));
+  }
+#endif
+  for (; i < count; i++) {
+    const uint32_t bits = __builtin_bit_cast(uint32_t, from[i]);
+    to[i] = from[i] != from[i] ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+}
+
 static void reduced(const Product &p, long first, long rows) {
   thread_local std::vector<Line> rooms[2];
-  const Matrix a{space(rooms[0], rows * p.depth), p.depth, 1};
-  const Matrix sums{space(rooms[1], rows * p.columns), p.columns, 1};
-  copy(Operand{(Half *)p.a.data, p.a.down, p.a.across}.from(first, 0), a, rows, p.depth);
-  const Product wide{a, p.b, sums, nullptr, rows, p.depth, p.columns};
-  suits_sparse(wide) ? sparse(wide) : dense(wide);
-  uint16_t *out = (uint16_t *)p.out.data + first * p.columns;
-  FOR(i, rows * p.columns) {  // to the nearest, and ties to even
-    const uint32_t bits = __builtin_bit_cast(uint32_t, sums.data[i]);
-    out[i] = sums.data[i] != sums.data[i] ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  }
+  const Operand a = Operand{(Half *)p.a.data, p.a.down, p.a.across}.from(first, 0);
+  const Matrix sums{space(rooms[0], rows * p.columns), p.columns, 1};
+  Product wide{{}, p.b, sums, nullptr, rows, p.depth, p.columns};
+  const auto finish = [&](long row, long left, long width) {
+    narrow(&sums.at(row, left), (uint16_t *)p.out.data + (first + row) * p.columns + left, width);
+  };
+  if (suits_sparse(wide, a)) return sparse(wide, a, finish);
+  wide.a = {space(rooms[1], rows * p.depth), p.depth, 1};
+  copy(a, wide.a, rows, p.depth);
+  dense(wide);
+  finish(0, 0, rows * p.columns);
 }
 #endif
 
@@ -371,8 +398,8 @@ extern "C" void run(const Product &p) {
   void (*method)(const Product &) = dense;
   if (std::min(p.rows, p.columns) <= 8 && p.depth >= 32 && p.a.across == 1 && p.b.down == 1)
     method = dots;
-  else if (suits_sparse(p))
-    method = sparse;
+  else if (suits_sparse(p, p.a))
+    method = [](const Product &p) { sparse(p, p.a, [](long, long, long) {}); };
   if (p.rows < 16)
     return share(p, p.columns, [&](long first, long columns) {
       if (LANES == 16) keep_multipliers_awake(p.rows);

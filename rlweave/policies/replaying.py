@@ -113,7 +113,7 @@ def _recorded(call: Any, arguments: list[Tensor]) -> tuple[list[Step], tuple[Ten
 
     def product(bias: Tensor | None, a: Tensor, b: Tensor, out: Tensor) -> NativeStep | None:
         own = bound_product(bias, a, b, out)
-        return own and NativeStep(own, address(own.func), [*map(address, own.args)])
+        return NativeStep(own, address(own.func), [*map(address, own.args)]) if own else None
 
     def mm(a: Tensor, b: Tensor, *, out: Tensor) -> None:
         steps.append(product(None, a, b, out) or partial(torch.mm, a, b, out=out))

@@ -28,8 +28,11 @@ def _polynomial(coefficients: tuple[float, ...], x: Tensor) -> Tensor:
 
 
 def thin_product(bias: Tensor | None, a: Tensor, b: Tensor, **scales: float) -> Any:
-    """A product with few columns as its transpose, whose rows are long enough for vectors."""
-    if not scales and a.shape[1] == 1:  # no sums, so it can join the kernels around it
+    """A product with few columns as its transpose, whose rows are long enough for vectors.
+
+    An outer product has no sums, so it becomes a part of the kernels around it.
+    """
+    if not scales and a.shape[1] == 1 and a.dtype == torch.float32:
         product = a * b
     elif not scales and 1 < b.shape[1] < THIN <= a.shape[0]:
         product = b.t().mm(a.t()).t()

@@ -73,6 +73,18 @@ def test_a_bfloat16_product_is_the_exact_one_rounded_once(form, monkeypatch, req
 
 
 @pytest.mark.usefixtures("each_processor")
+def test_widened_bfloat16_rounds_ties_to_even_and_keeps_nan_and_infinity(monkeypatch):
+    monkeypatch.setattr(products, "_format", lambda dtype: "WIDENED")
+    a, b = torch.zeros(2, 70, 70, dtype=torch.bfloat16)
+    a[:, 0], a[:, 69], b[0], b[69] = 256, torch.arange(70), 1, 1
+    a[-3:, 69] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    bound_product(None, a, b, out := torch.empty_like(a))()
+    assert out[:5, 0].tolist() == [256, 256, 258, 260, 260]
+    assert out[-3].isnan().all() and out[-2:, 0].tolist() == [torch.inf, -torch.inf]
+    assert (out[:-3] == out[:-3, :1]).all()
+
+
+@pytest.mark.usefixtures("each_processor")
 def test_skipping_zeros_changes_no_bit_and_hides_no_nan():
     generator = torch.Generator().manual_seed(0)
     a, b = (torch.randn(shape, generator=generator) for shape in [(128, 192), (192, 64)])

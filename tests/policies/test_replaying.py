@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rlweave.policies import products
+from rlweave.policies import joining, products
 from rlweave.policies.compiling import CompiledUpdate
 from rlweave.policies.lowering import lower
 from rlweave.policies.replaying import Replay
@@ -130,3 +130,36 @@ def test_dropout_batched_products_and_threaded_scatters_are_replayed_afresh(reco
         kept.add(tuple(output["kept"].tolist()))
     assert len(kept) == 3
     assert recordings[-1].is_replayable
+
+
+@pytest.mark.parametrize("can_build", [False, True])
+def test_kernels_are_joined_in_order_and_their_errors_still_reach_python(
+    can_build, recordings, monkeypatch
+):
+    if not can_build:
+        monkeypatch.setattr(joining, "_caller", lambda counts: None)
+    weight = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+
+    def update(batch):
+        first = (batch["x"] + 1) @ weight
+        return {"y": ((first * 2) @ weight).gather(1, batch["column"])}
+
+    compiled, x = CompiledUpdate(update, torch.device("cpu"), lambda: True), torch.zeros(2, 2)
+    for k in (1, 2, 3):
+        output = compiled({"x": x + k - 1, "column": torch.tensor([[0], [1]])})
+        assert output["y"].tolist() == [[44 * k], [64 * k]]
+    assert len(recordings[-1]._steps) == (1 if can_build else 5)
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        compiled({"x": x, "column": torch.tensor([[0], [2]])})
+    assert compiled({"x": x, "column": torch.tensor([[1], [0]])})["y"].tolist() == [[64], [44]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_results_keep_their_type_and_layout(dtype, recordings):
+    def update(batch):
+        outer = torch.addmm(batch["x"], batch["x"][:, None], batch["x"][None] * 2)
+        return {"turned": outer.t().to(dtype), "first": outer[0, 0].to(dtype)}
+
+    compiled = CompiledUpdate(update, torch.device("cpu"), lambda: True)
+    batches = [{"x": torch.tensor([0.0, 1.0, k])} for k in range(3)]
+    assert_close([*map(compiled, batches)], [*map(update, batches)], check_stride=True)

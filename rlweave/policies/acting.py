@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Tree, map_leaves
-from rlweave.policies.cuda_graphs import MOST_CAPTURES, CudaFunction
 from rlweave.policies.lowering import Lowered, lower
 
 
@@ -94,7 +93,7 @@ class ArrayFunction:
     ) -> None:
         self._function, self._device, self._may_lower = function, device, may_lower
         self._in_c = in_c
-        self._lowered: dict[Any, Lowered | CudaFunction | None] = {}
+        self._lowered: dict[Any, Lowered | None] = {}
 
     def __call__(self, signature: Any, *inputs: Tree) -> Any:
         """Inputs with the same `signature` must have the same shapes and dtypes."""
@@ -103,18 +102,14 @@ class ArrayFunction:
             return lowered.run(*inputs)
         tensors = [x if x is None else map_leaves(self._tensor, x) for x in inputs]
         if lowered or signature not in self._lowered:
-            lowered = self._lowered[signature] = self._record(tensors)
+            may = self._device.type == "cpu" and self._may_lower()
+            lowered = self._lowered[signature] = (
+                lower(self._function, tensors, in_c=self._in_c) if may else None
+            )
             if lowered:  # the first call too, or a resumed run would round differently
                 return lowered.run(*inputs)
         with torch.no_grad():
             return [x if x is None else as_arrays(x) for x in self._function(*tensors)]
-
-    def _record(self, inputs: list[Tree]) -> Lowered | CudaFunction | None:
-        kind = self._device.type if self._may_lower() else None
-        if kind == "cuda" and len(self._lowered) < MOST_CAPTURES:
-            captured = CudaFunction(self._function, inputs, self._device)
-            return captured if captured.replay else None
-        return lower(self._function, inputs, in_c=self._in_c) if kind == "cpu" else None
 
     def in_blocks(self, signature: Any, rows: np.ndarray, size: int) -> np.ndarray:
         """The first result for any number of rows, by a single recording for `size` of them."""

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from rlweave.framework.errors import RlweaveWarning
 from rlweave.framework.tree import Path, flatten, leaf_at
-from rlweave.policies.cuda_graphs import CudaReplay
 from rlweave.policies.cxx import compiler
 from rlweave.policies.replaying import Replay
 from rlweave.policies.rewrites import rational_tanh, thin_product
@@ -92,9 +91,12 @@ class CompiledUpdate:
         config, errors = torch._dynamo.config, torch._dynamo.exc
         before, config.trace_autograd_ops = config.trace_autograd_ops, True
         try:
-            return self._compiled(*inputs)
+            output = self._compiled(*inputs)
         except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
             reason = _explain(error)
+        else:
+            # The next replay of a CUDA graph overwrites its outputs.
+            return {name: x.clone() for name, x in output.items()} if self._on_cuda else output
         finally:
             config.trace_autograd_ops = before
         # Nothing has run yet. A plain bug in the update raises here, in its ordinary form.
@@ -113,13 +115,12 @@ class CompiledUpdate:
         with warnings.catch_warnings():  # Inductor loads this, and it uses deprecated calls
             warnings.simplefilter("ignore", DeprecationWarning)
             import_module("torch.utils.mkldnn")
-        how: Any = {"isolate_recompiles": True}  # policies share their code, but not their graphs
-        return torch.compile(
-            self._update, fullgraph=True, dynamic=False, backend=self._backend, **how
-        )
+        how: Any = {"mode": "reduce-overhead"} if self._on_cuda else {"backend": self._for_cpu}
+        how["isolate_recompiles"] = True  # policies share their code, but not their graphs
+        return torch.compile(self._update, fullgraph=True, dynamic=False, **how)
 
-    def _backend(self, module: Any, examples: Any) -> Callable[..., Any]:
-        options: dict[str, Any] = {
+    def _for_cpu(self, module: Any, examples: Any) -> Callable[..., Any]:
+        options = {
             "size_asserts": False,  # the guards, or the shortcut, have checked the inputs
             "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add
         }
@@ -127,8 +128,7 @@ class CompiledUpdate:
 
         def compile_and_watch(*args: Any, **kwargs: Any) -> Any:
             code = inductor.compile_fx_inner(*args, **kwargs)
-            parts = code.current_callable, code.mutated_input_idxs
-            kernels = CudaReplay(*parts, code.device_types) if self._on_cuda else Replay(*parts)
+            kernels = Replay(code.current_callable, code.mutated_input_idxs)
 
             def watched(arguments: list[Any]) -> Any:
                 code.current_callable = kernels  # once is enough
@@ -138,17 +138,14 @@ class CompiledUpdate:
             code.current_callable = watched
             return code
 
-        rewrites = {**import_module("torch._inductor.decomposition").select_decomp_table()}
-        if self._on_cuda:  # kernels that were chosen by timing would round differently on resuming
-            options |= {"deterministic": True, "triton.autotune_pointwise": False}
-        else:
-            rewrites[torch.ops.aten.mm.default] = lambda a, b: thin_product(None, a, b)
-            rewrites[torch.ops.aten.addmm.default] = thin_product
-            rewrites[torch.ops.aten.tanh.default] = rational_tanh
-        # That cache would skip `compile_and_watch`. The slow part, the kernels, has its own.
-        uncached = import_module("torch._functorch.config").patch(enable_autograd_cache=False)
-        with uncached, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "TensorFloat32")  # advice to give up precision
+        rewrites = {
+            **import_module("torch._inductor.decomposition").select_decomp_table(),
+            torch.ops.aten.mm.default: lambda a, b: thin_product(None, a, b),
+            torch.ops.aten.addmm.default: thin_product,
+            torch.ops.aten.tanh.default: rational_tanh,
+        }
+        # That cache would skip `compile_and_watch`. The slow part, the C++, has its own.
+        with import_module("torch._functorch.config").patch(enable_autograd_cache=False):
             graph = inductor.compile_fx(module, examples, compile_and_watch, options, rewrites)
 
         def recorded(*arguments: Any) -> Any:

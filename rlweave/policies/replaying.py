@@ -60,32 +60,24 @@ class Replay:
     def _load(self, arguments: list[Tensor]) -> bool:
         """Fill the buffers. False if another argument has moved."""
         addresses, held = [*map(Tensor.data_ptr, arguments)], self._addresses
-        self._fill(arguments, addresses)
-        for k in self._copied:
+        for k, size in self._copied.items():
+            ctypes.memmove(held[k], addresses[k], size)
             addresses[k] = held[k]
         return addresses == held
-
-    def _fill(self, arguments: list[Tensor], addresses: list[int]) -> None:
-        for k, size in self._copied.items():
-            ctypes.memmove(self._addresses[k], addresses[k], size)
 
     def _record(self, arguments: list[Tensor]) -> None:
         self._held = [x.detach() for x in arguments]
         for k, before in enumerate(self._addresses):  # there are none the first time
             x = arguments[k]
             if k in self._copied or (x.data_ptr() != before and k not in self._changes):
-                self._held[k] = x.new_empty_strided(x.shape, x.stride())
+                self._held[k] = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
                 self._copied[k] = self._held[k].untyped_storage().nbytes()
         self._addresses = [*map(Tensor.data_ptr, self._held)]
         self._load(arguments)
-        noted = self._noted()
-        self._steps, self._results = noted or ([], ())
-        self.is_replayable = bool(noted) and _are_own_tensors(self._results, self._held)
-        with suppress(TypeError):  # bfloat16, or a GPU
+        self._steps, self._results = _recorded(self._call, self._held.copy())
+        self.is_replayable = _are_own_tensors(self._results, self._held)
+        with suppress(TypeError):  # it has no bfloat16
             self._arrays = [x.numpy() for x in self._results] if self.is_replayable else []
-
-    def _noted(self) -> tuple[list[Step], tuple[Tensor, ...]] | None:
-        return _recorded(self._call, self._held.copy())
 
 
 def _runs_only_kernels(call: Any) -> bool:

@@ -99,9 +99,8 @@ def _recorded(call: Any, arguments: list[Tensor]) -> tuple[list[Step], tuple[Ten
 
     def fused(kernel: Any, *operands: Tensor) -> None:
         function = address(ctypes.CDLL(kernel.__self__.__file__).kernel)  # behind its binding
-        steps.append(
-            NativeStep(partial(kernel, *operands), function, [*map(Tensor.data_ptr, operands)])
-        )
+        pointers = [*map(Tensor.data_ptr, operands)]
+        steps.append(NativeStep(partial(kernel, *operands), function, pointers))
 
     def product(bias: Tensor | None, a: Tensor, b: Tensor, out: Tensor) -> NativeStep | None:
         own = bound_product(bias, a, b, out)

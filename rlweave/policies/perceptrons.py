@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlweave.policies import onednn
+from rlweave.policies.processor import THIN
+
 _ACTIVATIONS: dict[str, Any] = {"tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 _ELEMENTWISE = frozenset({nn.ReLU, *_ACTIVATIONS.values()})
 _ACTIVATIONS["relu"] = partial(nn.ReLU, inplace=True)
-
-# MKL takes up to six times as long over a product with fewer columns than this, and many rows,
-# as over its transpose.
-THIN = 32
 
 
 def _thin_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -73,6 +72,8 @@ class MLP(nn.Sequential):
 
     @torch.jit.unused
     def _directly(self, x: Tensor) -> Tensor:
+        if onednn.IS_QUICKER and (output := _by_onednn(self, x)) is not None:
+            return output
         layer: Any
         for layer in self._modules.values():
             kind, weights = type(layer), layer._parameters
@@ -106,6 +107,7 @@ def side_by_side(first: nn.Module, second: nn.Module, x: Tensor) -> Sequence[Ten
     activations in their caches.
     """
     is_worth_it = _may_skip_calls() and x.is_cpu and torch.get_num_threads() > 1
+    is_worth_it = is_worth_it and not (onednn.IS_QUICKER and _has_large_layer(first, x))
     if not (is_worth_it and (form := _plain_form(first)) and form == _plain_form(second)):
         return first(x), second(x)
     both = x.t().expand(2, -1, -1)  # [network, feature, row]
@@ -120,6 +122,40 @@ def side_by_side(first: nn.Module, second: nn.Module, x: Tensor) -> Sequence[Ten
     return both.mT.unbind()
 
 
+def _has_large_layer(network: nn.Module, x: Tensor) -> bool:
+    layer: Any
+    for layer in network._modules.values():
+        weight = layer._parameters.get("weight") if type(layer) is nn.Linear else None
+        if weight is not None and x.dim() == 2 and onednn.is_large(x.shape[0], weight):
+            return True
+    return False
+
+
+def _by_onednn(network: MLP, x: Tensor) -> Tensor | None:
+    """Its output, if it is wide, and has plain layers with one activation between them."""
+    if not _has_large_layer(network, x):
+        return None
+    layers: Any = [*network._modules.values()]
+    kinds = {*map(type, layers[1::2])}
+    activation = onednn.ACTIVATIONS.get(kinds.pop()) if len(kinds) == 1 else None
+    if not activation or len(layers) % 2 == 0 or any(map(_is_hooked, layers)):
+        return None
+    weights, biases = [], []
+    for layer in layers[::2]:
+        if not _is_plain_linear(layer):
+            return None
+        weights.append(layer._parameters["weight"])
+        biases.append(layer._parameters["bias"])
+    return (
+        onednn.perceptron(activation, x, weights, biases) if onednn.takes(x, weights[0]) else None
+    )
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    weights = layer._parameters
+    return type(layer) in _PRODUCTS and len(weights) == 2 and weights["bias"] is not None
+
+
 def _plain_form(network: Any) -> list[Any] | None:
     """What its layers compute, or `None` if a user has added or changed something."""
     if type(network) is not MLP or _is_hooked(network):
@@ -130,7 +166,7 @@ def _plain_form(network: Any) -> list[Any] | None:
         kind, weights = type(layer), layer._parameters
         if _is_hooked(layer):
             return None
-        is_linear = kind in _PRODUCTS and len(weights) == 2 and weights["bias"] is not None
+        is_linear = _is_plain_linear(layer)
         if not (is_linear or kind in _ELEMENTWISE):
             return None
         form.append(weights["weight"].shape if is_linear else (kind, vars(layer).get("alpha")))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rlweave.policies.cxx import build
 from rlweave.policies.joining import address
+from rlweave.policies.processor import is_amd
 
 _LANES = {"AVX2": 8, "AVX512": 16}
 _MOST_TERMS = 2**26  # past this, torch's blocking for the larger caches wins
@@ -56,8 +57,7 @@ def _format(dtype: torch.dtype) -> str | None:
 
 def _sparse_rows(lanes: int) -> int:
     """Intel's first cache cannot feed AVX-512 a vector for each term, so two rows share one."""
-    is_amd = torch.cpu.get_capabilities().get("sse4a")  # no other maker's processors have it
-    return 2 if lanes == 16 and not is_amd else 1
+    return 2 if lanes == 16 and not is_amd() else 1
 
 
 def _threads(rows: int, depth: int, columns: int) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlweave.policies.perceptrons import THIN
+from rlweave.policies.processor import THIN
 
 # tanh x ≈ x·P(x²) / Q(x²), a minimax fit on [0, 9]. Past 9, tanh is 1 in float32.
 TANH_P = (1.34196405e-08, 2.06611329e-05, 0.00349898824, 0.133839737, 1.0)

@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
@@ -23,6 +24,7 @@ STEPS = {
     "sac-pendulum": (300, 100),
 }
 TRIAL_ROUNDS = 3
+PAUSE = 0.05  # seconds; idle OpenMP threads spin for a while, and would slow the next turn
 NAMES = {
     "eager": "rlweave, eager",
     "compiled": "rlweave, compiled",
@@ -56,6 +58,7 @@ class Contender:
         return json.loads(line.removeprefix("turn "))
 
     def take_turn(self) -> None:
+        time.sleep(PAUSE)
         print(self._steps, file=self._process.stdin, flush=True)
         self.turns.append(self._report())
 

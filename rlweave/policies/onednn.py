@@ -35,7 +35,7 @@ def takes(x: Tensor, weight: Tensor) -> bool:
         and x.is_cpu
         and weight.is_cpu
         and x.layout == torch.strided
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.overrides.has_torch_function((x, weight))
         and not torch.is_autocast_enabled("cpu")
         and not torch.jit.is_tracing()

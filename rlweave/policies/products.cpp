@@ -1,6 +1,6 @@
 // out = a·b + bias, for the sizes of a policy's layers. products.py builds it, with LANES as the
 // floats in one of the processor's vectors, FORMAT as one of the three below, and SPARSE_ROWS as
-// the rows, one or two, that skip their zeros together.
+// the number of rows that skip their zeros together.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -19,6 +19,7 @@
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(64)));
 
 // A bfloat16 is the upper half of a float.
 struct Half {
@@ -83,16 +84,22 @@ static inline void add_term(Vector &sum, float a, Vector b) {
 }
 
 #ifdef __AVX512F__
-// Copies 16 × 16 numbers from columns to rows, by interleaving the two halves four times.
-template <class From>
-static inline void turn_16(From from, Matrix to) {
+// Copies a vector from each of 16 columns to rows, by interleaving the two halves four times.
+// A vector of bfloat16 makes 32 rows: they are turned in pairs, and widened afterwards.
+template <class Number>
+static inline void turn_16(Strided<Number> from, Matrix to) {
   const __m512i low = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
   const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
   __m512 x[5][16];
-  UNROLLED(j, 16) x[0][j] = load<__m512>(from.at(0, j));
+  UNROLLED(j, 16) x[0][j] = _mm512_loadu_ps(&from.at(0, j));
   UNROLLED(n, 4) UNROLLED(j, 16)
     x[n + 1][j] = _mm512_permutex2var_ps(x[n][j / 2], j % 2 ? high : low, x[n][j / 2 + 8]);
-  UNROLLED(i, 16) _mm512_storeu_ps(&to.at(i, 0), x[4][i]);
+  UNROLLED(i, 16) if (sizeof(Number) == 4) {
+    _mm512_storeu_ps(&to.at(i, 0), x[4][i]);
+  } else {
+    _mm512_storeu_ps(&to.at(2 * i, 0), __m512(Bits(x[4][i]) << 16));
+    _mm512_storeu_ps(&to.at(2 * i + 1, 0), __m512(Bits(x[4][i]) & 0xFFFF0000));
+  }
 }
 #endif
 
@@ -110,9 +117,10 @@ static void copy(From from, Matrix to, long rows, long columns) {
   }
   long turned = 0;
 #ifdef __AVX512F__
-  if (from.down == 1 && rows % 16 == 0)
+  constexpr long TALL = 64 / sizeof *from.data;
+  if (from.down == 1 && rows % TALL == 0)
     for (; turned + 16 <= columns; turned += 16)
-      for (long i = 0; i < rows; i += 16) turn_16(from.from(i, turned), to.from(i, turned));
+      for (long i = 0; i < rows; i += TALL) turn_16(from.from(i, turned), to.from(i, turned));
 #endif
   if (from.down == 1 && rows % 4 == 0)
     for (; turned + 4 <= columns; turned += 4)
@@ -148,18 +156,18 @@ struct Block {
   }
 
   // Calls `add` on the running sums of some rows, which stay in registers meanwhile.
-  template <int ROWS, class Add>
-  void update(Matrix out, Add add) const {
+  template <int ROWS, class Row, class Add>
+  void update(Row out, Add add) const {
     float edge[ROWS][WIDTH];  // stands in for rows that end before the block does
-    const Matrix whole = width == WIDTH ? out : Matrix{edge[0], WIDTH, 1};
+    Vector *whole[ROWS];
+    UNROLLED(i, ROWS) whole[i] = (Vector *)(width == WIDTH ? out(i) : edge[i]);
     if (width < WIDTH && !is_first)
-      FOR(i, ROWS) FOR(j, WIDTH) edge[i][j] = j < width ? out.at(i, j) : 0;
+      FOR(i, ROWS) FOR(j, WIDTH) edge[i][j] = j < width ? out(i)[j] : 0;
     Vector sums[ROWS][VECTORS];
-    UNROLLED(i, ROWS) UNROLLED(v, VECTORS)
-      sums[i][v] = is_first ? Vector{} : ((Vector *)&whole.at(i, 0))[v];
+    UNROLLED(i, ROWS) UNROLLED(v, VECTORS) sums[i][v] = is_first ? Vector{} : whole[i][v];
     add(sums);
-    UNROLLED(i, ROWS) UNROLLED(v, VECTORS) ((Vector *)&whole.at(i, 0))[v] = sums[i][v] + bias[v];
-    if (width < WIDTH) FOR(i, ROWS) memcpy(&out.at(i, 0), edge[i], 4 * width);
+    UNROLLED(i, ROWS) UNROLLED(v, VECTORS) whole[i][v] = sums[i][v] + bias[v];
+    if (width < WIDTH) FOR(i, ROWS) memcpy(out(i), edge[i], 4 * width);
   }
 };
 
@@ -170,7 +178,7 @@ using SparseBlock = Block<8, 64>;
 template <int ROWS, int VECTORS>
 static void dense_rows(const DenseBlock<VECTORS> &block, Matrix a, Matrix out, long rows) {
   for (; rows >= ROWS; rows -= ROWS, a = a.from(ROWS, 0), out = out.from(ROWS, 0))
-    block.template update<ROWS>(out, [&](auto &sums) {
+    block.template update<ROWS>([&](long i) { return &out.at(i, 0); }, [&](auto &sums) {
       FOR(k, block.depth) UNROLLED(i, ROWS) UNROLLED(v, VECTORS)
         add_term(sums[i][v], a.at(i, k), block.b[k][v]);
     });
@@ -192,17 +200,27 @@ static uint64_t mark(const float *x, long depth) {
   if (depth < 64)
     FOR(k, depth) marks |= uint64_t(x[k] != 0) << k;
   else
+#ifdef __AVX512F__
+    UNROLLED(v, 4)
+      marks |= uint64_t(_mm512_cmpneq_ps_mask(_mm512_loadu_ps(&x[16 * v]), __m512{})) << 16 * v;
+#else
     UNROLLED(v, 8)
       marks |= uint64_t(_mm256_movemask_ps(__m256(*(Eight *)&x[8 * v] != 0))) << 8 * v;
+#endif
   return marks;
 }
 
-// Sorts the rows by their first eight marks. Units are correlated, so the rest then mostly agree.
-static void bring_alike_together(const std::vector<uint64_t> &marks, std::vector<long> &order) {
-  int starts[257] = {};
-  for (uint64_t x : marks) starts[x % 256 + 1]++;
-  FOR(i, 256) starts[i + 1] += starts[i];
-  FOR(i, long(marks.size())) order[starts[marks[i] % 256]++] = i;
+// Follows each group's first row with the rows whose marks are most like its own, of the next 128.
+// Units are correlated, so their later marks mostly agree too.
+static void bring_alike_together(std::vector<uint64_t> marks, std::vector<long> &order) {
+  const long rows = marks.size();
+  FOR(n, rows) if (n % SPARSE_ROWS) {
+    const uint64_t first = marks[n - n % SPARSE_ROWS], *others = &marks[n];
+    uint64_t best = UINT64_MAX;  // the distance, then the place
+    FOR(i, std::min(128L, rows - n))
+      best = std::min(best, uint64_t(__builtin_popcountll(first ^ others[i])) << 8 | i);
+    std::swap(marks[n], marks[n + best % 256]), std::swap(order[n], order[n + best % 256]);
+  }
 }
 
 // Asks the second cache for four of the 512 lines in a SparseBlock's part of b.
@@ -230,22 +248,27 @@ static void sparse(const Product &p, From given, Finish finish) {
       copy(given.from(0, top), a, p.rows, depth);
     }
     FOR(i, p.rows) marks[i] = mark(&a.at(i, 0), depth);
-    if (ROWS > 1) bring_alike_together(marks, order);
+    if (ROWS > 1 && top == 0) bring_alike_together(marks, order);
     for (long left = 0; left < p.columns; left += SparseBlock::WIDTH) {
       const SparseBlock block(p, top, left);
       const long right = left + SparseBlock::WIDTH;
       const Operand next = right < p.columns ? p.b.from(top, right) : p.b.from(top + 64, 0);
       for (long n = 0; n < p.rows; n += ROWS) {
-        if (ROWS > 1 && n < 128) fetch(next, n), fetch(next, n + 1);
-        const long i = order[n], j = order[std::min(n + ROWS, p.rows) - 1];  // or i again
-        const Matrix x{&a.at(i, 0), (j - i) * a.down, 1};
-        block.update<ROWS>({&p.out.at(i, left), (j - i) * p.out.down, 1}, [&](auto &sums) {
-          for (uint64_t todo = marks[i] | marks[j]; todo; todo &= todo - 1) {
+        if (ROWS > 1 && n + ROWS <= 128) UNROLLED(r, ROWS) fetch(next, n + r);
+        long rows[ROWS];
+        const float *x[ROWS];
+        uint64_t todo = 0;
+        UNROLLED(r, ROWS) {
+          rows[r] = order[std::min(n + r, p.rows - 1)];  // the last may be repeated
+          x[r] = &a.at(rows[r], 0), todo |= marks[rows[r]];
+        }
+        block.update<ROWS>([&](long r) { return &p.out.at(rows[r], left); }, [&](auto &sums) {
+          for (; todo; todo &= todo - 1) {
             const long k = __builtin_ctzll(todo);
-            UNROLLED(v, 8) UNROLLED(r, ROWS) add_term(sums[r][v], x.at(r, k), block.b[k][v]);
+            UNROLLED(v, 8) UNROLLED(r, ROWS) add_term(sums[r][v], x[r][k], block.b[k][v]);
           }
         });
-        if (top + depth == p.depth) UNROLLED(r, ROWS) finish(r ? j : i, left, block.width);
+        if (top + depth == p.depth) UNROLLED(r, ROWS) finish(rows[r], left, block.width);
       }
     }
   }
@@ -349,7 +372,6 @@ static inline void narrow(const float *from, uint16_t *to, long count) {
   long i = 0;
 #ifdef __AVX512F__  // g++ would take half-width vectors
   for (; i + 16 <= count; i += 16) {
-    typedef uint32_t Bits __attribute__((vector_size(64)));
     const __m512 x = _mm512_loadu_ps(from + i);
     const Bits rounded = x != x ? 0x7FC0 : (Bits(x) + 0x7FFF + (Bits(x) >> 16 & 1)) >> 16;
     _mm256_storeu_si256((__m256i *)(to + i), _mm512_cvtepi32_epi16(__m512i(rounded)));

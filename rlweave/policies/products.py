@@ -56,8 +56,8 @@ def _format(dtype: torch.dtype) -> str | None:
 
 
 def _sparse_rows(lanes: int) -> int:
-    """Intel's first cache cannot feed AVX-512 a vector for each term, so two rows share one."""
-    return 2 if lanes == 16 and not is_amd() else 1
+    """Intel's first cache cannot feed AVX-512 a vector for each term, so three rows share one."""
+    return 3 if lanes == 16 and not is_amd() else 1
 
 
 def _threads(rows: int, depth: int, columns: int) -> int:

@@ -31,6 +31,10 @@ from rlweave.policies.weights import EXTRA_LOSSES, is_extra, require_fitting_wei
 Opts = TypeVar("Opts", bound=NetworkOptions)
 
 
+def _rows(batch: dict[str, Any]) -> int:
+    return first_leaf(batch.get("obs", batch)).shape[0]
+
+
 class Learner(nn.Module, Generic[Opts]):
     """A base for what `trainer` trains. A subclass builds networks and writes `update`.
 
@@ -181,8 +185,10 @@ class Learner(nn.Module, Generic[Opts]):
         batch = self.on_device(batch)
         if not self._is_checked:
             self._require_ready(batch)
+            for optimizer in optimizers_of(self):
+                optimizer.expect_batches(_rows(batch))
             self._is_checked = True
-        inputs = self.update_inputs(first_leaf(batch.get("obs", batch)).shape[0])
+        inputs = self.update_inputs(_rows(batch))
         if self._users_modules or self._is_reduced:
             with self._update_mode:
                 output = self._update(batch, *inputs)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from rlweave.policies import onednn
-from rlweave.policies.processor import THIN
+from rlweave.policies.processor import THIN, is_amd
 
+_BATCHES_TWINS = is_amd()  # on Intel processors it is slower
 _ACTIVATIONS: dict[str, Any] = {"tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 _ELEMENTWISE = frozenset({nn.ReLU, *_ACTIVATIONS.values()})
 _ACTIVATIONS["relu"] = partial(nn.ReLU, inplace=True)
@@ -103,10 +104,10 @@ def mlp(
 def side_by_side(first: nn.Module, second: nn.Module, x: Tensor) -> Sequence[Tensor]:
     """`first(x)` and `second(x)`.
 
-    On several threads, two plain MLPs run as one batch. Each then stays on its own cores, and its
-    activations in their caches.
+    On several threads of an AMD processor, two plain MLPs run as one batch. Each then stays on its
+    own cores, and its activations in their caches.
     """
-    is_worth_it = _may_skip_calls() and x.is_cpu and torch.get_num_threads() > 1
+    is_worth_it = _BATCHES_TWINS and _may_skip_calls() and x.is_cpu and torch.get_num_threads() > 1
     is_worth_it = is_worth_it and not (onednn.IS_QUICKER and _has_large_layer(first, x))
     if not (is_worth_it and (form := _plain_form(first)) and form == _plain_form(second)):
         return first(x), second(x)

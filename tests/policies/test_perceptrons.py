@@ -37,6 +37,7 @@ CHANGES = {
 @pytest.fixture
 def two_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr("rlweave.policies.perceptrons._BATCHES_TWINS", True)
 
 
 def with_gradients(outputs, *networks):

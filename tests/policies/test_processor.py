@@ -1,0 +1,33 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from rlweave.policies import processor
+
+
+@pytest.mark.parametrize(
+    ("change", "multiplies"),
+    [
+        ({}, True),
+        ({"vectors": "AVX2"}, False),
+        ({"amd": True}, False),
+        ({"threads": 1}, False),
+        ({"terms": 2**22}, False),
+        ({"device": "meta"}, False),
+    ],
+)
+def test_only_large_updates_on_intels_threads_are_kept_awake(change, multiplies, monkeypatch):
+    case = {
+        "vectors": "AVX512",
+        "amd": False,
+        "threads": 2,
+        "terms": 2**24,
+        "device": "cpu",
+    } | change
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: case["vectors"])
+    monkeypatch.setattr(processor, "is_amd", lambda: case["amd"])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: case["threads"])
+    keep_awake = processor.KeepAwake(torch.device(case["device"]), case["terms"])
+    with FlopCounterMode(display=False) as counter:
+        keep_awake()
+    assert (counter.get_total_flops() > 0) == multiplies

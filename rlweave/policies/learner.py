@@ -26,6 +26,7 @@ from rlweave.policies.observations import Encoder, Preprocessor
 from rlweave.policies.optimizer import FLUSH_PERIOD, Dial, Optimizer, optimizers_of
 from rlweave.policies.options import NetworkOptions
 from rlweave.policies.perceptrons import mlp
+from rlweave.policies.waking import KeepAwake
 from rlweave.policies.weights import EXTRA_LOSSES, is_extra, require_fitting_weights, weights_of
 
 Opts = TypeVar("Opts", bound=NetworkOptions)
@@ -63,7 +64,7 @@ class Learner(nn.Module, Generic[Opts]):
         self.prepare = self._make_preprocessor()
         self.progress = Progress(seed, stream=3)
         self.saved_progress, self.rng = SavedProgress(self.progress), self.progress.rng
-        self._is_checked = False
+        self._is_checked, self._keep_awake = False, KeepAwake(self.device, terms=0)
         self._dials: dict[str, Dial] = {}
         self._defaults: dict[str, float] = {}
         self._normalizers = self.prepare.normalizers()
@@ -177,6 +178,7 @@ class Learner(nn.Module, Generic[Opts]):
 
     def learn(self, batch: Any, **scheduled: float) -> Batch:
         """Update once. Keywords, such as `learning_rate`, hold for this call only."""
+        self._keep_awake()
         for name in scheduled:
             if name not in self._dials:
                 raise ConfigError(f"{name!r} cannot be scheduled; {suggest(name, self._dials)}")
@@ -185,8 +187,7 @@ class Learner(nn.Module, Generic[Opts]):
         batch = self.on_device(batch)
         if not self._is_checked:
             self._require_ready(batch)
-            for optimizer in optimizers_of(self):
-                optimizer.expect_batches(_rows(batch))
+            self._expect_batches(_rows(batch))
             self._is_checked = True
         inputs = self.update_inputs(_rows(batch))
         if self._users_modules or self._is_reduced:
@@ -199,6 +200,14 @@ class Learner(nn.Module, Generic[Opts]):
             for optimizer in optimizers_of(self):
                 optimizer.flush()
         return as_batch(output)
+
+    def _expect_batches(self, rows: int) -> None:
+        """For speed alone. A compiled update has no long pause inside it, only one before."""
+        terms = rows * max(self.options.hidden_sizes, default=0) ** 2
+        if self._may_compile:
+            self._keep_awake = KeepAwake(self.device, terms, in_c=True)
+        for optimizer in optimizers_of(self):
+            optimizer.keep_awake = KeepAwake(self.device, terms)
 
     def _require_ready(self, batch: dict[str, Any]) -> None:
         """Before the first update, refuse mistakes that would be silent or cryptic in it."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlweave.policies.options import NetworkOptions
-from rlweave.policies.processor import KeepAwake
+from rlweave.policies.waking import KeepAwake
 
 _BETA1, _BETA2 = 0.9, 0.999
 # Moments above these floors take more than this many steps to become subnormal.
@@ -57,19 +57,14 @@ class Optimizer(nn.Module):
             v.view(p.shape) for v, p in zip(self._flat.split(sizes), self.trained, strict=True)
         ]
         self._one = torch.ones_like(self.step)  # a Python 1 would be made a tensor at each step
-        self._keep_awake = KeepAwake(self.step.device, terms=0)
+        self.keep_awake = KeepAwake(self.step.device, terms=0)  # until a learner knows its batches
         self._can_fuse = options.optimizer == "adam" and all(
             p.is_contiguous() for p in self.trained
         )
 
-    def expect_batches(self, rows: int) -> None:
-        """A hint for speed. It changes no result."""
-        width = max(self.options.hidden_sizes, default=0)
-        self._keep_awake = KeepAwake(self.step.device, terms=rows * width**2)
-
     def minimize(self, loss: Tensor) -> Tensor:
         """Take one step down the loss. Returns the gradient's norm, before it is scaled down."""
-        self._keep_awake()
+        self.keep_awake()
         grads = self._gradients(loss)
         with torch.no_grad():
             self.step.add_(self._one)
@@ -146,7 +141,7 @@ class Optimizer(nn.Module):
             amsgrad=False,
             maximize=False,
         )
-        self._keep_awake()
+        self.keep_awake()
         return norm
 
     def flush(self) -> None:

@@ -6,6 +6,7 @@ ReLU about half of the terms are zero, which `products.cpp` skips.
 
 import ctypes
 import functools
+from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
@@ -45,6 +46,14 @@ def bound_product(
     product: Any = (ctypes.c_long * len(fields))(*fields)
     product.tensors = bias, a, b, out  # keeps their memory
     return functools.partial(run, product)
+
+
+@functools.cache
+def empty_product() -> Callable[[], Any]:
+    """A call for which each of torch's threads does only the kernel's `keep_multipliers_awake`."""
+    run = kernel(16, "FLOAT32", _sparse_rows(16))
+    fields = [0] * 13 + [2**16]  # no operands and no sides, and as many threads as there are
+    return functools.partial(run, (ctypes.c_long * len(fields))(*fields)) if run else lambda: None
 
 
 def _format(dtype: torch.dtype) -> str | None:

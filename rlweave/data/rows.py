@@ -14,6 +14,12 @@ def real_rows(data: Any) -> dict[Path, np.ndarray]:
 
     Rows that are not `valid` are left out, and so is that field.
     """
+    columns, real = all_rows(data)
+    return columns if real is None else {path: x.take(real, 0) for path, x in columns.items()}
+
+
+def all_rows(data: Any) -> tuple[dict[Path, np.ndarray], np.ndarray | None]:
+    """The same columns with no row left out, and the numbers of the real rows unless all are."""
     columns = flatten(joined(data) if isinstance(data, list | tuple) else as_arrays(data))
     valid = columns.pop(("valid",), None)
     marker = columns.get(("terminated",)) if valid is None else valid
@@ -21,8 +27,8 @@ def real_rows(data: Any) -> dict[Path, np.ndarray]:
         rows = marker.size
         columns = {path: x.reshape(rows, *x.shape[2:]) for path, x in columns.items()}
     if valid is not None and len(real := valid.ravel().nonzero()[0]) < valid.size:
-        return {path: column.take(real, 0) for path, column in columns.items()}
-    return columns
+        return columns, real
+    return columns, None
 
 
 def joined(batches: Any) -> Tree:

@@ -83,6 +83,10 @@ class Codec:
 
     def read(self, value: Any, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
         """Checked copies of the leaves, in the tree's dtypes."""
+        if self.is_plain and type(value) is np.ndarray:
+            leaf = self.leaves[0]
+            if value.dtype is leaf.dtype and value.shape == batch + leaf.shape:
+                return [value.copy()]
         try:
             given = [np.asarray(part) for part in self.pick(value)]
             arrays = [given[k].astype(leaf.dtype, "C") for k, leaf in enumerate(self.leaves)]
@@ -123,6 +127,8 @@ class Codec:
 
     def to_batched_value(self, arrays: Sequence[np.ndarray]) -> Any:
         """Like `to_values`, in the form that a vector environment takes."""
+        if self.is_plain:
+            return self._converters[0](arrays[0])
         return _nest(self.space, (convert(arrays[k]) for k, convert in enumerate(self._converters)))
 
     def nest(self, arrays: Sequence[np.ndarray]) -> Any:

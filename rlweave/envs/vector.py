@@ -72,8 +72,9 @@ class VectorEnvs:
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         valid = None
         if self._phantom is not None:
+            reward[self._phantom] = 0.0
             valid, self._phantom = ~self._phantom, None
-            reward[~valid], terminated, truncated = 0.0, terminated & valid, truncated & valid
+            terminated, truncated = terminated & valid, truncated & valid
         reached = current = self._view(obs, info)
         infos = {key: _column(info, key, self.num_envs) for key in info_keys}
         ended: Any = terminated | truncated

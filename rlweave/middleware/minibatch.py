@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlweave.data.rows import real_rows
+from rlweave.data.rows import all_rows
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator
 from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.dispatch import Chain
@@ -62,8 +62,11 @@ _Table = tuple[dict[Path, np.ndarray], np.ndarray]  # columns, and groups of the
 
 
 def _single_rows(data: Any) -> _Table:
-    columns = real_rows(data)
-    return columns, np.arange(len(next(iter(columns.values()))))
+    columns, real = all_rows(data)
+    if real is None:
+        return columns, np.arange(len(next(iter(columns.values()))))
+    end = real.max(initial=-1) + 1  # padding repeats the last row, and a phantom one may hold NaN
+    return {path: column[:end] for path, column in columns.items()}, real
 
 
 def _sequences(trajectories: Any, length: int) -> _Table:

@@ -20,7 +20,8 @@ class Moments:
     def add(self, rows: np.ndarray) -> None:
         if not self.count and len(rows):
             self._origin[...] = rows.mean(axis=0)
-        offsets = rows - self._origin
+        # NumPy's inner loops follow the layout, and short ones are slow.
+        offsets = np.subtract(rows, self._origin, order="F" if len(rows) > self._sum.size else "C")
         self._sum += np.add.reduce(offsets)
         self._squares += np.add.reduce(offsets * offsets)
         self.count += len(rows)

@@ -32,6 +32,11 @@ def test_each_pass_uses_every_real_row_once_and_pads_the_rest():
     assert first != second
 
 
+def test_padding_is_a_real_row_even_where_the_last_step_is_a_phantom():
+    (only,) = minibatches({"batch_size": 4}, trajectories=numbered(2, 2, phantom=[11]))
+    assert set(only.row.tolist()) == {0, 1, 10}
+
+
 def test_episodes_are_joined_and_their_own_weights_kept():
     episodes = [batch(row=[1, 2], weight=[0.5, 1.0]), batch(row=[3], weight=[2.0])]
     (only,) = minibatches({"batch_size": 4}, episodes=episodes)

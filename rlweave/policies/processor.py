@@ -9,3 +9,9 @@ THIN = 32
 
 def is_amd() -> bool:
     return bool(torch.cpu.get_capabilities().get("sse4a"))  # no other maker's processors have it
+
+
+def throttles() -> bool:
+    """Whether wide multiplications are slow after a pause. On Intel's with AMX they are not."""
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_wide and not (is_amd() or torch.cpu.get_capabilities().get("amx_bf16"))

@@ -6,7 +6,7 @@ long. A few multiplications restart that clock.
 
 import torch
 
-from rlweave.policies.processor import is_amd
+from rlweave.policies.processor import throttles
 from rlweave.policies.products import empty_product
 
 _LEAST_TERMS = 2**24  # smaller products lose less than it costs to keep them quick
@@ -19,8 +19,7 @@ class KeepAwake:
     """
 
     def __init__(self, device: torch.device, terms: int, *, in_c: bool = False) -> None:
-        throttles = torch.backends.cpu.get_cpu_capability() == "AVX512" and not is_amd()
-        is_worth_it = throttles and device.type == "cpu" and terms >= _LEAST_TERMS
+        is_worth_it = throttles() and device.type == "cpu" and terms >= _LEAST_TERMS
         self._zeros = torch.zeros(2, 32, 32, device=device) if is_worth_it else None
         self._in_c = in_c
 

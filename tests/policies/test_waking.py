@@ -12,7 +12,8 @@ from rlweave.policies import waking
     [
         ({}, True),
         ({"vectors": "AVX2"}, False),
-        ({"amd": True}, False),
+        ({"has": {"sse4a": True}}, False),
+        ({"has": {"amx_bf16": True}}, False),
         ({"threads": 1}, False),
         ({"terms": 2**22}, False),
         ({"device": "meta"}, False),
@@ -21,13 +22,13 @@ from rlweave.policies import waking
 def test_only_large_updates_on_intels_threads_are_kept_awake(change, multiplies, monkeypatch):
     case = {
         "vectors": "AVX512",
-        "amd": False,
+        "has": {},
         "threads": 2,
         "terms": 2**24,
         "device": "cpu",
     } | change
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: case["vectors"])
-    monkeypatch.setattr(waking, "is_amd", lambda: case["amd"])
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: case["has"])
     monkeypatch.setattr(torch, "get_num_threads", lambda: case["threads"])
     keep_awake = waking.KeepAwake(torch.device(case["device"]), case["terms"])
     with FlopCounterMode(display=False) as counter:
@@ -37,7 +38,7 @@ def test_only_large_updates_on_intels_threads_are_kept_awake(change, multiplies,
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
 def test_waking_in_c_calls_nothing_of_torchs_and_survives_a_copy(monkeypatch):
-    monkeypatch.setattr(waking, "is_amd", lambda: False)
+    monkeypatch.setattr(waking, "throttles", lambda: True)
     keep_awake = waking.KeepAwake(torch.device("cpu"), 2**24, in_c=True)
     with FlopCounterMode(display=False) as counter:
         keep_awake()

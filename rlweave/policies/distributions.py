@@ -63,6 +63,7 @@ class ActionDistribution:
 def squashed_normal(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """tanh(mean + std·noise), and its log-density (Haarnoja et al., ICML 2018, appendix C)."""
     raw = mean + log_std.exp() * noise
-    # log(1 − tanh²x), in a form that stays finite where tanh rounds to 1.
-    squash = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
-    return torch.tanh(raw), (-0.5 * noise * noise - _HALF_LOG_2PI - log_std - squash).sum(1)
+    # log(1 − tanh²x) = log 4 − 2·log(eˣ + e⁻ˣ), which stays finite where tanh rounds to 1.
+    log_sum = raw.add(functional.softplus(raw, beta=-2), alpha=-2)
+    terms = log_std.add(noise * noise, alpha=0.5).add(log_sum, alpha=-2)
+    return torch.tanh(raw), -(_HALF_LOG_2PI + math.log(4)) * noise.shape[1] - terms.sum(1)

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, MultiDiscrete
@@ -54,4 +56,8 @@ def test_the_squashed_normal_equals_torchs_and_stays_finite():
     normal = reference.Normal(mean, log_std.exp())
     squashed = reference.TransformedDistribution(normal, reference.TanhTransform())
     assert_close(log_prob, squashed.log_prob(action).sum(1))
-    assert squashed_normal(mean.float() + 50, log_std.float(), noise.float())[1].isfinite().all()
+    for far in (mean + 50, mean - 50):
+        raw = far + log_std.exp() * noise  # where 1 − tanh²x is 4·exp(−2|x|)
+        expected = reference.Normal(far, log_std.exp()).log_prob(raw) - math.log(4) + 2 * raw.abs()
+        found = squashed_normal(far.float(), log_std.float(), noise.float())[1]
+        assert_close(found, expected.sum(1).float())

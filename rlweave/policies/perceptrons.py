@@ -44,7 +44,7 @@ class ReducedLinear(nn.Linear):
         x, weight = input.bfloat16(), self.weight.bfloat16()
         if x.is_cpu and not (self.cpu_has_format or torch.compiler.is_compiling()):
             # The same terms and sums: torch's own emulation takes up to 40 times as long. Compiled
-            # code would drop this rounding, so there `products.cpp` widens the numbers.
+            # code would drop this rounding, so there the product is `bound_product`'s.
             x, weight = x.float(), weight.float()
         return nn.functional.linear(x, weight).bfloat16().float() + self.bias
 

@@ -1,13 +1,13 @@
 """Matrix products between fixed tensors, for compiled policies on x86 processors.
 
 At the sizes of a policy's layers, torch's call takes a good part of a product's time. And after a
-ReLU about half of the terms are zero, which `products.cpp` skips.
+ReLU about half of the terms are zero, which the code in `kernels` skips.
 """
 
 import ctypes
 import functools
 from collections.abc import Callable
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,15 +17,15 @@ from rlweave.policies.cxx import build
 from rlweave.policies.joining import address
 from rlweave.policies.processor import is_amd
 
+_KERNELS = Path(__file__).with_name("kernels")
 _LANES = {"AVX2": 8, "AVX512": 16}
 _MOST_TERMS = 2**26  # past this, torch's blocking for the larger caches wins
 
 
 @functools.cache
 def kernel(lanes: int, form: str, sparse_rows: int) -> Any:
-    source = resources.files(__package__).joinpath("products.cpp").read_text("utf-8")
-    flags = f"-DLANES={lanes}", f"-DFORMAT={form}", f"-DSPARSE_ROWS={sparse_rows}"
-    return build(source, "-fopenmp", *flags)
+    flags = f"-I{_KERNELS}", f"-DLANES={lanes}", f"-DSPARSE_ROWS={sparse_rows}"
+    return build(f"#include <{form}.cpp>", "-fopenmp", *flags)
 
 
 def bound_product(
@@ -35,7 +35,7 @@ def bound_product(
     (rows, depth), columns = a.shape, b.shape[1]
     lanes = _LANES.get(torch.backends.cpu.get_cpu_capability())
     form = _format(out.dtype)
-    fits = (form == "FLOAT32" or bias is None) and out.is_contiguous()
+    fits = (form == "float32" or bias is None) and out.is_contiguous()
     fits &= bias is None or (bias.shape == (columns,) and bias.is_contiguous())
     fits &= 0 < rows * depth * columns <= _MOST_TERMS
     if not (fits and lanes and form and (run := kernel(lanes, form, _sparse_rows(lanes)))):
@@ -51,7 +51,7 @@ def bound_product(
 @functools.cache
 def empty_product() -> Callable[[], Any]:
     """A call for which each of torch's threads does only the kernel's `keep_multipliers_awake`."""
-    run = kernel(16, "FLOAT32", _sparse_rows(16))
+    run = kernel(16, "float32", _sparse_rows(16))
     fields = [0] * 13 + [2**16]  # no operands and no sides, and as many threads as there are
     return functools.partial(run, (ctypes.c_long * len(fields))(*fields)) if run else lambda: None
 
@@ -59,9 +59,11 @@ def empty_product() -> Callable[[], Any]:
 def _format(dtype: torch.dtype) -> str | None:
     """The kernel's way to multiply such numbers on this processor. torch's AMX is quicker."""
     has, vectors = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability()
-    if dtype == torch.bfloat16 and not has.get("amx_bf16"):
-        return "PAIRED" if vectors == "AVX512" and has.get("avx512_bf16") else "WIDENED"
-    return "FLOAT32" if dtype == torch.float32 else None
+    if dtype != torch.bfloat16 or has.get("amx_bf16"):
+        return "float32" if dtype == torch.float32 else None
+    if vectors == "AVX512" and has.get("avx512_bf16"):
+        return "paired"
+    return "scaled" if vectors == "AVX512" and has.get("avx512_vnni") else "widened"
 
 
 def _sparse_rows(lanes: int) -> int:

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch.testing import assert_close
 
 from rlweave.policies import products
 from rlweave.policies.products import bound_product
@@ -49,11 +50,24 @@ def test_any_shape_and_layout_gives_the_exact_product_and_nothing_else(monkeypat
         assert (memory[[0, -1]] == 0.5).all()
 
 
-@pytest.mark.parametrize("form", ["WIDENED", "PAIRED"])
-def test_a_bfloat16_product_is_the_exact_one_rounded_once(form, monkeypatch, request):
-    if form == "PAIRED" and products._format(torch.bfloat16) != form:
-        pytest.skip("needs AVX-512's bfloat16")
+def use_form(form, monkeypatch):
+    needs = {"paired": "avx512_bf16", "scaled": "avx512_vnni"}.get(form, "avx2")
+    if not torch.cpu.get_capabilities().get(needs):
+        pytest.skip(f"needs {needs}")
     monkeypatch.setattr(products, "_format", lambda dtype: form)
+
+
+def bfloat16_product(a, b):
+    out = torch.empty(len(a), b.shape[1], dtype=torch.bfloat16)
+    bound_product(None, a.bfloat16(), b.bfloat16(), out)()
+    return out
+
+
+@pytest.mark.parametrize("form", ["widened", "paired", "scaled"])
+def test_a_bfloat16_product_of_like_numbers_is_the_exact_one_rounded_once(
+    form, monkeypatch, request
+):
+    use_form(form, monkeypatch)
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     monkeypatch.setattr(products, "_threads", lambda *sides: 3)
     rng = np.random.default_rng(0)
@@ -74,7 +88,7 @@ def test_a_bfloat16_product_is_the_exact_one_rounded_once(form, monkeypatch, req
 
 @pytest.mark.usefixtures("each_processor")
 def test_widened_bfloat16_rounds_ties_to_even_and_keeps_nan_and_infinity(monkeypatch):
-    monkeypatch.setattr(products, "_format", lambda dtype: "WIDENED")
+    monkeypatch.setattr(products, "_format", lambda dtype: "widened")
     a, b = torch.zeros(2, 70, 70, dtype=torch.bfloat16)
     a[:, 0], a[:, 69], b[0], b[69] = 256, torch.arange(70), 1, 1
     a[-3:, 69] = torch.tensor([torch.nan, torch.inf, -torch.inf])
@@ -82,6 +96,54 @@ def test_widened_bfloat16_rounds_ties_to_even_and_keeps_nan_and_infinity(monkeyp
     assert out[:5, 0].tolist() == [256, 256, 258, 260, 260]
     assert out[-3].isnan().all() and out[-2:, 0].tolist() == [torch.inf, -torch.inf]
     assert (out[:-3] == out[:-3, :1]).all()
+
+
+@pytest.mark.parametrize("depth", [64, 256, 700])
+@pytest.mark.parametrize("tails", [1, 3])
+def test_integer_sums_add_little_to_bfloat16s_rounding_at_any_scale(depth, tails, monkeypatch):
+    use_form("scaled", monkeypatch)
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randn(2, 100, depth, generator=generator) ** tails
+    scales = 2.0 ** torch.arange(-50, 50).unsqueeze(1)
+    a, b = (a.relu() * scales).bfloat16(), (b * scales.flip(0)).bfloat16().t()
+    exact, size = a.double() @ b.double(), scales.double() * scales.flip(0).t()
+    error, rounding = ((x - exact) / size for x in (bfloat16_product(a, b), exact.bfloat16()))
+    assert error.norm() < 1.03 * rounding.norm()
+
+
+def test_integer_sums_do_not_overflow_where_they_are_largest(monkeypatch):
+    """For rows that are parallel to the columns, with every length that bfloat16 can give them."""
+    use_form("scaled", monkeypatch)
+    values = torch.arange(128.0, 257).unsqueeze(1)
+    for count in (1, 2, 255, 256):
+        a = torch.cat([values, -values]) * (torch.arange(256) < count)
+        assert torch.equal(bfloat16_product(a, a.t()), (a.double() @ a.double().t()).bfloat16())
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf, 1e20])
+@pytest.mark.parametrize("place", [0, 299])
+def test_what_integers_cannot_hold_makes_its_own_row_or_column_nan(bad, place, monkeypatch):
+    use_form("scaled", monkeypatch)
+    a, b, expected = torch.ones(20, 300), torch.ones(300, 70), torch.full((20, 70), 300.0)
+    a[3, place] = b[place, 66] = bad
+    a[5] = expected[5] = 0
+    expected[3] = expected[:, 66] = torch.nan
+    assert_close(bfloat16_product(a, b).float(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("has", "form"),
+    [
+        ([], "widened"),
+        (["avx512_vnni"], "scaled"),
+        (["avx512_vnni", "avx512_bf16"], "paired"),
+        (["avx512_vnni", "avx512_bf16", "amx_bf16"], None),
+    ],
+)
+def test_each_processor_gets_its_quickest_form_and_float32_stays_float32(has, form, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(has, True))
+    assert [*map(products._format, (torch.bfloat16, torch.float32))] == [form, "float32"]
 
 
 @pytest.mark.usefixtures("each_processor")

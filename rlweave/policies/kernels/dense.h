@@ -1,0 +1,67 @@
+// Products with float32 sums. The file that includes this one defines `Number`, which b holds, and
+// `add_term`.
+#pragma once
+#include "matrices.h"
+
+using Operand = Strided<Number>;
+using Sums = Product<float, Number>;
+
+// A part of b, copied so that it is contiguous, padded, and small enough for the first cache.
+template <int VECTORS, int DEPTH>
+struct Block {
+  static constexpr long WIDTH = VECTORS * LANES;
+  alignas(64) Vector b[DEPTH][VECTORS], bias[VECTORS];
+  long depth, width;
+  bool is_first;
+
+  Block(const Sums &p, long top, long left)
+      : depth(std::min<long>(DEPTH, p.depth - top)),
+        width(std::min(WIDTH, p.columns - left)),
+        is_first(top == 0) {
+    const Operand from = p.b.from(top, left);
+    if (width < WIDTH) memset(b, 0, depth * sizeof b[0]);
+    if (from.across == 1 && width == WIDTH)
+      FOR(k, depth) UNROLLED(v, VECTORS) b[k][v] = load<Vector>(from.at(k, v * LANES));
+    else
+      copy(from, {(float *)b, WIDTH, 1}, depth, width);
+    memset(bias, 0, sizeof bias);
+    if (p.bias && top + depth == p.depth) memcpy(bias, p.bias + left, 4 * width);
+  }
+
+  // Calls `add` on the running sums of some rows, which stay in registers meanwhile.
+  template <int ROWS, class Row, class Add>
+  void update(Row out, Add add) const {
+    float edge[ROWS][WIDTH];  // stands in for rows that end before the block does
+    Vector *whole[ROWS];
+    UNROLLED(i, ROWS) whole[i] = (Vector *)(width == WIDTH ? out(i) : edge[i]);
+    if (width < WIDTH && !is_first)
+      FOR(i, ROWS) FOR(j, WIDTH) edge[i][j] = j < width ? out(i)[j] : 0;
+    Vector sums[ROWS][VECTORS];
+    UNROLLED(i, ROWS) UNROLLED(v, VECTORS) sums[i][v] = is_first ? Vector{} : whole[i][v];
+    add(sums);
+    UNROLLED(i, ROWS) UNROLLED(v, VECTORS) whole[i][v] = sums[i][v] + bias[v];
+    if (width < WIDTH) FOR(i, ROWS) memcpy(out(i), edge[i], 4 * width);
+  }
+};
+
+template <int VECTORS>
+using DenseBlock = Block<VECTORS, 512 / VECTORS>;
+
+template <int ROWS, int VECTORS>
+static void dense_rows(const DenseBlock<VECTORS> &block, Matrix a, Matrix out, long rows) {
+  for (; rows >= ROWS; rows -= ROWS, a = a.from(ROWS, 0), out = out.from(ROWS, 0))
+    block.template update<ROWS>([&](long i) { return &out.at(i, 0); }, [&](auto &sums) {
+      FOR(k, block.depth) UNROLLED(i, ROWS) UNROLLED(v, VECTORS)
+        add_term(sums[i][v], a.at(i, k), block.b[k][v]);
+    });
+  if constexpr (ROWS > 1) dense_rows<ROWS == 6 ? 4 : ROWS / 2, VECTORS>(block, a, out, rows);
+}
+
+// Enough sums to keep the multipliers busy, in AVX2's sixteen registers or AVX-512's thirty-two.
+template <int VECTORS = LANES / 4>
+static void dense(const Sums &p) {
+  if (VECTORS > 2 && p.columns <= 2 * LANES) return dense<2>(p);
+  for (long top = 0; top < p.depth; top += 512 / VECTORS)
+    for (long left = 0; left < p.columns; left += VECTORS * LANES)
+      dense_rows<6, VECTORS>({p, top, left}, p.a.from(0, top), p.out.from(0, left), p.rows);
+}

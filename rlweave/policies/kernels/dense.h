@@ -19,11 +19,15 @@ struct Block {
         width(std::min(WIDTH, p.columns - left)),
         is_first(top == 0) {
     const Operand from = p.b.from(top, left);
-    if (width < WIDTH) memset(b, 0, depth * sizeof b[0]);
-    if (from.across == 1 && width == WIDTH)
+    if (from.across == 1 && width == WIDTH) {
       FOR(k, depth) UNROLLED(v, VECTORS) b[k][v] = load<Vector>(from.at(k, v * LANES));
-    else
+    } else if (from.across == 1) {
+      FOR(k, depth) UNROLLED(v, VECTORS)
+        b[k][v] = load_first(&from.at(k, v * LANES), width - v * LANES);
+    } else {
+      if (width < WIDTH) memset(b, 0, depth * sizeof b[0]);
       copy(from, {(float *)b, WIDTH, 1}, depth, width);
+    }
     memset(bias, 0, sizeof bias);
     if (p.bias && top + depth == p.depth) memcpy(bias, p.bias + left, 4 * width);
   }
@@ -35,12 +39,13 @@ struct Block {
     Vector *whole[ROWS];
     UNROLLED(i, ROWS) whole[i] = (Vector *)(width == WIDTH ? out(i) : edge[i]);
     if (width < WIDTH && !is_first)
-      FOR(i, ROWS) FOR(j, WIDTH) edge[i][j] = j < width ? out(i)[j] : 0;
+      FOR(i, ROWS) FOR(v, VECTORS) whole[i][v] = load_first(out(i) + v * LANES, width - v * LANES);
     Vector sums[ROWS][VECTORS];
     UNROLLED(i, ROWS) UNROLLED(v, VECTORS) sums[i][v] = is_first ? Vector{} : whole[i][v];
     add(sums);
     UNROLLED(i, ROWS) UNROLLED(v, VECTORS) whole[i][v] = sums[i][v] + bias[v];
-    if (width < WIDTH) FOR(i, ROWS) memcpy(out(i), edge[i], 4 * width);
+    if (width < WIDTH)
+      FOR(i, ROWS) FOR(v, VECTORS) store_first(out(i) + v * LANES, whole[i][v], width - v * LANES);
   }
 };
 
@@ -60,7 +65,8 @@ static void dense_rows(const DenseBlock<VECTORS> &block, Matrix a, Matrix out, l
 // Enough sums to keep the multipliers busy, in AVX2's sixteen registers or AVX-512's thirty-two.
 template <int VECTORS = LANES / 4>
 static void dense(const Sums &p) {
-  if (VECTORS > 2 && p.columns <= 2 * LANES) return dense<2>(p);
+  if constexpr (VECTORS > 1)
+    if (p.columns <= VECTORS / 2 * LANES) return dense<VECTORS / 2>(p);
   for (long top = 0; top < p.depth; top += 512 / VECTORS)
     for (long left = 0; left < p.columns; left += VECTORS * LANES)
       dense_rows<6, VECTORS>({p, top, left}, p.a.from(0, top), p.out.from(0, left), p.rows);

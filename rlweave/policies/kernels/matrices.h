@@ -42,6 +42,30 @@ static inline V load(const Half &first) {
   return vector;
 }
 
+// A vector of the first `count` numbers, which may be none or all. Its other lanes are zero.
+template <class Number>
+static inline Vector load_first(const Number *from, long count) {
+#if LANES == 16 && defined __AVX512F__
+  if constexpr (sizeof(Number) == 4)
+    return _mm512_maskz_loadu_ps((1 << std::clamp(count, 0L, 16L)) - 1, from);
+#endif
+  if (count >= LANES) return load<Vector>(*from);
+  Vector vector{};
+  FOR(i, count) vector[i] = from[i];
+  return vector;
+}
+
+static inline void store_first(float *to, Vector vector, long count) {
+#if LANES == 16 && defined __AVX512F__
+  _mm512_mask_storeu_ps(to, (1 << std::clamp(count, 0L, 16L)) - 1, vector);
+#else
+  if (count >= LANES)
+    *(Vector *)to = vector;
+  else
+    FOR(i, count) to[i] = vector[i];
+#endif
+}
+
 // To the nearest bfloat16, and ties to even.
 static inline void narrow(const float *from, uint16_t *to, long count) {
   long i = 0;

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlweave.framework.batch import as_arrays, as_dict
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, NonNegative
 from rlweave.framework.tree import Tree, first_leaf, flatten, leaf_at, map_leaves
@@ -141,12 +142,8 @@ class ActorCritic(Policy[Opts]):
             return value.view(shape), self._values(next_obs, next_state)[0].view(shape)
         # Most next observations are the observations of the following step, valued already.
         stride = shape[1:].numel()
-        next_value, is_new = value.roll(-stride), torch.zeros(len(value), dtype=torch.bool)
-        for path, now in flatten(obs).items():
-            then = leaf_at(next_obs, path)
-            is_new |= (now.roll(-stride, 0) != then).reshape(len(value), -1).any(1).cpu()
-        if len(rows := is_new.nonzero()[:, 0]):
-            next_value[rows] = self._values(map_leaves(lambda x: x[rows], next_obs), None)[0]
+        next_value, rows = value.roll(-stride), _new_rows(as_dict(transitions), shape, stride)
+        next_value[rows] = self._values(map_leaves(lambda x: x[rows], next_obs), None)[0]
         return value.view(shape), next_value.view(shape)
 
     def _value(self, obs: Tree) -> tuple[Tensor]:
@@ -166,6 +163,18 @@ class ActorCritic(Policy[Opts]):
             values.append(self.critic(features)[:, 0])  # type: ignore[misc]
             states += [] if after is None else [after]
         return torch.cat(values).cpu(), torch.cat(states) if states else None
+
+
+def _new_rows(data: Tree, shape: torch.Size, stride: int) -> Tensor:
+    """The flat rows whose `next_obs` is not the `obs` that lies `stride` rows on."""
+    count, next_obs = shape.numel(), as_arrays(data["next_obs"])
+    is_new = np.arange(count) >= count - stride
+    for path, leaf in flatten(as_arrays(data["obs"])).items():
+        now, then = (x.reshape(count, -1) for x in (leaf, leaf_at(next_obs, path)))
+        # NumPy's inner loops follow the layout, and short ones are slow.
+        differs = np.asarray(now[stride:] != then[:-stride], order="F" if now[0].size < 32 else "C")
+        is_new[:-stride] |= differs.any(axis=1)
+    return torch.from_numpy(is_new.nonzero()[0])
 
 
 def _as_rows(tree: Tree, leading: int) -> Tree:

@@ -140,7 +140,7 @@ class Policy(Learner[Opts]):
         for path, normalizer in self._normalizers:
             self._refresh_normalizers(obs)  # in case they were collected deterministically
             rows = leaf_at(obs, path)
-            normalizer.moments.add(rows if valid is None else np.compress(valid, rows, 0))
+            normalizer.moments.add(rows if valid is None else rows.compress(valid, 0))
 
     def fit_normalizer(self, obs: Any) -> None:
         """Normalise by these observations too, for a policy that does not collect its own."""

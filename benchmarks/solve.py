@@ -78,6 +78,17 @@ def is_solved(act: Callable[[Any], Any]) -> bool:
     return True
 
 
+def ceiling() -> float:
+    """Steps a second of the preset's environments alone, which shows how quick the machine is."""
+    env = gym.make_vec("CartPole-v1", 256, vectorization_mode="vector_entry_point")
+    actions = [env.action_space.sample() for _ in range(4_000)]
+    env.reset(seed=0)
+    began = time.perf_counter()
+    for action in actions:
+        env.step(action)
+    return 256 * len(actions) / (time.perf_counter() - began)
+
+
 def solve(library: str, seed: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
@@ -92,7 +103,7 @@ def solve(library: str, seed: int) -> dict[str, Any]:
         if library == "rlweave":  # then the rest of its budget in one go, for its speed
             began = time.perf_counter()
             speed = (train(BUDGET[library]) - steps) / (time.perf_counter() - began)
-            return {**result, "speed": speed, "stays_solved": is_solved(act)}
+            return {**result, "speed": speed, "ceiling": ceiling(), "stays_solved": is_solved(act)}
     return {**result, "speed": steps / seconds}
 
 
@@ -110,7 +121,7 @@ def main() -> None:
             runs.append(json.loads(done.stdout.splitlines()[-1]))
             print(library, f"seed {seed}", runs[-1], flush=True)
     for library, runs in results.items():
-        keys = ("seconds", "start_up", "steps", "speed")
+        keys = [key for key in runs[0] if not key.endswith("solved")]
         medians = (f"{key} {statistics.median(run[key] for run in runs):,.1f}" for key in keys)
         print(f"{library}, medians:", ", ".join(medians))
 

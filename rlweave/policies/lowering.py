@@ -46,7 +46,7 @@ _TABLE: dict[str, Callable[..., str]] = {
     "__getitem__": lambda x, index: f"{x}[{index}]",
 }
 _RESHAPES = frozenset({"reshape", "flatten", "squeeze", "unsqueeze"})
-_SHAPE_QUERIES = frozenset({"__get__", "dim", "size", "__len__"})
+_SHAPE_QUERIES = frozenset({"__get__", "dim", "size", "numel", "__len__"})
 
 
 class _NotInTable(Exception):

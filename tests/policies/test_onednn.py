@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from rlweave.framework.batch import as_dict
 from rlweave.policies import onednn
+from rlweave.policies.lowering import lower
 from rlweave.policies.perceptrons import mlp
 from tests.policies.cases import KINDS, make_batch, make_policy
 from tests.policies.test_perceptrons import CHANGES, X, with_gradients
@@ -96,3 +97,11 @@ def test_a_policy_learns_and_acts_as_without_it(name, monkeypatch):
         outputs = [as_dict(policy.learn(batch)) for _ in range(3)]
         results.append([outputs, policy.state_dict(), policy.act(batch.obs[0].numpy())])
     assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("least_terms", [1, 2**23])
+def test_acting_is_still_recorded(monkeypatch, least_terms):
+    monkeypatch.setattr(onednn, "_LEAST_TERMS", least_terms)
+    network = mlp(3, [32, 32], 2, "relu")
+    (got,) = lower(lambda x: (network(x),), [X * 0]).run(X.numpy(force=True))
+    assert_close(torch.from_numpy(got), nn.Sequential(*network)(X))

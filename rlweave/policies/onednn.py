@@ -1,6 +1,6 @@
 """A wide perceptron as one step of autograd, with oneDNN for its large products.
 
-It serves eager updates on AMD processors with AVX-512. There MKL, with which torch multiplies
+It serves eager updates on AMD processors from Zen 5 on. There MKL, with which torch multiplies
 float32, takes twice as long.
 """
 
@@ -10,13 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlweave.policies.processor import THIN, is_amd
+from rlweave.policies.processor import THIN, is_wide_amd
 
-IS_QUICKER = (
-    is_amd()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and torch.backends.mkldnn.is_available()
-)
+IS_QUICKER = is_wide_amd() and torch.backends.mkldnn.is_available()
 _LEAST_WIDTH, _LEAST_TERMS = 128, 2**23  # below these, oneDNN's call takes the gain
 
 # By the names that oneDNN and torch share. Their slopes follow from their outputs.

@@ -28,12 +28,12 @@ static Matrix paired(Strided<Half> x, long first, long rows, long depth,
 
 static void some_rows(const Product<Half> &p, long first, long rows) {
   thread_local std::vector<uint32_t> rooms[2];
-  thread_local std::vector<float> sums;
+  thread_local std::vector<Line> room;
   const long count = rows * p.columns;
-  sums.resize(std::max<size_t>(sums.size(), count + LANES));
+  float *const sums = space(room, count);
   const Matrix a = paired(p.a, first, rows, p.depth, rooms[0]);
   const Matrix b = paired(p.b.turned(), 0, p.columns, p.depth, rooms[1]).turned();
-  dense({a, b, {sums.data(), p.columns, 1}, nullptr, rows, (p.depth + 1) / 2, p.columns});
+  dense({a, b, {sums, p.columns, 1}, nullptr, rows, (p.depth + 1) / 2, p.columns});
   uint16_t *out = (uint16_t *)p.out.data + first * p.columns;
   for (long i = 0; i < count; i += LANES) {
     const __m256bh rounded = _mm512_cvtneps_pbh(_mm512_loadu_ps(&sums[i]));

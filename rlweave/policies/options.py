@@ -27,7 +27,7 @@ class NetworkOptions(Options):
     max_grad_value: Positive | None = None
     """Clip each element of the gradient to this size, before the norm is clipped."""
     precision: Literal["float32", "bfloat16"] = "float32"
-    """For the products between hidden layers, in updates. bfloat16 needs hardware that has it."""
+    """For products between hidden layers, in updates. Not all processors gain by bfloat16."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,8 +19,8 @@ _ACTIVATIONS["relu"] = partial(nn.ReLU, inplace=True)
 
 def _thin_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     is_eager_update = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    is_large = input.dim() == 2 and input.shape[0] * weight.shape[0] >= 2**15
-    if is_eager_update and is_large and bias is not None:  # or the copy takes the gain
+    may_copy = is_eager_update and input.dim() == 2 and bias is not None
+    if may_copy and input.shape[0] * weight.shape[0] >= 2**15:  # or the copy takes the gain
         return torch.addmm(bias, input, weight.t().contiguous())
     return nn.functional.linear(input, weight, bias)
 

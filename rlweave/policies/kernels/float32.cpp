@@ -44,6 +44,7 @@ static void dots(const Sums &p) {
 // After 0.7 ms without wide multiplications, an Intel core throttles the next ones for about as
 // long. So acting between updates does a few. Acting alone does not, as they lower the clock.
 static void keep_multipliers_awake(long rows) {
+#if LANES == 16 && defined __AVX512F__
   thread_local double last_update = -INFINITY;
   const double now = omp_get_wtime();
   if (rows >= 16) last_update = now;
@@ -53,6 +54,7 @@ static void keep_multipliers_awake(long rows) {
     asm volatile("" : "+v"(sums[i]));  // or the compiler would drop them
     sums[i] += sums[i] * sums[i];
   }
+#endif
 }
 
 extern "C" void run(const Sums &p) {
@@ -63,12 +65,12 @@ extern "C" void run(const Sums &p) {
     method = [](const Sums &p) { sparse(p, p.a, [](long, long, long) {}); };
   if (p.rows < 16)
     return share(p, p.columns, [&](long first, long columns) {
-      if (LANES == 16) keep_multipliers_awake(p.rows);
+      keep_multipliers_awake(p.rows);
       float *bias = p.bias ? p.bias + first : nullptr;
       method({p.a, p.b.from(0, first), p.out.from(0, first), bias, p.rows, p.depth, columns});
     });
   share(p, p.rows, [&](long first, long rows) {
-    if (LANES == 16) keep_multipliers_awake(p.rows);
+    keep_multipliers_awake(p.rows);
     method({p.a.from(first, 0), p.b, p.out.from(first, 0), p.bias, rows, p.depth, p.columns});
   });
 }

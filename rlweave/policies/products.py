@@ -61,9 +61,11 @@ def _format(dtype: torch.dtype) -> str | None:
     has, vectors = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability()
     if dtype != torch.bfloat16 or has.get("amx_bf16"):
         return "float32" if dtype == torch.float32 else None
-    if vectors == "AVX512" and has.get("avx512_bf16"):
+    if vectors != "AVX512":
+        return "rounded"
+    if has.get("avx512_bf16"):
         return "paired"
-    return "scaled" if vectors == "AVX512" and has.get("avx512_vnni") else "widened"
+    return "scaled" if has.get("avx512_vnni") else "widened"
 
 
 def _sparse_rows(lanes: int) -> int:

@@ -63,11 +63,7 @@ def bfloat16_product(a, b):
     return out
 
 
-@pytest.mark.parametrize("form", ["widened", "paired", "scaled"])
-def test_a_bfloat16_product_of_like_numbers_is_the_exact_one_rounded_once(
-    form, monkeypatch, request
-):
-    use_form(form, monkeypatch)
+def bfloat16_products_of_any_shape_and_layout(monkeypatch, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     monkeypatch.setattr(products, "_threads", lambda *sides: 3)
     rng = np.random.default_rng(0)
@@ -82,8 +78,26 @@ def test_a_bfloat16_product_of_like_numbers_is_the_exact_one_rounded_once(
         torch.set_num_threads(3 if rng.random() < 0.2 else 1)
         product()
         torch.set_num_threads(1)
-        assert torch.equal(memory[1:-1], (a.long() @ b.long()).bfloat16()), (rows, depth, columns)
         assert (memory[[0, -1]] == 0.5).all()
+        yield a.double(), b.double(), memory[1:-1]
+
+
+@pytest.mark.parametrize("form", ["widened", "paired", "scaled"])
+def test_a_bfloat16_product_of_like_numbers_is_the_exact_one_rounded_once(
+    form, monkeypatch, request
+):
+    use_form(form, monkeypatch)
+    for a, b, out in bfloat16_products_of_any_shape_and_layout(monkeypatch, request):
+        assert torch.equal(out, (a @ b).bfloat16()), (a.shape, b.shape)
+
+
+def test_rounded_terms_give_the_exact_product_to_within_their_rounding(monkeypatch, request):
+    """A stretch's 128 terms each move by up to 2⁻¹⁶ of its lengths' product, mostly not one way."""
+    use_form("rounded", monkeypatch)
+    for a, b, out in bfloat16_products_of_any_shape_and_layout(monkeypatch, request):
+        exact, slack = a @ b, a.norm(dim=1).outer(b.norm(dim=0)) * 2**-11
+        least, most = (exact - slack).bfloat16(), (exact + slack).bfloat16()
+        assert ((least <= out) & (out <= most)).all(), (a.shape, b.shape)
 
 
 @pytest.mark.usefixtures("each_processor")
@@ -100,15 +114,36 @@ def test_widened_bfloat16_rounds_ties_to_even_and_keeps_nan_and_infinity(monkeyp
 
 @pytest.mark.parametrize("depth", [64, 256, 700])
 @pytest.mark.parametrize("tails", [1, 3])
-def test_integer_sums_add_little_to_bfloat16s_rounding_at_any_scale(depth, tails, monkeypatch):
-    use_form("scaled", monkeypatch)
+@pytest.mark.parametrize(("form", "growth"), [("scaled", 1.03), ("rounded", 1.2)])
+def test_integer_sums_add_little_to_bfloat16s_rounding_at_any_scale(
+    form, growth, depth, tails, monkeypatch
+):
+    use_form(form, monkeypatch)
     generator = torch.Generator().manual_seed(0)
     a, b = torch.randn(2, 100, depth, generator=generator) ** tails
     scales = 2.0 ** torch.arange(-50, 50).unsqueeze(1)
     a, b = (a.relu() * scales).bfloat16(), (b * scales.flip(0)).bfloat16().t()
     exact, size = a.double() @ b.double(), scales.double() * scales.flip(0).t()
     error, rounding = ((x - exact) / size for x in (bfloat16_product(a, b), exact.bfloat16()))
-    assert error.norm() < 1.03 * rounding.norm()
+    assert error.norm() < growth * rounding.norm()
+
+
+def test_small_terms_beside_large_numbers_lean_less_than_bfloat16_rounds(monkeypatch):
+    """Each is about five units, so rounding them all down would lose a tenth."""
+    use_form("rounded", monkeypatch)
+    a, b = torch.rand(2, 256, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
+    a[:, :2], b[:, :2] = torch.tensor([40, 0]), torch.tensor([0, 40])
+    for sign in (1, -1):
+        exact = a.double() @ b.double().t() * sign
+        assert (bfloat16_product(a * sign, b.t()) / exact).mean() == pytest.approx(1, abs=2**-8)
+
+
+def test_rounded_terms_do_not_overflow_where_their_sum_is_largest(monkeypatch):
+    use_form("rounded", monkeypatch)
+    signs = torch.tensor([[1.0], [-1.0]])
+    for count in range(1, 257):
+        a = signs * (torch.arange(256) < count)
+        assert torch.equal(bfloat16_product(a, a.t()).float(), signs * signs.t() * count)
 
 
 def test_integer_sums_do_not_overflow_where_they_are_largest(monkeypatch):
@@ -122,8 +157,9 @@ def test_integer_sums_do_not_overflow_where_they_are_largest(monkeypatch):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf, 1e20])
 @pytest.mark.parametrize("place", [0, 299])
-def test_what_integers_cannot_hold_makes_its_own_row_or_column_nan(bad, place, monkeypatch):
-    use_form("scaled", monkeypatch)
+@pytest.mark.parametrize("form", ["scaled", "rounded"])
+def test_what_integers_cannot_hold_makes_its_own_row_or_column_nan(form, bad, place, monkeypatch):
+    use_form(form, monkeypatch)
     a, b, expected = torch.ones(20, 300), torch.ones(300, 70), torch.full((20, 70), 300.0)
     a[3, place] = b[place, 66] = bad
     a[5] = expected[5] = 0
@@ -132,16 +168,19 @@ def test_what_integers_cannot_hold_makes_its_own_row_or_column_nan(bad, place, m
 
 
 @pytest.mark.parametrize(
-    ("has", "form"),
+    ("vectors", "has", "form"),
     [
-        ([], "widened"),
-        (["avx512_vnni"], "scaled"),
-        (["avx512_vnni", "avx512_bf16"], "paired"),
-        (["avx512_vnni", "avx512_bf16", "amx_bf16"], None),
+        ("AVX2", [], "rounded"),
+        ("AVX512", [], "widened"),
+        ("AVX512", ["avx512_vnni"], "scaled"),
+        ("AVX512", ["avx512_vnni", "avx512_bf16"], "paired"),
+        ("AVX512", ["avx512_vnni", "avx512_bf16", "amx_bf16"], None),
     ],
 )
-def test_each_processor_gets_its_quickest_form_and_float32_stays_float32(has, form, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+def test_each_processor_gets_its_quickest_form_and_float32_stays_float32(
+    vectors, has, form, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(has, True))
     assert [*map(products._format, (torch.bfloat16, torch.float32))] == [form, "float32"]
 

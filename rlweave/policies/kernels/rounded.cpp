@@ -130,7 +130,7 @@ static void some_rows(const Product<Half> &p, long first, long rows) {
     for (long top = 0; top < p.depth; top += STRETCH) {
       const long depth = std::min(STRETCH, p.depth - top);
       const long width = std::min(WIDTH, p.columns - left);
-      Rows *const a = &row_room[top / STRETCH * groups];
+      Rows *const a = row_room.data() + top / STRETCH * groups;
       if (left == 0) FOR(n, groups)
         a[n].fill(p.a.from(first + 16 * n, top), std::min(16L, rows - 16 * n), depth);
       b.fill(p.b.from(top, left), depth, width);

@@ -90,8 +90,7 @@ class TwinCritic(nn.Module):
 
     def forward(self, prepared: Tree, action: Tensor) -> tuple[Tensor, Tensor]:
         x = torch.cat([self.encoder(prepared), action], 1)
-        first, second = side_by_side(self.first, self.second, x)
-        return first.squeeze(1), second.squeeze(1)
+        return side_by_side(self.first, self.second, x)
 
     def first_only(self, prepared: Tree, action: Tensor) -> Tensor:
         return self.first(torch.cat([self.encoder(prepared), action], 1)).squeeze(1)

@@ -102,8 +102,8 @@ def mlp(
     return MLP(*layers[:-1])
 
 
-def side_by_side(first: nn.Module, second: nn.Module, x: Tensor) -> Sequence[Tensor]:
-    """`first(x)` and `second(x)`.
+def side_by_side(first: nn.Module, second: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The values [row] of two networks that each have one output.
 
     On several threads of an AMD processor, two plain MLPs run as one batch. Each then stays on its
     own cores, and its activations in their caches.
@@ -111,7 +111,7 @@ def side_by_side(first: nn.Module, second: nn.Module, x: Tensor) -> Sequence[Ten
     is_worth_it = _BATCHES_TWINS and _may_skip_calls() and x.is_cpu and torch.get_num_threads() > 1
     is_worth_it = is_worth_it and not (onednn.IS_QUICKER and _has_large_layer(first, x))
     if not (is_worth_it and (form := _plain_form(first)) and form == _plain_form(second)):
-        return first(x), second(x)
+        return first(x).squeeze(1), second(x).squeeze(1)
     both = x.t().expand(2, -1, -1)  # [network, feature, row]
     pairs: Any = zip(first._modules.values(), second._modules.values(), strict=True)
     for one, other in pairs:
@@ -119,9 +119,12 @@ def side_by_side(first: nn.Module, second: nn.Module, x: Tensor) -> Sequence[Ten
             weight = torch.stack([weights["weight"], other._parameters["weight"]])
             bias = torch.stack([weights["bias"], other._parameters["bias"]])
             both = torch.baddbmm(bias.unsqueeze(2), weight, both)
+        elif type(one) is nn.ReLU and one.inplace:
+            both = both.relu_()
         else:
             both = one.forward(both)
-    return both.mT.unbind()
+    one, other = both.squeeze(1).unbind()
+    return one, other
 
 
 def _has_large_layer(network: nn.Module, x: Tensor) -> bool:

@@ -103,7 +103,7 @@ def mlp(
 
 
 def side_by_side(first: nn.Module, second: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The values [row] of two networks that each have one output.
+    """`first(x).squeeze(1)` and `second(x).squeeze(1)`.
 
     On several threads of an AMD processor, two plain MLPs run as one batch. Each then stays on its
     own cores, and its activations in their caches.
@@ -123,7 +123,7 @@ def side_by_side(first: nn.Module, second: nn.Module, x: Tensor) -> tuple[Tensor
             both = both.relu_()
         else:
             both = one.forward(both)
-    one, other = both.squeeze(1).unbind()
+    one, other = (both.squeeze(1) if both.shape[1] == 1 else both.mT).unbind()
     return one, other
 
 

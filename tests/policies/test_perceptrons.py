@@ -28,7 +28,9 @@ CHANGES = {
     "parametrised": lambda network: parametrizations.weight_norm(network[2]),
     "plain weight": replace_weight,
     "no bias": lambda network: setattr(network[2], "bias", None),
-    "own forward": lambda network: setattr(network[4], "forward", lambda x: x[:, :1]),
+    "own forward": lambda network: setattr(
+        network[4], "forward", lambda x: x[:, : network[4].out_features]
+    ),
     "other activation": lambda network: network.__setitem__(1, nn.ELU(0.5)),
     "more layers": lambda network: network.insert(2, nn.LayerNorm(32)),
 }
@@ -48,17 +50,19 @@ def with_gradients(outputs, *networks):
 
 @pytest.mark.parametrize("activation", ["relu", "tanh", "elu", "silu"])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("outputs", [1, 2])
 def test_the_quick_ways_equal_torchs_whatever_a_user_does_to_a_layer(
-    activation, change, two_threads
+    activation, change, outputs, two_threads
 ):
     torch.manual_seed(0)
-    first, second = (mlp(3, [32, 32], 1, activation) for _ in range(2))
+    first, second = (mlp(3, [32, 32], outputs, activation) for _ in range(2))
     CHANGES[change](second)
     expected = with_gradients([nn.Sequential(*x)(X) for x in (first, second)], first, second)
     assert_close(with_gradients([first(X), second(X)], first, second), expected, atol=0, rtol=0)
     together = side_by_side(first, second, X)
     assert (together[0].grad_fn is together[1].grad_fn) == (change == "none")
-    assert_close(with_gradients([x[:, None] for x in together], first, second), expected)
+    expected[:2] = [x.squeeze(1) for x in expected[:2]]
+    assert_close(with_gradients(together, first, second), expected)
 
 
 def test_hooks_on_the_whole_network_and_on_all_modules_are_called(two_threads):

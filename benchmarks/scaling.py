@@ -16,8 +16,8 @@ import gymnasium as gym
 from loopback import leave_network, switches
 
 from rlweave import OnlineRLContext, Task, tune_process
+from rlweave.cluster.connection import Cluster
 from rlweave.envs import make_env
-from rlweave.framework.cluster import Cluster
 from rlweave.middleware import collector
 from rlweave.middleware.remote_collect import remote_collector
 from rlweave.policies import PPOPolicy, SACPolicy

@@ -25,8 +25,8 @@ from rlweave.framework.options import Count, Fraction, Natural, Options
 from rlweave.framework.schedules import COUNTERS
 from rlweave.framework.tree import map_leaves
 from rlweave.middleware import inferencer, rolloutor
-from rlweave.policies.loading import read_snapshot
-from rlweave.recipes import RunConfig
+from rlweave.policies.core.loading import read_snapshot
+from rlweave.recipes import RecipeConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +183,6 @@ def _play(policy: Any, env: EnvManager, episode: int, flags: DemosFlags) -> dict
     return steps
 
 
-def _spec(config: RunConfig) -> Any:
+def _spec(config: RecipeConfig) -> Any:
     with env_factory(config.env, config.env_kwargs, config.wrappers)() as env:
         return env.spec

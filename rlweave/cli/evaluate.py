@@ -22,8 +22,8 @@ from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware import evaluator
 from rlweave.middleware.design import design_of
 from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
-from rlweave.policies.loading import policy_from, read_snapshot
-from rlweave.recipes import RunConfig
+from rlweave.policies.core.loading import policy_from, read_snapshot
+from rlweave.recipes import RecipeConfig
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def policy_and_design(path: Path, *, best: bool = False) -> tuple[Any, list[floa
     return policy_from(snapshot, path), design_of(snapshot)
 
 
-def with_design(config: RunConfig, design: list[float] | None) -> RunConfig:
+def with_design(config: RecipeConfig, design: list[float] | None) -> RecipeConfig:
     if design is None:
         return config
     return config.merged({"wrappers": (*config.wrappers, design_wrapper(design))})

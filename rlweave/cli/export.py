@@ -10,8 +10,8 @@ from rlweave.cli import runs
 from rlweave.cli.flags import output_file, parse
 from rlweave.framework.errors import import_extra
 from rlweave.policies import load_policy
-from rlweave.policies.export import export_onnx
-from rlweave.recipes import RunConfig
+from rlweave.policies.core.export import export_onnx
+from rlweave.recipes import RecipeConfig
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> None:
     if flags.dir.is_file():  # one snapshot
         usual = flags.dir.with_suffix(".onnx")
     path = output_file("--output", flags.output or usual, [".onnx"])
-    config = runs.stored_config(flags.dir) if (flags.dir / runs.CONFIG).is_file() else RunConfig
+    config = runs.stored_config(flags.dir) if (flags.dir / runs.CONFIG).is_file() else RecipeConfig
     export_onnx(policy, path, mask_key=config.mask_key)
     print(f"wrote {path}")
     onnx = import_extra("onnx", "onnx", "exporting to ONNX")

@@ -15,7 +15,7 @@ from rlweave.cli.curves import METRICS, find_runs
 from rlweave.cli.flags import parse
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.checkpoints import locked
-from rlweave.recipes import RunConfig, save_config
+from rlweave.recipes import RecipeConfig, save_config
 from rlweave.recipes.offline import OfflineConfig
 
 
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str]) -> None:
         runs.run_task(task, config, folder)
 
 
-def _has_reached_its_goal(config: RunConfig, ctx: Any, folder: Path) -> bool:
+def _has_reached_its_goal(config: RecipeConfig, ctx: Any, folder: Path) -> bool:
     if config.stop_value is not None and ctx.best_eval_value >= config.stop_value:
         return True
     if config.stop_success is None or not (folder / METRICS).is_file():

@@ -21,8 +21,8 @@ from rlweave.framework import ConfigError, EnvError, RlweaveWarning, Task, tune_
 from rlweave.framework.checkpoints import list_checkpoints, locked
 from rlweave.framework.files import replacing
 from rlweave.middleware.design import DESIGNS
-from rlweave.policies.reward_ensemble import REWARD_FILE
-from rlweave.recipes import RECIPES, RunConfig, load_config
+from rlweave.policies.algorithms.reward_ensemble import REWARD_FILE
+from rlweave.recipes import RECIPES, RecipeConfig, RunConfig, load_config
 from rlweave.recipes.catalog import recipe_name
 from rlweave.recipes.offline import DatasetOptions
 
@@ -37,7 +37,7 @@ _CONTENTS = (
 _LIBRARIES = ("rlweave", "torch", "numpy", "gymnasium", "mujoco", "Box2D", "ale-py", "envpool")
 
 
-def build_task(config: RunConfig, folder: Path, *, profile: bool = False) -> Task[Any]:
+def build_task(config: RecipeConfig, folder: Path, *, profile: bool = False) -> Task[Any]:
     """Build and check the recipe's pipeline. It writes nothing until it runs."""
     tune_process(threads=config.threads)
     with unbuildable_as_bad_input():
@@ -46,7 +46,7 @@ def build_task(config: RunConfig, folder: Path, *, profile: bool = False) -> Tas
     return Task(task.ctx, profile=True).use(*task.steps) if profile else task
 
 
-def describe(config: RunConfig) -> str:
+def describe(config: RecipeConfig) -> str:
     """The pipeline as a tree. It is built here on the CPU, wherever it is meant to run."""
     here = {"device": "cpu", "compile": False, "env_workers": 0, "env_restart": False}
     config = config.merged(here)
@@ -58,7 +58,7 @@ def describe(config: RunConfig) -> str:
             return task.describe()
 
 
-def _write_example_dataset(config: RunConfig, folder: str) -> None:
+def _write_example_dataset(config: RecipeConfig, folder: str) -> None:
     """Made-up episodes of one step, which are enough to build a pipeline on."""
     with unbuildable_as_bad_input(), config.make_env(1) as env:
         step = {"obs": env.obs, **env.step(env.random_action()).transition}
@@ -75,10 +75,11 @@ def unbuildable_as_bad_input() -> Iterator[None]:
         raise ConfigError(f"{error}; check --env-kwargs, --wrappers and that code") from error
 
 
-def run_task(task: Task[Any], config: RunConfig, folder: Path) -> None:
-    _warn_if_learning_ends(config)
+def run_task(task: Task[Any], config: RecipeConfig, folder: Path) -> None:
+    if isinstance(config, RunConfig):
+        _warn_if_learning_ends(config)
     try:
-        ctx = task.run(max_env_steps=config.max_env_steps, max_train_iters=config.max_train_iters)
+        ctx = task.run(**config.limits())
     except (KeyboardInterrupt, SystemExit):
         print(f"interrupted; to go on, run: rlweave resume {_quoted(folder)}", file=sys.stderr)
         raise
@@ -111,13 +112,13 @@ def config_path(folder: Path) -> Path:
     return folder / CONFIG
 
 
-def stored_config(folder: Path) -> RunConfig:
+def stored_config(folder: Path) -> RecipeConfig:
     return load_config(config_path(folder))
 
 
 def playing_config(
     folder: Path, env: str | None, env_kwargs: dict[str, Any], wrappers: tuple[str, ...]
-) -> RunConfig:
+) -> RecipeConfig:
     """Where to play a run's policy: in its own environment, with these changes."""
     if (folder / CONFIG).is_file():
         config = stored_config(folder)
@@ -129,19 +130,19 @@ def playing_config(
     return config.merged({**changes, "env_kwargs": env_kwargs})
 
 
-def anchored(config: RunConfig) -> RunConfig:
+def anchored(config: RecipeConfig) -> RecipeConfig:
     """With its dataset's whole path, so that the run can be resumed from any directory."""
     if not isinstance(config, DatasetOptions) or config.dataset is None:
         return config
     return config.merged({"dataset": str(find_dataset(config.dataset))})
 
 
-def run_name(config: RunConfig) -> str:
+def run_name(config: RecipeConfig) -> str:
     env = re.sub(r"[^\w.-]+", "-", config.env)
     return f"{recipe_name(config)}-{env}-seed{config.seed}"
 
 
-def default_folder(config: RunConfig, stem: str | None = None) -> Path:
+def default_folder(config: RecipeConfig, stem: str | None = None) -> Path:
     """Make a new folder under runs/. Jobs that start together get different ones."""
     stem = stem or run_name(config)
     for number in itertools.count(1):

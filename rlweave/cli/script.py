@@ -16,7 +16,7 @@ from rlweave.cli import runs
 from rlweave.cli.flags import RecipeFlags, parse_recipe
 from rlweave.framework import ConfigError
 from rlweave.framework.options import Options
-from rlweave.recipes import RECIPES, RunConfig
+from rlweave.recipes import RECIPES, RecipeConfig
 from rlweave.recipes.catalog import recipe_name
 
 Import = tuple[str, str]  # a module, and a name from it; "" for the module itself
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
     sys.stdout.buffer.write(script(config, folder).encode())
 
 
-def script(config: RunConfig, folder: Path) -> str:
+def script(config: RecipeConfig, folder: Path) -> str:
     """The source of a program that trains as `rlweave train` does with this config."""
     build = RECIPES[recipe_name(config)].build
     imports: set[Import] = {("pathlib", "Path"), ("rlweave", "tune_process")}

@@ -23,7 +23,7 @@ from rlweave.framework.errors import (
     import_extra,
 )
 from rlweave.framework.files import replacing
-from rlweave.recipes import RunConfig
+from rlweave.recipes import RecipeConfig
 
 _ENCODINGS = {
     # Players want 4:2:0 colour, which needs even sides.
@@ -37,7 +37,7 @@ _USUAL_FPS = 30
 
 
 @contextmanager
-def filmed_env(config: RunConfig, count: int, seed: int, path: Path) -> Iterator[EnvManager]:
+def filmed_env(config: RecipeConfig, count: int, seed: int, path: Path) -> Iterator[EnvManager]:
     """`count` separate environments. The first episode of the first one is written to `path`."""
     output_file("--video", path, _ENCODINGS)
     ffmpeg = import_extra("imageio_ffmpeg", "video", "--video")
@@ -61,7 +61,7 @@ def filmed_env(config: RunConfig, count: int, seed: int, path: Path) -> Iterator
             raise
 
 
-def _test_shot(config: RunConfig, keywords: dict[str, Any]) -> tuple[tuple[int, ...], float]:
+def _test_shot(config: RecipeConfig, keywords: dict[str, Any]) -> tuple[tuple[int, ...], float]:
     """The shape of a frame, and the frames in a second."""
     with runs.unbuildable_as_bad_input():
         make_env(config.env, env_kwargs=config.env_kwargs, wrappers=config.wrappers).close()

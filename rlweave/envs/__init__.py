@@ -17,16 +17,15 @@ __all__ = [
     "make_env",
 ]
 
-gymnasium.register("rlweave/Catch-v0", "rlweave.envs.catch:Catch")
-gymnasium.register("rlweave/HardMove-v0", "rlweave.envs.hard_move:HardMove", max_episode_steps=30)
-gymnasium.register("rlweave/Moving-v0", "rlweave.envs.moving:Moving")
-gymnasium.register("rlweave/Cliff-v0", "rlweave.envs.cliff:Cliff", max_episode_steps=100)
-gymnasium.register(
-    "rlweave/GoalPoint-v0", "rlweave.envs.goal_point:GoalPoint", max_episode_steps=50
-)
-gymnasium.register(
-    "rlweave/DesignPoint-v0", "rlweave.envs.design_point:DesignPoint", max_episode_steps=20
-)
-gymnasium.register(
-    "rlweave/DesignCheetah-v0", "rlweave.envs.design_cheetah:DesignCheetah", max_episode_steps=1000
-)
+for _name, _module, _steps in (
+    ("Catch", "catch", None),
+    ("HardMove", "hard_move", 30),
+    ("Moving", "moving", None),
+    ("Cliff", "cliff", 100),
+    ("GoalPoint", "goal_point", 50),
+    ("DesignPoint", "design_point", 20),
+    ("DesignCheetah", "design_cheetah", 1000),
+):
+    gymnasium.register(
+        f"rlweave/{_name}-v0", f"rlweave.envs.tasks.{_module}:{_name}", max_episode_steps=_steps
+    )

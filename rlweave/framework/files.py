@@ -13,8 +13,8 @@ import torch
 
 from rlweave.framework.batch import Batch, as_batch, as_dict
 from rlweave.framework.errors import CheckpointError
+from rlweave.framework.migrations import FORMAT_VERSION, upgraded
 
-FORMAT_VERSION = 1
 _TAG = "__rlweave__"
 _DOS_DIRECTORY = 0x10  # torch reads a record with this flag as uninitialised memory
 
@@ -72,7 +72,7 @@ def read_file(path: Path, kind: str) -> Any:
         )
     if found != kind:
         raise CheckpointError(f"{path} holds a {found}, not a {kind}; give the run's folder")
-    return _unpack(packed["content"])
+    return upgraded(kind, version, _unpack(packed["content"]))
 
 
 def _pack(value: Any, where: str) -> Any:

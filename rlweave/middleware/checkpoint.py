@@ -23,7 +23,7 @@ from rlweave.framework.options import Count, check
 from rlweave.framework.schedules import Cadence, one_unit
 from rlweave.framework.signals import stopping_on_signals
 from rlweave.policies import PolicyWrapper
-from rlweave.policies.loading import take_snapshot
+from rlweave.policies.core.loading import take_snapshot
 
 
 def checkpointer(

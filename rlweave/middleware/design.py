@@ -18,8 +18,8 @@ from rlweave.framework.checkpoints import folder_taken
 from rlweave.framework.files import replacing
 from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware.collect import require_manager
-from rlweave.policies.design_search import SwarmOptions, design_values, particle_swarm
-from rlweave.policies.loading import read_snapshot
+from rlweave.policies.algorithms.design_search import SwarmOptions, design_values, particle_swarm
+from rlweave.policies.core.loading import read_snapshot
 
 DESIGNS = "designs.jsonl"
 

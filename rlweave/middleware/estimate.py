@@ -5,7 +5,7 @@ from typing import Any
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, middleware
 from rlweave.framework.batch import as_dict
 from rlweave.framework.options import Fraction, check
-from rlweave.policies.returns import discounted_returns, gae
+from rlweave.policies.nn.returns import discounted_returns, gae
 
 
 def _discount(policy: Any, gamma: float | None) -> float:

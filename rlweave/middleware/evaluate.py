@@ -11,7 +11,7 @@ from rlweave.framework import ConfigError, Middleware, RlweaveWarning, middlewar
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.options import Count, Fraction, check
 from rlweave.middleware.collect import choose, require_same_spaces
-from rlweave.policies.loading import take_snapshot
+from rlweave.policies.core.loading import take_snapshot
 
 EVAL_SEED_OFFSET = 1_000_000  # far from the seeds that people train with
 _SUCCESS = "is_success"

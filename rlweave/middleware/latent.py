@@ -4,7 +4,7 @@ from typing import Any
 
 from rlweave.framework import Middleware, middleware
 from rlweave.framework.batch import as_batch, as_dict
-from rlweave.policies.latent import LatentActionPolicy
+from rlweave.policies.algorithms.latent import LatentActionPolicy
 
 
 def latent_relabeler(policy: LatentActionPolicy) -> Middleware:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from rlweave.cluster.actors import Actors, Call, WorkerLost
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, middleware
-from rlweave.framework.actors import Actors, Call, WorkerLost
 from rlweave.framework.batch import as_batch
 from rlweave.framework.options import Count, Natural, check
 from rlweave.framework.schedules import one_unit
@@ -25,7 +25,7 @@ from rlweave.middleware.replica import (
     weights_to_send,
 )
 from rlweave.policies import Policy
-from rlweave.policies.moments import Moments
+from rlweave.policies.nn.moments import Moments
 
 Report = dict[str, Any]  # what `Replica.run` returns
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from rlweave.cluster.actors import Actors, Call, WorkerLost
 from rlweave.framework import Middleware, middleware
-from rlweave.framework.actors import Actors, Call, WorkerLost
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.options import Count, Fraction, Natural, check
 from rlweave.framework.schedules import Cadence, one_unit
@@ -16,7 +16,7 @@ from rlweave.framework.tree import map_leaves
 from rlweave.middleware.evaluate import EVAL_SEED_OFFSET, evaluator
 from rlweave.middleware.replica import EnvFactory, PolicyFactory, Replica, factories, merge_report
 from rlweave.policies import Policy
-from rlweave.policies.loading import take_snapshot
+from rlweave.policies.core.loading import take_snapshot
 
 _COUNTERS = ("iteration", "env_step", "train_iter")
 

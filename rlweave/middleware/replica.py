@@ -12,8 +12,8 @@ from rlweave.framework import ConfigError, Metrics, Middleware, OnlineRLContext,
 from rlweave.framework.batch import as_arrays
 from rlweave.middleware.collect import require_manager
 from rlweave.policies import Policy
-from rlweave.policies.loading import build_policy
-from rlweave.policies.moments import Moments, Normalizer
+from rlweave.policies.core.loading import build_policy
+from rlweave.policies.nn.moments import Moments, Normalizer
 
 EnvFactory = Callable[..., EnvManager]  # (num_envs, seed=…)
 PolicyFactory = Callable[..., Any]  # (observation_space, action_space, seed=…)

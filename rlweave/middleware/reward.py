@@ -8,7 +8,7 @@ from rlweave.framework import ConfigError, Middleware, OnlineRLContext, WiringEr
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.options import Fraction, Positive, check
 from rlweave.framework.state import Record
-from rlweave.policies.moments import Moments
+from rlweave.policies.nn.moments import Moments
 
 
 def require_unestimated(name: str, data: Any) -> None:

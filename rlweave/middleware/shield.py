@@ -7,7 +7,7 @@ from rlweave.data.danger import DangerBuffer
 from rlweave.framework import ConfigError, Context, Middleware, OnlineRLContext, middleware
 from rlweave.framework.batch import as_arrays, as_dict
 from rlweave.framework.state import Record
-from rlweave.policies.shield import ShieldedPolicy
+from rlweave.policies.algorithms.shield import ShieldedPolicy
 
 _ROWS = 1024  # rated at a time
 

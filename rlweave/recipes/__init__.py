@@ -4,8 +4,6 @@ from rlweave.recipes.bc import BCConfig
 from rlweave.recipes.catalog import RECIPES, Recipe
 from rlweave.recipes.coadapt import CoadaptConfig
 from rlweave.recipes.common import (
-    OffPolicyConfig,
-    RunConfig,
     collecting,
     replay_buffer,
     replay_fetcher,
@@ -17,10 +15,12 @@ from rlweave.recipes.configs import load_config, preset_config, save_config
 from rlweave.recipes.dqn import DQNConfig
 from rlweave.recipes.hyar import HyARConfig
 from rlweave.recipes.latent import LatentConfig
+from rlweave.recipes.offline import OfflineConfig
 from rlweave.recipes.pg import PGConfig
 from rlweave.recipes.ppo import PPOConfig, rollout_updates
 from rlweave.recipes.ppo_rnd import PPORNDConfig
 from rlweave.recipes.ranking import RankingConfig
+from rlweave.recipes.run_options import OffPolicyConfig, RecipeConfig, RunConfig
 from rlweave.recipes.sac import SACConfig
 from rlweave.recipes.sac_her import SACHERConfig
 from rlweave.recipes.safe_sac import SafeSACConfig
@@ -37,11 +37,13 @@ __all__ = [
     "HyARConfig",
     "LatentConfig",
     "OffPolicyConfig",
+    "OfflineConfig",
     "PGConfig",
     "PPOConfig",
     "PPORNDConfig",
     "RankingConfig",
     "Recipe",
+    "RecipeConfig",
     "RunConfig",
     "SACConfig",
     "SACHERConfig",

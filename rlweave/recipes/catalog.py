@@ -24,12 +24,12 @@ from rlweave.recipes import (
     trex,
     trex_sac,
 )
-from rlweave.recipes.common import RunConfig
+from rlweave.recipes.run_options import RecipeConfig
 
 
 @dataclass(frozen=True)
 class Recipe:
-    config: type[RunConfig]
+    config: type[RecipeConfig]
     build: Callable[[Any, Path], Task[Any]]
     example_env: str  # a small environment that it can train on
 
@@ -60,7 +60,7 @@ def find_recipe(name: Any) -> Recipe:
     return RECIPES[name]
 
 
-def recipe_name(config: RunConfig) -> str:
+def recipe_name(config: RecipeConfig) -> str:
     for name, recipe in RECIPES.items():
         if recipe.config is type(config):
             return name

@@ -29,7 +29,8 @@ from rlweave.middleware import (
     trainer,
 )
 from rlweave.policies import SACOptions, SACPolicy, SwarmOptions
-from rlweave.recipes.common import RunConfig, saving
+from rlweave.recipes.common import saving
+from rlweave.recipes.run_options import RunConfig
 
 _PAPERS_SAC = SACOptions(
     hidden_sizes=(200, 200, 200), temperature=0.01, learn_temperature=False, max_grad_value=1.0

@@ -16,10 +16,11 @@ import tomli_w
 
 from rlweave.framework import ConfigError
 from rlweave.framework.errors import suggest
-from rlweave.framework.files import FORMAT_VERSION, replacing
+from rlweave.framework.files import replacing
+from rlweave.framework.migrations import FORMAT_VERSION, upgraded
 from rlweave.framework.options import Count, check
 from rlweave.recipes.catalog import find_recipe, recipe_name
-from rlweave.recipes.common import RunConfig
+from rlweave.recipes.run_options import RecipeConfig
 
 _MOST_BYTES = 1 << 20
 
@@ -31,7 +32,9 @@ def presets(recipe: str) -> dict[str, dict[str, Any]]:
     return tomllib.loads(file.read_text(encoding="utf-8"))
 
 
-def preset_config(recipe: str, env: str | None = None, *, preset: str | None = None) -> RunConfig:
+def preset_config(
+    recipe: str, env: str | None = None, *, preset: str | None = None
+) -> RecipeConfig:
     """The recipe's defaults under a preset: the named one, `env`'s if it has one, or "none"."""
     known = presets(recipe)
     if preset is None:
@@ -53,7 +56,7 @@ def load_config(
     recipe: str | None = None,
     env: str | None = None,
     preset: str | None = None,
-) -> RunConfig:
+) -> RecipeConfig:
     """A config file laid over its preset. The arguments beat the file's own entries."""
     try:
         values = _read(Path(path))
@@ -61,6 +64,7 @@ def load_config(
         if "format" in values:  # it holds every value, so a later preset must add nothing
             if (version := check("format", values.pop("format"), Count)) > FORMAT_VERSION:
                 raise ConfigError(f"it has format {version}; upgrade rlweave")
+            values = upgraded("config", version, values)
             values.setdefault("preset", "none")
         for key in sorted(values.keys() - {"preset"}):
             if difflib.get_close_matches(key.lower(), ["recipe", "preset"], cutoff=0.75):
@@ -78,7 +82,7 @@ def load_config(
         raise ConfigError(f"{path}: {error}") from error
 
 
-def _check_entries(defaults: RunConfig, values: dict[str, Any]) -> None:
+def _check_entries(defaults: RecipeConfig, values: dict[str, Any]) -> None:
     outer = {"recipe", "preset", *(field.name for field in dataclasses.fields(defaults))}
     inner = values.get("policy")
     for key in inner if isinstance(inner, dict) else ():
@@ -139,7 +143,7 @@ def _replaced(value: Any, old: Any, new: Any) -> Any:
     return new if value == old else value
 
 
-def save_config(config: RunConfig, path: str | os.PathLike[str]) -> None:
+def save_config(config: RecipeConfig, path: str | os.PathLike[str]) -> None:
     """Write every value, so that the file repeats the run even if a preset changes."""
     values = {"format": FORMAT_VERSION, "recipe": recipe_name(config)}
     values |= _replaced(config.to_dict(), None, "None")

@@ -7,7 +7,8 @@ from rlweave import OnlineRLContext, Task
 from rlweave.framework.options import Count, Fraction
 from rlweave.middleware import epsilon_greedy
 from rlweave.policies import DQNOptions, DQNPolicy
-from rlweave.recipes.common import OffPolicyConfig, collecting, replay_updates, reporting
+from rlweave.recipes.common import collecting, replay_updates, reporting
+from rlweave.recipes.run_options import OffPolicyConfig
 
 
 @dataclass(frozen=True, kw_only=True)

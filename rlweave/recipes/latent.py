@@ -15,7 +15,8 @@ from rlweave.policies import (
     TD3Policy,
     latent_space,
 )
-from rlweave.recipes.common import OffPolicyConfig, replay_buffer, replay_fetcher
+from rlweave.recipes.common import replay_buffer, replay_fetcher
+from rlweave.recipes.run_options import OffPolicyConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from typing import ClassVar
 from rlweave.data import Demonstrations, load_demonstrations
 from rlweave.framework import ConfigError
 from rlweave.framework.options import Count, Natural, Options
-from rlweave.recipes.common import RunConfig
+from rlweave.recipes.run_options import RecipeConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +24,11 @@ class DatasetOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OfflineConfig(DatasetOptions, RunConfig):
+class OfflineConfig(DatasetOptions, RecipeConfig):
     """A run that counts updates. It uses its environment only for evaluation."""
 
     unit: ClassVar[str] = "train_iters"
+    max_env_steps: ClassVar[None] = None  # so that any config can give `Task.run` both limits
     max_train_iters: Natural | None = 20_000
     """Stop at this total of updates."""
     eval_train_iters: Count | None = 2_000
@@ -36,13 +37,3 @@ class OfflineConfig(DatasetOptions, RunConfig):
     """Updates between rows of the log."""
     checkpoint_train_iters: Count = 10_000
     """Updates between checkpoints."""
-
-    # Nothing is collected, so these are no settings here: a dataclass leaves out a ClassVar.
-    max_env_steps: ClassVar[None] = None  # type: ignore[misc]
-    num_envs: ClassVar[int] = 1  # type: ignore[misc]
-    reward_clip: ClassVar[None] = None  # type: ignore[misc]
-    decay_env_steps: ClassVar[None] = None  # type: ignore[misc]
-    decay_to: ClassVar[float] = 0.0  # type: ignore[misc]
-    eval_env_steps: ClassVar[None] = None  # type: ignore[misc]
-    log_env_steps: ClassVar[int]  # type: ignore[misc]
-    checkpoint_env_steps: ClassVar[int]  # type: ignore[misc]

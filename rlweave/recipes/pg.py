@@ -7,7 +7,8 @@ from rlweave import OnlineRLContext, Task
 from rlweave.framework.options import Count
 from rlweave.middleware import epochs, monte_carlo_estimator, trainer
 from rlweave.policies import PGOptions, PGPolicy
-from rlweave.recipes.common import RunConfig, collecting, reporting
+from rlweave.recipes.common import collecting, reporting
+from rlweave.recipes.run_options import RunConfig
 
 
 @dataclass(frozen=True, kw_only=True)

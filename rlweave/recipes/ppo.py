@@ -9,7 +9,8 @@ from rlweave.framework import Middleware
 from rlweave.framework.options import Count, Fraction
 from rlweave.middleware import epochs, gae_estimator, reward_normalizer, trainer
 from rlweave.policies import PPOOptions, PPOPolicy
-from rlweave.recipes.common import RunConfig, collecting, reporting
+from rlweave.recipes.common import collecting, reporting
+from rlweave.recipes.run_options import RunConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,8 +18,9 @@ from rlweave.middleware import (
     trainer,
 )
 from rlweave.policies import Policy, RewardEnsemble, RewardOptions
-from rlweave.recipes.common import RunConfig, reporting
+from rlweave.recipes.common import reporting
 from rlweave.recipes.offline import DatasetOptions
+from rlweave.recipes.run_options import RunConfig
 
 
 @dataclass(frozen=True, kw_only=True)

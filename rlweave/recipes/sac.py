@@ -5,7 +5,8 @@ from pathlib import Path
 
 from rlweave import OnlineRLContext, Task
 from rlweave.policies import SACOptions, SACPolicy
-from rlweave.recipes.common import OffPolicyConfig, collecting, replay_updates, reporting
+from rlweave.recipes.common import collecting, replay_updates, reporting
+from rlweave.recipes.run_options import OffPolicyConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,8 @@ from rlweave.middleware import (
     trainer,
 )
 from rlweave.policies import SACOptions, SACPolicy, ShieldedPolicy, ShieldOptions
-from rlweave.recipes.common import OffPolicyConfig, replay_updates, reporting
+from rlweave.recipes.common import replay_updates, reporting
+from rlweave.recipes.run_options import OffPolicyConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ from rlweave.cli.sweep.command import Sweep, SweepFlags
 from rlweave.cli.sweep.results import RunResult, Setting, best_of, ranked
 from rlweave.cli.sweep.run import advance
 from rlweave.cli.sweep.space import Choices, Span, grid, read_space, size, try_out, with_values
+from rlweave.cluster.connection import Cluster
 from rlweave.framework import ConfigError
 from rlweave.framework.checkpoints import read_last_checkpoint
-from rlweave.framework.cluster import Cluster
 from rlweave.recipes import RECIPES, load_config, preset_config, save_config
 from tests.cli.conftest import TINY_PPO
 from tests.runs import assert_same_run, logged, tiny_config, train

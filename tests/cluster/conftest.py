@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.loopback import leave_network, switches
-from rlweave.framework.cluster import Cluster
+from rlweave.cluster.connection import Cluster
 
 CPUS = 4  # of the shared cluster; Ray's CPUs are only a count
 

@@ -8,10 +8,10 @@ import pytest
 
 from rlweave import OnlineRLContext, Task
 from rlweave.cli import main
+from rlweave.cluster.connection import Cluster
 from rlweave.data import ReplayBuffer
 from rlweave.framework import RlweaveWarning
 from rlweave.framework.batch import as_arrays
-from rlweave.framework.cluster import Cluster
 from rlweave.framework.errors import ClusterError
 from rlweave.middleware import data_pusher
 from rlweave.middleware.remote_collect import remote_collector

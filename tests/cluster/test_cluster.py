@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from rlweave.cluster.connection import Cluster
 from rlweave.framework import ConfigError, MissingExtraError
-from rlweave.framework.cluster import Cluster
 from rlweave.framework.errors import ClusterError
 from tests.cluster.conftest import CPUS
 from tests.cluster.toys import wait_until
@@ -64,7 +64,7 @@ def test_cpus_that_other_work_holds_are_not_waited_for(local_ray, monkeypatch):
     other_work = local_ray.util.placement_group([{"CPU": 3}])
     try:
         wait_until(lambda: other_work.wait(1) and local_ray.available_resources().get("CPU") == 1)
-        monkeypatch.setattr("rlweave.framework.cluster._RELEASE_SECONDS", 0)
+        monkeypatch.setattr("rlweave.cluster.connection._RELEASE_SECONDS", 0)
         with pytest.raises(ClusterError, match="need 2 CPUs, and other work leaves only 1 of"):
             Cluster().reserve(2).connect()
     finally:

@@ -8,7 +8,7 @@ import pytest
 
 from rlweave.envs import make_env
 from rlweave.envs.design import WithDesign, design_wrapper, observed_design
-from rlweave.envs.design_cheetah import DesignCheetah
+from rlweave.envs.tasks.design_cheetah import DesignCheetah
 from rlweave.framework import ConfigError
 from tests.envs.designed import Lever
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from rlweave.envs.hard_move import HardMove
-from rlweave.envs.moving import Moving
+from rlweave.envs.tasks.hard_move import HardMove
+from rlweave.envs.tasks.moving import Moving
 from rlweave.framework import ConfigError
 
 

@@ -9,7 +9,7 @@ import torch
 from rlweave.data import PrioritizedReplayBuffer, ReplayBuffer
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.errors import ConfigError
-from rlweave.policies.returns import n_step_target
+from rlweave.policies.nn.returns import n_step_target
 from tests.data.reference import assert_holds, collections, noise, sliding
 
 

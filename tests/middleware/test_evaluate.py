@@ -7,7 +7,7 @@ from rlweave.envs import make_env
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.middleware import checkpointer, collector, evaluator, logger
 from rlweave.policies import PPOPolicy
-from rlweave.policies.loading import read_snapshot
+from rlweave.policies.core.loading import read_snapshot
 from rlweave.testing import FakePolicy, ScriptedEnv, run_middleware
 from tests.middleware.helpers import scripted
 from tests.runs import logged

@@ -14,7 +14,7 @@ from rlweave.middleware.learned_reward import (
     reward_relabeler,
     reward_saver,
 )
-from rlweave.policies.reward_ensemble import load_reward
+from rlweave.policies.algorithms.reward_ensemble import load_reward
 from rlweave.testing import FakePolicy, ScriptedEnv, check_middleware, run_middleware
 from tests.datasets import episode, labelled
 from tests.policies.test_reward_ensemble import linear

@@ -21,7 +21,7 @@ from rlweave.middleware.remote_collect import may_go_next, remote_collector, wor
 from rlweave.middleware.remote_evaluate import remote_evaluator
 from rlweave.middleware.replica import factories
 from rlweave.policies import PPOPolicy
-from rlweave.policies.moments import Moments
+from rlweave.policies.nn.moments import Moments
 from rlweave.recipes import RECIPES, preset_config
 from rlweave.testing import FakePolicy
 from tests.runs import tiny_config, train

@@ -11,7 +11,7 @@ from rlweave.framework import RlweaveWarning
 from rlweave.framework.batch import as_arrays, as_batch, as_dict
 from rlweave.framework.tree import map_leaves
 from rlweave.policies import DQNPolicy, PGPolicy, PPOPolicy, SACPolicy, TD3Policy
-from rlweave.policies.lowering import lower
+from rlweave.policies.accel.lowering import lower
 
 MIXED = Dict(a=Box(-9, 9, (2, 3)), b=Discrete(4, start=-1), c=MultiDiscrete([2, 3]))
 MIXED["d"] = Tuple([MultiBinary(3), Box(0, 9, (), np.int32)])

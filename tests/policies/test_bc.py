@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlweave.framework import as_batch
-from rlweave.policies.bc import BCPolicy
+from rlweave.policies.algorithms.bc import BCPolicy
 from tests.datasets import LINE, PUSH
 from tests.runs import differences
 

@@ -5,7 +5,7 @@ from gymnasium.spaces import Box
 
 from rlweave.framework import NonFiniteError
 from rlweave.policies import SACPolicy, TD3Policy
-from rlweave.policies.design_search import SwarmOptions, design_values, particle_swarm
+from rlweave.policies.algorithms.design_search import SwarmOptions, design_values, particle_swarm
 
 LOW, HIGH = np.array([0.0, -2.0, 10.0]), np.array([1.0, 2.0, 20.0])
 

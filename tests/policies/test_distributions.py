@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 from rlweave.envs.spaces import Codec
 from rlweave.policies import PPOPolicy
-from rlweave.policies.actions import ActionLayout
-from rlweave.policies.distributions import ActionDistribution, squashed_normal
+from rlweave.policies.nn.actions import ActionLayout
+from rlweave.policies.nn.distributions import ActionDistribution, squashed_normal
 
 HYBRID = Dict(pick=MultiDiscrete([2, 3], start=[-1, 5]), push=Box(0, 10, (2,)))
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from rlweave.framework import ConfigError
 from rlweave.policies import DQNPolicy, PGPolicy, PPOPolicy, SACPolicy, TD3Policy
-from rlweave.policies.export import export_onnx
+from rlweave.policies.core.export import export_onnx
 
 FAR = spaces.Box(990, 1010, (3,), np.float64)
 LOPSIDED = spaces.Box(np.float32([0, -100]), np.float32([1, 50]))

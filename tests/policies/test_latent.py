@@ -12,8 +12,8 @@ from rlweave.framework import ConfigError
 from rlweave.framework.batch import as_dict
 from rlweave.framework.files import write_file
 from rlweave.policies import SACPolicy, TD3Policy
-from rlweave.policies.action_vae import kl_from_standard_normal
-from rlweave.policies.latent import LatentActionPolicy, latent_space
+from rlweave.policies.algorithms.latent import LatentActionPolicy, latent_space
+from rlweave.policies.nn.action_vae import kl_from_standard_normal
 from tests.policies.cases import differing
 from tests.policies.test_export import compare, exported
 

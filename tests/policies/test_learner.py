@@ -9,8 +9,8 @@ from torch import nn
 
 from rlweave.framework import ConfigError, StateError, as_batch
 from rlweave.policies import NetworkOptions, PolicyOptions, PolicyWrapper, RewardEnsemble
-from rlweave.policies.learner import Learner
-from rlweave.policies.optimizer import Optimizer
+from rlweave.policies.core.learner import Learner
+from rlweave.policies.core.optimizer import Optimizer
 from tests.policies.cases import differing, make_policy
 
 LINE = Box(-1000, 1000, (1,))

@@ -4,7 +4,7 @@ from pytest import approx
 from torch import tensor
 from torch.testing import assert_close
 
-from rlweave.policies import losses
+from rlweave.policies.nn import losses
 
 SHARE = losses.shares(tensor([1.0, 1.0, 0.0]))
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rlweave.policies.moments import Moments
+from rlweave.policies.nn.moments import Moments
 
 
 @pytest.mark.parametrize("shape", [(), (4,), (3, 2), (50,)])

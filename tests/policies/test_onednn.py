@@ -5,9 +5,9 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from rlweave.framework.batch import as_dict
-from rlweave.policies import onednn
-from rlweave.policies.lowering import lower
-from rlweave.policies.perceptrons import mlp
+from rlweave.policies.accel import onednn
+from rlweave.policies.accel.lowering import lower
+from rlweave.policies.nn.perceptrons import mlp
 from tests.policies.cases import KINDS, make_batch, make_policy
 from tests.policies.test_perceptrons import CHANGES, X, with_gradients
 

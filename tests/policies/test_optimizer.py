@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from rlweave.policies import PolicyOptions
-from rlweave.policies.optimizer import Dial, Optimizer, Target
+from rlweave.policies.core.optimizer import Dial, Optimizer, Target
 
 CPU = torch.device("cpu")
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
-from rlweave.policies.perceptrons import ReducedLinear, ThinLinear, mlp, side_by_side
+from rlweave.policies.nn.perceptrons import ReducedLinear, ThinLinear, mlp, side_by_side
 
 X = torch.linspace(-1, 1, 15).view(5, 3)
 
@@ -39,7 +39,7 @@ CHANGES = {
 @pytest.fixture
 def two_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr("rlweave.policies.perceptrons._BATCHES_TWINS", True)
+    monkeypatch.setattr("rlweave.policies.nn.perceptrons._BATCHES_TWINS", True)
 
 
 def with_gradients(outputs, *networks):
@@ -83,4 +83,4 @@ def test_torchscript_takes_an_mlp():
 
 @pytest.mark.parametrize("kind", [ThinLinear, ReducedLinear])
 def test_pickles_of_0_1_0_find_their_layers(kind):
-    assert pickle.loads(f"crlweave.policies.networks\n{kind.__name__}\n.".encode()) is kind
+    assert pickle.loads(f"crlweave.policies.nn.networks\n{kind.__name__}\n.".encode()) is kind

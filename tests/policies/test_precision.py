@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rlweave.policies.perceptrons import ReducedLinear
+from rlweave.policies.nn.perceptrons import ReducedLinear
 from tests.policies.cases import KINDS, make_batch, make_policy
 
 

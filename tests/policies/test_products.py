@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rlweave.policies import products
-from rlweave.policies.products import bound_product
+from rlweave.policies.accel import products
+from rlweave.policies.accel.products import bound_product
 
 pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="for x86 only"
@@ -211,7 +211,7 @@ def test_a_product_starts_no_threads_once_torch_has_only_one():
     """Or it would hang in a forked child. A new process has no threads from earlier tests."""
     script = """
 import os, torch
-from rlweave.policies.products import bound_product
+from rlweave.policies.accel.products import bound_product
 torch.set_num_threads(1)
 x = torch.ones(256, 256); out = x.clone()
 torch.get_num_threads = lambda: 2

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rlweave.policies import joining, products
-from rlweave.policies.compiling import CompiledUpdate
-from rlweave.policies.lowering import lower
-from rlweave.policies.replaying import Replay
-from rlweave.policies.rewrites import rational_tanh
+from rlweave.policies.accel import joining, products
+from rlweave.policies.accel.compiling import CompiledUpdate
+from rlweave.policies.accel.lowering import lower
+from rlweave.policies.accel.replaying import Replay
+from rlweave.policies.accel.rewrites import rational_tanh
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
-from rlweave.policies.returns import discounted_returns, gae, n_step_target
+from rlweave.policies.nn.returns import discounted_returns, gae, n_step_target
 
 NO = tensor([False, False, False])
 LAST = tensor([False, False, True])

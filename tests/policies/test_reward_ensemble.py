@@ -11,7 +11,7 @@ from rlweave.data.pairs import SnippetPairs
 from rlweave.envs.spaces import Codec
 from rlweave.framework import CheckpointError, ConfigError, as_batch
 from rlweave.framework.tree import map_leaves
-from rlweave.policies.reward_ensemble import RewardEnsemble, load_reward, ranking_loss
+from rlweave.policies.algorithms.reward_ensemble import RewardEnsemble, load_reward, ranking_loss
 from tests.datasets import LINE, PUSH, episode, labelled
 from tests.runs import differences
 

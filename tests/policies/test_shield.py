@@ -8,7 +8,7 @@ from rlweave.framework import ConfigError
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.middleware import checkpointer
 from rlweave.policies import DQNPolicy, SACPolicy, TD3Policy
-from rlweave.policies.shield import ShieldedPolicy
+from rlweave.policies.algorithms.shield import ShieldedPolicy
 from tests.runs import differences
 
 OBS, ACTIONS = spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (1,))

@@ -9,7 +9,7 @@ from pytest import approx
 from torch import tensor
 
 from rlweave.policies import DQNPolicy, PGPolicy, PPOPolicy, SACPolicy, TD3Policy
-from rlweave.policies.perceptrons import ThinLinear
+from rlweave.policies.nn.perceptrons import ThinLinear
 from tests.policies.cases import make_batch, make_policy
 
 STATES, PUSH = Box(-1, 1, (1,)), Box(0, 4, (1,))

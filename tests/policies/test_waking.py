@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from rlweave.policies import waking
+from rlweave.policies.accel import waking
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from rlweave.data.datasets import load_demonstrations, save_demonstrations
 from rlweave.data.demonstrations import Demonstrations
 from rlweave.framework import CheckpointError, ConfigError
 from rlweave.framework.checkpoints import list_checkpoints, read_last_checkpoint
-from rlweave.policies.reward_ensemble import load_reward
+from rlweave.policies.algorithms.reward_ensemble import load_reward
 from rlweave.recipes import RECIPES, load_config
 from tests.runs import assert_same_run, differences, logged, tiny_config, train, train_arguments
 

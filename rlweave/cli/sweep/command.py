@@ -18,12 +18,12 @@ from rlweave.cli.flags import RecipeFlags, parse_recipe
 from rlweave.cli.sweep import report
 from rlweave.cli.sweep.results import ERROR, Setting, best_of, ranked
 from rlweave.cli.sweep.space import Choices, Space, read_space, size, try_out, with_values
+from rlweave.cluster.connection import Cluster, ClusterError
 from rlweave.framework import ConfigError, RlweaveError
 from rlweave.framework.checkpoints import locked
-from rlweave.framework.cluster import Cluster, ClusterError
 from rlweave.framework.errors import import_extra
 from rlweave.framework.options import NonNegative, Positive, Range, check
-from rlweave.recipes import RunConfig, save_config
+from rlweave.recipes import RecipeConfig, save_config
 from rlweave.recipes.catalog import recipe_name
 
 RESULTS, PLOT, BEST = "results.json", "sweep.png", f"best/{runs.CONFIG}"
@@ -67,7 +67,7 @@ def main(arguments: Sequence[str]) -> None:
     seeds = range(config.seed, config.seed + check("--seeds", flags.seeds, _Many))
     count, needs = _setting_count(flags, space), _needs(flags, config)
     at_once = check("--parallel-settings", flags.parallel_settings, _Many | None)
-    has_limits = bool(config.max_env_steps or config.max_train_iters)
+    has_limits = any(config.limits().values())
     cluster = _cluster(config.ray_address, flags.cpus, needs["num_cpus"], count * len(seeds))
     _check_folder(flags)
     try_out(space, config)
@@ -109,7 +109,7 @@ def main(arguments: Sequence[str]) -> None:
 class Sweep:
     """Gives each setting its folders, and keeps the user and `results.json` up to date."""
 
-    config: RunConfig
+    config: RecipeConfig
     seeds: range
     count: int
     folder: Path
@@ -175,7 +175,7 @@ def _setting_count(flags: SweepFlags, space: Space) -> int:
     return int(min(asked or _USUAL_SETTINGS, size(space)))
 
 
-def _needs(flags: SweepFlags, config: RunConfig) -> dict[str, float]:
+def _needs(flags: SweepFlags, config: RecipeConfig) -> dict[str, float]:
     if config.workers or config.remote_eval:  # runs could fill the cluster, and wait for ever
         raise ConfigError(
             "a sweep fills the cluster with whole runs, which have no Ray workers of their own; "

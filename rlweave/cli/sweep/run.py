@@ -15,7 +15,7 @@ from rlweave.cli.sweep.results import ERROR, RunResult
 from rlweave.framework import CheckpointError, NonFiniteError, OnlineRLContext, RlweaveWarning
 from rlweave.framework.checkpoints import locked
 from rlweave.middleware import evaluator
-from rlweave.recipes import RunConfig
+from rlweave.recipes import RecipeConfig
 
 
 def advance(folder: Path, share: float, working_dir: Path) -> RunResult:
@@ -44,16 +44,14 @@ def _train(folder: Path, share: float) -> RunResult:
             "that all of them mount at the same path"
         )
     config = runs.stored_config(folder)
-    steps, updates = (
-        n and math.ceil(n * share) for n in (config.max_env_steps, config.max_train_iters)
-    )
+    limits = {name: n and math.ceil(n * share) for name, n in config.limits().items()}
     with locked(folder, "run"), runs.build_task(config, folder) as task:
         runs.save_versions(folder)
-        ctx = task.resume(folder, missing_ok=True).run(max_env_steps=steps, max_train_iters=updates)
+        ctx = task.resume(folder, missing_ok=True).run(**limits)
     return RunResult(_score(config, folder), is_whole=share == 1 or ctx.is_stopping)
 
 
-def _score(config: RunConfig, folder: Path) -> float:
+def _score(config: RecipeConfig, folder: Path) -> float:
     """The latest policy on the run's own evaluation episodes, so `rlweave eval` has new ones."""
     ctx, (policy, design) = OnlineRLContext(), policy_and_design(folder)
     with with_design(config, design).make_eval_env() as env:

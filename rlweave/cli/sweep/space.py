@@ -13,7 +13,7 @@ from rlweave.cli import runs
 from rlweave.cli.flags import literal
 from rlweave.framework import ConfigError
 from rlweave.framework.tree import leaf_at, unflatten
-from rlweave.recipes import RunConfig
+from rlweave.recipes import RecipeConfig
 
 _FORMS = "write KEY=A,B,C or KEY=LOW..HIGH or KEY=LOW..HIGH:log, without spaces"
 _RANGE = re.compile(r"([-+.\d][^,]*?)\s*\.\.\s*([^,:]*?)\s*(?::\s*(.*))?")
@@ -48,7 +48,7 @@ class Span(NamedTuple):
 Space = Mapping[str, Choices | Span]  # by the config's key, such as "policy.learning_rate"
 
 
-def with_values(config: RunConfig, values: Mapping[str, Any]) -> RunConfig:
+def with_values(config: RecipeConfig, values: Mapping[str, Any]) -> RecipeConfig:
     """The config with values laid over it by dotted key."""
     return config.merged(unflatten((_path(key), value) for key, value in values.items()))
 
@@ -64,7 +64,7 @@ def shown(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
-def read_space(words: Sequence[str], config: RunConfig) -> Space:
+def read_space(words: Sequence[str], config: RecipeConfig) -> Space:
     space: dict[str, Choices | Span] = {}
     for word in words:
         name, equals, text = (part.strip() for part in word.partition("="))
@@ -85,7 +85,7 @@ def read_space(words: Sequence[str], config: RunConfig) -> Space:
     return space
 
 
-def _as_stored(key: str, value: Any, config: RunConfig) -> Any:
+def _as_stored(key: str, value: Any, config: RecipeConfig) -> Any:
     """Checked, and of the config's own type: 1e3 steps are an int, and a rate of 1 a float."""
     return leaf_at(with_values(config, {key: value}).to_dict(), _path(key))
 
@@ -94,7 +94,7 @@ def _value(text: str) -> Any:
     return literal(text.capitalize() if text.lower() in ("true", "false", "none") else text)
 
 
-def _span(key: str, match: re.Match[str], config: RunConfig) -> Span:
+def _span(key: str, match: re.Match[str], config: RecipeConfig) -> Span:
     *ends, scale = match.groups()
     if scale not in (None, "log"):
         raise ConfigError(f"only :log may follow a range, not :{scale}")
@@ -111,7 +111,7 @@ def _span(key: str, match: re.Match[str], config: RunConfig) -> Span:
     return Span(low, high, log=bool(scale))
 
 
-def _choices(key: str, text: str, config: RunConfig) -> Choices:
+def _choices(key: str, text: str, config: RecipeConfig) -> Choices:
     items, depth = [""], 0
     for token in _TOKEN.findall(text):
         depth += (token in "[({") - (token in "])}")
@@ -157,7 +157,7 @@ def grid(space: Space) -> Iterator[dict[str, Any]]:
     return (dict(zip(space, values, strict=True)) for values in itertools.product(*axes))
 
 
-def try_out(space: Space, config: RunConfig) -> None:
+def try_out(space: Space, config: RecipeConfig) -> None:
     """Build the pipeline with each listed value and each end of a range, or say which fails.
 
     A value may suit only some of the others, so it is tried in several kinds of company.

@@ -1,0 +1,7 @@
+"""Migrations of buffers."""
+
+from typing import Any
+
+
+def from_1(kind: str, content: Any) -> None:
+    pass

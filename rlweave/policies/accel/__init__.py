@@ -1,0 +1,1 @@
+"""Optional speed. Everything else works without this package."""

@@ -1,0 +1,1 @@
+"""One file for each algorithm, written from public names alone."""

@@ -1,0 +1,65 @@
+"""Behaviour cloning (Pomerleau, NeurIPS 1988): the likelihood of the demonstrated actions."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from gymnasium import Space
+from torch import Tensor, nn
+
+from rlweave.framework.options import Count, NonNegative
+from rlweave.policies.core.actor_critic import ActorCritic, ActorCriticOptions
+from rlweave.policies.nn.losses import ExtraLoss, shares, weighted_mean, with_extra
+
+# Actions that never vary would drive a deviation to 0, and the loss without bound.
+_LEAST_LOG_STD = -5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class BCOptions(ActorCriticOptions):
+    """The keywords of `BCPolicy`."""
+
+    learning_rate: NonNegative = 1e-3
+    """The optimiser's step size, unless a schedule gives one."""
+    hidden_sizes: tuple[Count, ...] = (256, 256)
+    """Widths of the hidden layers."""
+    normalize_observations: bool = True
+    """Standardise Box observations, other than images, by the moments of the data."""
+
+    # It has no returns and no critic, so these are no options: a dataclass leaves out a ClassVar.
+    gamma: ClassVar[float]  # type: ignore[misc]
+    value_weight: ClassVar[float]  # type: ignore[misc]
+
+
+class BCPolicy(ActorCritic[BCOptions]):
+    """Takes `seed`, `device`, `compile` and the fields of `BCOptions` as keywords.
+
+    It learns from `obs` and `action` alone. Call `fit_normalizer(obs)` first.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        encoder: nn.Module | None = None,
+        actor: nn.Module | None = None,
+        extra_loss: ExtraLoss | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, BCOptions(), **options)
+        self.build(encoder, actor, None, extra_loss, has_critic=False)
+
+    def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
+        layout, share = self.layout, shares(batch.get("weight"))
+        shown = {"choice": layout.choice_of(batch["action"])} if layout.choices else {}
+        shown |= {"real": layout.real_of(batch["action"])} if layout.reals else {}
+        distribution, _ = self.assess(batch)
+        log_likelihood = weighted_mean(distribution.log_prob(shown), share)
+        entropy = weighted_mean(distribution.entropy(), share)
+        loss = -log_likelihood - self.entropy_weight.tensor * entropy
+        loss = with_extra(loss, self.extra_loss, self, batch)
+        output = {"loss": loss.detach(), "entropy": entropy.detach()}
+        output["grad_norm"] = self.optimizer.minimize(loss)
+        if self.log_std is not None:
+            self.log_std.detach().clamp_(min=_LEAST_LOG_STD)
+        return output

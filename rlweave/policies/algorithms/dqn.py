@@ -1,0 +1,125 @@
+"""DQN (Mnih et al., Nature 2015), with double Q-learning (van Hasselt et al., AAAI 2016)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from rlweave.framework.options import Count, Fraction, Positive
+from rlweave.framework.tree import Tree
+from rlweave.policies.core.optimizer import Target
+from rlweave.policies.core.options import PolicyOptions
+from rlweave.policies.core.policy import Choice, Policy
+from rlweave.policies.nn.actions import require_one_discrete
+from rlweave.policies.nn.losses import ExtraLoss, td_loss, with_extra
+from rlweave.policies.nn.networks import Dueling
+from rlweave.policies.nn.returns import n_step_target
+
+_DROWNING = 1e30  # noise of this size leaves nothing of the Q-values
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNOptions(PolicyOptions):
+    """The keywords of `DQNPolicy`."""
+
+    max_grad_norm: Positive | None = 10.0
+    """Scale the gradient down to this norm."""
+    double: bool = True
+    """Choose the next action with the online network, and value it with the target."""
+    dueling: bool = False
+    """Split the last layer into a state value and advantages."""
+    huber: bool = True
+    """Use Huber's loss, not the squared error."""
+    target_period: Count = 250
+    """Updates between two changes of the target network."""
+    tau: Fraction = 1.0
+    """How far the target moves each time; 1 copies."""
+
+
+class DQNPolicy(Policy[DQNOptions]):
+    """Takes `seed`, `device`, `compile` and the fields of `DQNOptions` as keywords.
+
+    `critic` gives one value for each action; with `dueling`, the state's value comes first.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        encoder: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        extra_loss: ExtraLoss | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, DQNOptions(), **options)
+        require_one_discrete(self.actions, "DQN")
+        self.noise_size, dueling = self.layout.logits, self.options.dueling
+        with self.building():
+            encoder, width = self.make_encoder(encoder)
+            head = self.make_head("critic", critic, width, self.noise_size + dueling)
+            self.critic = nn.Sequential(encoder, head, *[Dueling()] * dueling)
+            self.extra_loss = extra_loss
+        self.target = Target(self.critic, self.device)
+        self.optimizer = self.make_optimizer(self.critic, extra_loss)
+
+    def q_values(self, obs: Any) -> Tensor:
+        """[batch, actions], with gradients."""
+        return self.critic(self.prepare(obs))
+
+    def draw_noise(self, rng: np.random.Generator, rows: int, epsilon: float = 0.05) -> np.ndarray:
+        # For the usual single environment, a plain number is drawn much sooner than an array.
+        draws = [rng.random()] if rows == 1 else rng.random(rows).tolist()
+        noise = np.zeros((rows, self.noise_size), np.float32)
+        for row, draw in enumerate(draws):
+            if draw < epsilon:
+                noise[row] = rng.random(self.noise_size) * _DROWNING
+        return noise
+
+    def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
+        return self.layout.to_action(_best(self.q_values(obs) + noise, mask)), {}, None
+
+    def update_inputs(self, rows: int) -> tuple[Any, ...]:
+        is_due = (self.progress.updates + 1) % self.options.target_period == 0
+        self.target.rate.set(self.options.tau * is_due)
+        return ()
+
+    def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
+        with torch.no_grad():
+            next_obs = self.prepare(batch["next_obs"])
+            next_q, mask = self.target(next_obs), batch.get("next_action_mask")
+            if self.options.double:
+                next_value = next_q.gather(1, _best(self.critic(next_obs), mask)).squeeze(1)
+            else:
+                next_value = _legal(next_q, mask).amax(1)
+            target = n_step_target(
+                batch["reward"],
+                next_value,
+                batch["terminated"],
+                gamma=self.gamma,
+                steps=batch.get("steps"),
+            )
+        taken = self.layout.choice_of(batch["action"])
+        q = self.q_values(batch["obs"]).gather(1, taken).squeeze(1)
+        loss = td_loss(q, target, weight=batch.get("weight"), huber=self.options.huber)
+        loss = with_extra(loss, self.extra_loss, self, batch)
+        grad_norm = self.optimizer.minimize(loss)
+        self.target.follow()
+        q = q.detach()
+        return {
+            "loss": loss.detach(),
+            "q": q.mean(),
+            "grad_norm": grad_norm,
+            "priority": (q - target).abs(),
+        }
+
+
+def _legal(q: Tensor, mask: Tensor | None) -> Tensor:
+    return q if mask is None else torch.where(mask, q, -torch.inf)
+
+
+def _best(q: Tensor, mask: Tensor | None) -> Tensor:
+    return _legal(q, mask).argmax(1, keepdim=True)

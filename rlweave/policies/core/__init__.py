@@ -1,0 +1,1 @@
+"""What every algorithm builds on: learners, policies, optimisers, loading and export."""

@@ -1,0 +1,181 @@
+"""A stochastic actor with an optional value function: the network behind PG and PPO."""
+
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlweave.framework.batch import as_arrays, as_dict
+from rlweave.framework.errors import ConfigError
+from rlweave.framework.options import Count, NonNegative
+from rlweave.framework.tree import Tree, first_leaf, flatten, leaf_at, map_leaves
+from rlweave.policies.accel.lowering import is_stock, stock_parts
+from rlweave.policies.core.acting import ArrayFunction
+from rlweave.policies.core.options import Activation, PolicyOptions
+from rlweave.policies.core.policy import Choice, Policy
+from rlweave.policies.nn.distributions import ActionDistribution
+from rlweave.policies.nn.losses import ExtraLoss
+from rlweave.policies.nn.networks import LSTM, orthogonal
+
+_ROWS_AT_ONCE = 2048  # bounds the memory that valuing a long rollout of images takes
+_ROWS_IN_C = 256
+# NumPy would convert a type and a number at each step.
+_FLOAT32, _FLOOR = np.dtype(np.float32), np.array(1e-30, np.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticOptions(PolicyOptions):
+    hidden_sizes: tuple[Count, ...] = (64, 64)
+    """Widths of the hidden layers, in the actor and in the critic."""
+    activation: Activation = "tanh"
+    """What follows each hidden layer."""
+    value_weight: NonNegative = 0.5
+    """The weight of the value loss."""
+    entropy_weight: NonNegative = 0.0
+    """The weight of the entropy bonus."""
+    initial_log_std: float = 0.0
+    """For Box actions, where the action range is [-1, 1]."""
+
+
+Opts = TypeVar("Opts", bound=ActorCriticOptions)
+
+
+class ActorCritic(Policy[Opts]):
+    """One encoder and an optional LSTM, then separate networks for the actor and the critic.
+
+    It learns from its own sample, which it stores in the inference output. Clipping, or a
+    middleware that replaces the action, is then a part of the environment.
+    """
+
+    def build(
+        self,
+        encoder: nn.Module | None,
+        actor: nn.Module | None,
+        critic: nn.Module | None,
+        extra_loss: ExtraLoss | None,
+        *,
+        has_critic: bool = True,
+        lstm_size: int | None = None,
+    ) -> None:
+        layout, self._logits = self.layout, self.layout.logits
+        self.noise_size, self.state_size = layout.logits + layout.reals, 2 * (lstm_size or 0)
+        with self.building():
+            self.encoder, width = self.make_encoder(encoder)
+            self.lstm = LSTM(width, lstm_size) if lstm_size else None
+            width += lstm_size or 0  # the heads see the features beside the memory
+            self.actor = self.make_head("actor", actor, width, self.noise_size)
+            self.critic = self.make_head("critic", critic, width, 1) if has_critic else None
+            for head, given, gain in ((self.actor, actor, 0.01), (self.critic, critic, 1.0)):
+                if head is not None and given is None:
+                    orthogonal(head, gain)
+            log_std = torch.full((layout.reals,), self.options.initial_log_std)
+            self.log_std = nn.Parameter(log_std) if layout.reals else None
+            self.extra_loss = extra_loss
+        self.entropy_weight = self.dial("entropy_weight", self.options.entropy_weight)
+        self.optimizer = self.make_optimizer(self)
+        self._value_in_c = ArrayFunction(
+            self._value, self.device, self._has_stock_modules, in_c=True
+        )
+        is_vector = self.observations.is_plain and not self.observations.leaves[0].is_image
+        self._may_value_in_c = self._may_compile and self._is_on_cpu and is_vector and not lstm_size
+
+    def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+        logits, parts = self._logits, []
+        if logits:
+            # Gumbel noise. The floor keeps it finite, so that it can never beat a mask.
+            parts.append(-np.log(rng.standard_exponential((rows, logits), _FLOAT32) + _FLOOR))
+        if logits < self.noise_size:
+            parts.append(rng.standard_normal((rows, self.noise_size - logits), np.float32))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+
+    def _features(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        features = self.encoder(self.prepare(obs))
+        if self.lstm is None:
+            return features, None
+        memory, state = self.lstm(features, state)
+        return torch.cat([features, memory], 1), state
+
+    def _distribution(self, features: Tensor, mask: Tensor | None) -> ActionDistribution:
+        return ActionDistribution(self.layout, self.actor(features), self.log_std, mask)
+
+    def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
+        features, next_state = self._features(obs, state)
+        distribution = self._distribution(features, mask)
+        sample = distribution.sample(noise)
+        output = {**sample, "log_prob": distribution.log_prob(sample)}
+        if state is not None:
+            output["state"] = state
+        # A copy, or a middleware that edits the action in place would change the sample too.
+        choice = sample["choice"].clone() if "choice" in sample else None
+        return self.layout.to_action(choice, sample.get("real")), output, next_state
+
+    def assess(self, batch: dict[str, Any]) -> tuple[ActionDistribution, Tensor | None]:
+        """The action distributions and values of a flat minibatch, with gradients."""
+        features = self.encoder(self.prepare(batch["obs"]))
+        if self.lstm is not None:
+            if "sequences" not in batch:
+                raise ConfigError(
+                    "a recurrent policy needs sequences; set epochs(sequence_length=…)"
+                )
+            rows = batch["sequences"]
+            state = batch["inference_output"]["state"][rows[:, 0]]
+            is_first = batch["episode_step"].view_as(rows) == 0
+            memory = self.lstm.unroll(features.unflatten(0, rows.shape), state, is_first)
+            features = torch.cat([features, memory.flatten(0, 1)], 1)
+        value = None if self.critic is None else self.critic(features).squeeze(1)
+        return self._distribution(features, batch.get("action_mask")), value
+
+    @torch.no_grad()
+    def values(self, transitions: Any) -> tuple[Tensor, Tensor] | None:
+        """V(obs) and V(next_obs), shaped like `reward`; `None` without a critic."""
+        if self.critic is None:
+            return None
+        data = self.on_device(transitions)
+        reward, state = data["reward"], data.get("inference_output", {}).get("state")
+        shape = reward.shape
+        obs, next_obs = (_as_rows(data[name], reward.dim()) for name in ("obs", "next_obs"))
+        value, next_state = self._values(obs, None if state is None else state.flatten(0, -2))
+        if next_state is not None:
+            return value.view(shape), self._values(next_obs, next_state)[0].view(shape)
+        # Most next observations are the observations of the following step, valued already.
+        stride = shape[1:].numel()
+        next_value, rows = value.roll(-stride), _new_rows(as_dict(transitions), shape, stride)
+        next_value[rows] = self._values(map_leaves(lambda x: x[rows], next_obs), None)[0]
+        return value.view(shape), next_value.view(shape)
+
+    def _value(self, obs: Tree) -> tuple[Tensor]:
+        return (self.critic(self._features(obs, None)[0])[:, 0],)  # type: ignore[misc]
+
+    def _values(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        may_record = self._may_value_in_c and is_stock(self)
+        if may_record and (parts := stock_parts(self.prepare, self.encoder, self.critic)):
+            rows = obs.numpy(force=True)
+            return torch.from_numpy(self._value_in_c.in_blocks(parts, rows, _ROWS_IN_C)), None
+        values, states = [], []
+        for start in range(0, len(first_leaf(obs)), _ROWS_AT_ONCE):
+            part = itemgetter(slice(start, start + _ROWS_AT_ONCE))
+            features, after = self._features(
+                map_leaves(part, obs), None if state is None else part(state)
+            )
+            values.append(self.critic(features)[:, 0])  # type: ignore[misc]
+            states += [] if after is None else [after]
+        return torch.cat(values).cpu(), torch.cat(states) if states else None
+
+
+def _new_rows(data: Tree, shape: torch.Size, stride: int) -> Tensor:
+    """The flat rows whose `next_obs` is not the `obs` that lies `stride` rows on."""
+    count, next_obs = shape.numel(), as_arrays(data["next_obs"])
+    is_new = np.arange(count) >= count - stride
+    for path, leaf in flatten(as_arrays(data["obs"])).items():
+        now, then = (x.reshape(count, -1) for x in (leaf, leaf_at(next_obs, path)))
+        # NumPy's inner loops follow the layout, and short ones are slow.
+        differs = np.asarray(now[stride:] != then[:-stride], order="F" if now[0].size < 32 else "C")
+        is_new[:-stride] |= differs.any(axis=1)
+    return torch.from_numpy(is_new.nonzero()[0])
+
+
+def _as_rows(tree: Tree, leading: int) -> Tree:
+    return map_leaves(lambda x: x.flatten(0, leading - 1), tree)

@@ -1,0 +1,193 @@
+"""What the stock policies share: acting and saving, on top of `Learner`. It knows no algorithm."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from rlweave.envs.spaces import Codec, space_to_data
+from rlweave.framework.batch import as_arrays, as_batch
+from rlweave.framework.errors import ConfigError, RlweaveWarning
+from rlweave.framework.tree import Tree, first_leaf, leaf_at
+from rlweave.policies.core.acting import ArrayFunction, Player, Progress
+from rlweave.policies.core.learner import Learner, Opts
+from rlweave.policies.nn.actions import ActionLayout
+
+Choice: TypeAlias = tuple[Tree, dict[str, Tensor], Tensor | None]
+
+
+class Policy(Learner[Opts]):
+    """A base for policies. A subclass builds networks and writes three methods:
+
+    `draw_noise` and `choose` to act, and `update` to learn. The last two are plain PyTorch on
+    nested dicts of tensors, and draw no random numbers themselves.
+    """
+
+    noise_size: int
+    state_size = 0  # of the recurrent state
+    masked: Tensor
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        defaults: Opts,
+        *,
+        seed: int = 0,
+        device: str | torch.device = "cpu",
+        compile: bool = False,
+        **options: Any,
+    ) -> None:
+        run: dict[str, Any] = {"seed": seed, "device": device, "compile": compile}
+        super().__init__(observation_space, defaults, **run, **options)
+        self.action_space, self.actions = action_space, Codec(action_space, is_action=True)
+        self.layout = ActionLayout(self.actions)
+        self.register_buffer("masked", torch.tensor(False))  # whether it has been given masks
+        self._explores_by = set(inspect.signature(self.draw_noise).parameters)
+        self._players: dict[str, Player] = {"collect": self.progress, "act": Player(seed, stream=4)}
+        self._choose = ArrayFunction(self.choose, self.device, self._has_stock_modules, compile)
+
+    @property
+    def gamma(self) -> float:
+        return self.options.gamma  # type: ignore[attr-defined]
+
+    # Acting
+
+    def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+        """Exploration noise, float32 [rows, noise_size]. Keywords are `collect_kwargs`."""
+        raise NotImplementedError
+
+    def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
+        """The action, what else to store, and the next state. Zero noise gives the best action."""
+        raise NotImplementedError
+
+    def collect(
+        self, obs: Any, *, action_mask: Any = None, deterministic: bool = False, **exploration: Any
+    ) -> tuple[Any, Any]:
+        """Actions for a batch of observations, and the inference output.
+
+        Given arrays, as by the inferencer, it returns arrays. Given tensors, it returns tensors.
+        """
+        if type(obs) is not np.ndarray and type(first_leaf(obs)) is not np.ndarray:
+            chosen = Policy.collect(
+                self,
+                as_arrays(obs),
+                action_mask=action_mask,
+                deterministic=deterministic,
+                **exploration,
+            )
+            return as_batch(chosen[0]), as_batch(chosen[1])
+        player = self._players["collect"]
+        if action_mask is not None:
+            action_mask = as_arrays(action_mask)
+            self.masked.fill_(True)
+        if self._normalizers and type(player) is Progress and not deterministic:
+            self._refresh_normalizers(obs)
+        return self._play(player, obs, action_mask, deterministic, exploration)
+
+    def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
+        """The action for one raw observation, as the environment takes it.
+
+        A recurrent policy remembers between calls; call `reset()` when an episode begins.
+        """
+        if action_mask is None and self.layout.choices and isinstance(obs, dict) and self.masked:
+            action_mask = obs.get("action_mask")
+        if action_mask is not None:
+            action_mask = self.actions.flat_mask(action_mask)[None]
+            if not action_mask.any():
+                raise ConfigError("the action mask leaves no legal action")
+        elif self.masked:
+            message = "this policy learned with masks; pass the current one, act(…, action_mask=…)"
+            warnings.warn(message, RlweaveWarning, stacklevel=2)
+        rows = self.observations.to_tree([leaf[None] for leaf in self.observations.read(obs)])
+        action, _ = self._play(self._players["act"], rows, action_mask, deterministic, {})
+        return self.actions.to_values(self.actions.from_tree(action))[0]
+
+    def _play(
+        self, player: Player, obs: Tree, mask: Any, deterministic: bool, exploration: dict[str, Any]
+    ) -> tuple[Tree, dict[str, Any]]:
+        first = obs if type(obs) is np.ndarray else first_leaf(obs)
+        rows = len(first)
+        if deterministic:
+            noise = np.zeros((rows, self.noise_size), np.float32)
+        else:
+            for name in exploration:
+                if name not in self._explores_by:
+                    raise ConfigError(
+                        f"{type(self).__name__} does not explore by {name!r}; remove that schedule"
+                    )
+            noise = self.draw_noise(player.rng, rows, **exploration)
+        state = player.state_for(rows, self.state_size) if self.state_size else None
+        signature = first.shape, first.dtype, mask is None
+        action, output, player.state = self._choose(signature, obs, noise, mask, state)
+        return action, output
+
+    def reset(self, finished: Any = None) -> None:
+        """Clear the recurrent state of `act`, or of the environments flagged in `finished`."""
+        if finished is None:
+            self._players["act"].state = None
+        else:
+            self._players["collect"].clear(np.asarray(finished))
+
+    def observe(self, obs: Tree, valid: np.ndarray | None = None) -> None:
+        """Count training observations, as arrays, towards the normaliser's next statistics."""
+        for path, normalizer in self._normalizers:
+            self._refresh_normalizers(obs)  # in case they were collected deterministically
+            rows = leaf_at(obs, path)
+            normalizer.moments.add(rows if valid is None else rows.compress(valid, 0))
+
+    def fit_normalizer(self, obs: Any) -> None:
+        """Normalise by these observations too, for a policy that does not collect its own."""
+        self.observe(arrays := as_arrays(obs))
+        self.progress.refreshed_at = -1
+        self._refresh_normalizers(arrays)
+
+    def _refresh_normalizers(self, obs: Tree) -> None:
+        # They change only at the first training step after an update. So a collection and the
+        # updates on it see the same ones.
+        if self.progress.refreshed_at != self.progress.updates:
+            self.progress.refreshed_at = self.progress.updates
+            for path, normalizer in self._normalizers:
+                normalizer.refresh(leaf_at(obs, path))
+
+    @contextmanager
+    def evaluating(self, seed: int) -> Iterator[None]:
+        """Inside this block `collect` changes nothing that training depends on."""
+        before, self._players["collect"] = self._players["collect"], Player(seed, stream=5)
+        try:
+            yield
+        finally:
+            self._players["collect"] = before
+
+    # Learning and saving
+
+    def _require_ready(self, batch: dict[str, Any]) -> None:
+        self._require_fields(batch, "obs")
+        self._require_rows(batch["obs"])
+        super()._require_ready(batch)
+
+    def copy_from(self, other: "Policy[Any]") -> None:
+        """Take another policy's weights, in place. Optimisers and generators stay."""
+        self.load_weights(other.weights())
+
+    def blueprint(self) -> dict[str, Any]:
+        """How to build it again, as plain data. `policy` is `None` if that takes a user's code."""
+        is_custom = bool(self._users_modules) or not type(self).__module__.startswith("rlweave.")
+        return {
+            "policy": None if is_custom else type(self).__name__,
+            "options": self.options.to_dict(),
+            "seed": self.seed,
+            "observation_space": space_to_data(self.observation_space),
+            "action_space": space_to_data(self.action_space),
+        }
+
+    def snapshot(self) -> dict[str, Any]:
+        """Everything that `load_policy` needs, as tensors and plain data."""
+        weights = {key: x.to("cpu", copy=True) for key, x in self.weights().items()}
+        return {**self.blueprint(), "weights": weights}

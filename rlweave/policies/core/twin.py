@@ -1,0 +1,87 @@
+"""An actor and twin Q-functions over bounded Box actions: the network behind TD3 and SAC."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rlweave.framework.options import Fraction, NonNegative, Positive
+from rlweave.framework.tree import Tree
+from rlweave.policies.core.optimizer import Target
+from rlweave.policies.core.options import PolicyOptions
+from rlweave.policies.core.policy import Policy
+from rlweave.policies.nn.actions import require_bounded_boxes
+from rlweave.policies.nn.losses import ExtraLoss, td_loss, with_extra
+from rlweave.policies.nn.networks import TwinCritic, reinitialized
+from rlweave.policies.nn.returns import n_step_target
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwinOptions(PolicyOptions):
+    critic_learning_rate: NonNegative | None = None
+    """The critics' step size, if it is not the actor's."""
+    tau: Fraction = 0.005
+    """How far the targets move towards their networks each time."""
+    reward_scale: Positive = 1.0
+    """Multiplies rewards in the critics' targets."""
+
+
+Opts = TypeVar("Opts", bound=TwinOptions)
+
+
+class TwinQ(Policy[Opts]):
+    """The actor and the critics have separate encoders. Inside, actions lie in [-1, 1]."""
+
+    def build(
+        self,
+        encoder: nn.Module | None,
+        actor: nn.Module | None,
+        critic: nn.Module | None,
+        extra_loss: ExtraLoss | None,
+        extra_critic_loss: ExtraLoss | None,
+        *,
+        outputs_per_action: int,
+    ) -> None:
+        require_bounded_boxes(self.actions, type(self).__name__.removesuffix("Policy"))
+        reals = self.noise_size = self.layout.reals
+        with self.building():
+            encoder, width = self.make_encoder(encoder)
+            head = self.make_head("actor", actor, width, outputs_per_action * reals)
+            self.actor = nn.Sequential(encoder, head)
+            head = self.make_head("critic", critic, width + reals, 1)
+            self.critic = TwinCritic(reinitialized(encoder), head)
+            self.extra_loss, self.extra_critic_loss = extra_loss, extra_critic_loss
+        self.target_critic = Target(self.critic, self.device)
+        self.actor_optimizer = self.make_optimizer(self.actor, extra_loss)
+        self.critic_optimizer = self.make_optimizer(
+            self.critic, extra_critic_loss, rate="critic_learning_rate"
+        )
+
+    def q_values(self, obs: Any, action: Any) -> Tensor:
+        """[2, batch], with gradients, for actions in the environment's units."""
+        return torch.stack(self.critic(self.prepare(obs), self.layout.real_of(action)))
+
+    def update_critics(
+        self, batch: dict[str, Any], obs: Tree, next_value: Tensor
+    ) -> dict[str, Tensor]:
+        """Move both critics towards the reward plus the discounted `next_value`."""
+        reward, weight = batch["reward"] * self.options.reward_scale, batch.get("weight")
+        target = n_step_target(
+            reward, next_value, batch["terminated"], gamma=self.gamma, steps=batch.get("steps")
+        )
+        first, second = self.critic(obs, self.layout.real_of(batch["action"]))
+        loss = td_loss(first, target, weight=weight) + td_loss(second, target, weight=weight)
+        loss = with_extra(loss, self.extra_critic_loss, self, batch)
+        grad_norm = self.critic_optimizer.minimize(loss)
+        first, second = first.detach(), second.detach()
+        return {
+            "critic_loss": loss.detach(),
+            "q": first.mean(),
+            "critic_grad_norm": grad_norm,
+            "priority": ((first - target).abs() + (second - target).abs()) / 2,
+        }
+
+    def update_actor(self, batch: dict[str, Any], loss: Tensor) -> dict[str, Tensor]:
+        loss = with_extra(loss, self.extra_loss, self, batch)
+        return {"actor_grad_norm": self.actor_optimizer.minimize(loss), "actor_loss": loss.detach()}

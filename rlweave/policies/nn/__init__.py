@@ -1,0 +1,1 @@
+"""Networks, distributions, losses and returns. They hold no state but weights."""

@@ -1,0 +1,132 @@
+"""Small building blocks for networks."""
+
+import copy
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlweave.framework.errors import ConfigError, RlweaveWarning
+from rlweave.framework.tree import Tree
+
+# Networks that were pickled under 0.1.0 look for their layers' classes here.
+from rlweave.policies.nn.perceptrons import ReducedLinear, ThinLinear, side_by_side  # noqa: F401
+
+
+def cnn(channels: int, size: tuple[int, int]) -> nn.Sequential:
+    """The network of Mnih et al. (2015), or a smaller one for images under 36 pixels."""
+    is_large = min(size) >= 36
+    shapes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large else [(16, 4, 2), (32, 3, 2)]
+    layers: list[nn.Module] = []
+    for width, kernel, stride in shapes:
+        padding = 0 if is_large else 1
+        layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU()]
+        height, breadth = ((side + 2 * padding - kernel) // stride + 1 for side in size)
+        channels, size = width, (height, breadth)
+    last = nn.Linear(channels * math.prod(size), 512 if is_large else 128)
+    return orthogonal(nn.Sequential(*layers, nn.Flatten(), last, nn.ReLU()), math.sqrt(2))
+
+
+def orthogonal(network: nn.Sequential, last_gain: float) -> nn.Sequential:
+    """Orthogonal weights and zero biases. A small last gain starts a policy near uniform."""
+    layers = [layer for layer in network if isinstance(layer, nn.Linear | nn.Conv2d)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))
+        assert layer.bias is not None
+        nn.init.zeros_(layer.bias)
+    return network
+
+
+def output_width(name: str, network: Any, example: Tree, wanted: int | None = None) -> int:
+    """Run a user's network on an example batch of two, and check what it gives."""
+    if not isinstance(network, nn.Module):
+        raise ConfigError(f"{name} must be a torch.nn.Module, not a {type(network).__name__}")
+    try:
+        with torch.no_grad():
+            output = network.cpu().eval()(example)
+    except (RuntimeError, TypeError, LookupError, AttributeError) as error:
+        given = list(example.shape) if isinstance(example, Tensor) else f"keys {list(example)}"
+        raise ConfigError(f"{name} cannot take its input ({given}): {error}") from error
+    shape = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+    if len(shape) != 2 or shape[0] != 2 or wanted not in (None, shape[1]):
+        raise ConfigError(
+            f"{name} must return [batch, {wanted or 'features'}]; for a batch of 2 it gave {shape}"
+        )
+    return output.shape[1]
+
+
+def reinitialized(network: nn.Module) -> nn.Module:
+    """A copy with new random weights wherever they are trained."""
+    twin = copy.deepcopy(network)
+    for layer in twin.modules():
+        is_trained = any(p.requires_grad for p in layer.parameters(recurse=False))
+        if is_trained and hasattr(layer, "reset_parameters"):
+            layer.reset_parameters()  # type: ignore[operator]
+    return twin
+
+
+class Dueling(nn.Module):
+    """Q = V + A − mean(A), from a row [V, A…] (Wang et al., ICML 2016)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        advantage = x[:, 1:]
+        return x[:, :1] + advantage - advantage.mean(1, keepdim=True)
+
+
+class TwinCritic(nn.Module):
+    """Two Q-functions over one encoder. Actions are in [-1, 1]."""
+
+    def __init__(self, encoder: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.first, self.second = encoder, head, reinitialized(head)
+        if all(map(torch.equal, self.first.parameters(), self.second.parameters())):
+            message = (
+                "the second critic is the first one's double, and will stay so; give the critic's "
+                "class a reset_parameters() that draws new weights"
+            )
+            warnings.warn(message, RlweaveWarning, stacklevel=2)
+
+    def forward(self, prepared: Tree, action: Tensor) -> tuple[Tensor, Tensor]:
+        x = torch.cat([self.encoder(prepared), action], 1)
+        return side_by_side(self.first, self.second, x)
+
+    def first_only(self, prepared: Tree, action: Tensor) -> Tensor:
+        return self.first(torch.cat([self.encoder(prepared), action], 1)).squeeze(1)
+
+
+class LSTM(nn.Module):
+    """An LSTM whose state is one tensor, [batch, 2·size], that is cleared between episodes.
+
+    torch's own cannot clear a state inside a sequence.
+    """
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.from_input = nn.Linear(inputs, 4 * size)
+        self.from_hidden = nn.Linear(size, 4 * size, bias=False)
+        nn.init.orthogonal_(self.from_input.weight, math.sqrt(4 * size / inputs))
+        nn.init.orthogonal_(self.from_hidden.weight)
+        nn.init.zeros_(self.from_input.bias)
+
+    def _cell(self, driven: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        gates, n = driven + self.from_hidden(hidden), self.size
+        opened = gates[:, : 3 * n].sigmoid()
+        cell = opened[:, :n] * cell + opened[:, n : 2 * n] * gates[:, 3 * n :].tanh()
+        return opened[:, 2 * n :] * cell.tanh(), cell
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One step: the output and the next state."""
+        hidden, cell = self._cell(self.from_input(x), state[:, : self.size], state[:, self.size :])
+        return hidden, torch.cat([hidden, cell], 1)
+
+    def unroll(self, x: Tensor, state: Tensor, is_first: Tensor) -> Tensor:
+        """Outputs for [batch, time, inputs]. The state is cleared wherever an episode begins."""
+        hidden, cell, outputs = state[:, : self.size], state[:, self.size :], []
+        keeps = (~is_first).float().unsqueeze(2).unbind(1)
+        for t, driven in enumerate(self.from_input(x).unbind(1)):
+            hidden, cell = self._cell(driven, hidden * keeps[t], cell * keeps[t])
+            outputs.append(hidden)
+        return torch.stack(outputs, 1)

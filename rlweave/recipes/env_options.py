@@ -1,0 +1,45 @@
+"""The settings that say which environment a run uses, and how it is stepped."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlweave.envs import EnvManager, make_env
+from rlweave.envs.make import Vectorizer
+from rlweave.framework.options import Natural, Options, Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvOptions(Options):
+    env: str
+    """A Gymnasium id, or module:Id for one that your module registers."""
+    seed: Natural = 0
+    """Seeds the environments, the weights and all sampling."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the environment, laid over the preset's: key=value …, or one JSON object."""
+    wrappers: tuple[str, ...] = ()
+    """Wrappers, inner first, such as 'FrameStackObservation(4)' or 'module:Name'."""
+    vector: Vectorizer = "separate"
+    """Separate environments, Gymnasium's native vector version, or EnvPool's."""
+    env_workers: Natural = 0
+    """Processes to step the environments in; 0 uses this one."""
+    env_timeout: Positive | None = 120.0
+    """Seconds that one of those may take to answer."""
+    env_restart: bool = False
+    """Replace one that fails, and count its episodes as truncated."""
+    mask_key: str | None = "action_mask"
+    """The observation key or info key of the action mask; None ignores masks."""
+
+    def make_env(self, num_envs: int | None = None, *, seed: int | None = None) -> EnvManager:
+        """The training environments or, with arguments, others of the same kind."""
+        return make_env(
+            self.env,
+            num_envs or 1,
+            seed=self.seed if seed is None else seed,
+            env_kwargs=self.env_kwargs,
+            wrappers=self.wrappers,
+            vector=self.vector,
+            workers=min(self.env_workers, num_envs or self.env_workers),
+            timeout=self.env_timeout,
+            restart=self.env_restart,
+            mask_key=self.mask_key,
+        )

@@ -1,0 +1,188 @@
+"""The settings of a run: small groups, put together into flat configs."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from rlweave.envs import EnvManager
+from rlweave.framework import ConfigError, Middleware, linear
+from rlweave.framework.options import Count, Fraction, Natural, NonNegative, Options, Positive
+from rlweave.middleware import reward_clipper, train_schedule
+from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
+from rlweave.policies import PolicyOptions
+from rlweave.recipes.env_options import EnvOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeOptions(Options):
+    compile: bool = False
+    """Compile the whole update."""
+    device: str = "cpu"
+    """Where the networks live, such as cpu or cuda."""
+    threads: Count = 1
+    """Threads for torch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RayOptions(Options):
+    _runs_on_ray: ClassVar[bool] = False
+    workers: Natural = 0
+    """Ray workers to collect on, for the recipes that can; 0 collects in this process."""
+    remote_eval: bool = False
+    """Evaluate on a Ray worker, while training goes on."""
+    ray_address: str | None = None
+    """HOST:PORT of a Ray cluster, or auto. Without one, a local cluster starts."""
+    worker_cpus: Positive = 1.0
+    """CPUs that each Ray worker reserves; it may be a fraction of one."""
+    worker_timeout: Positive = 600.0
+    """Seconds that a Ray worker may take to start, or to answer."""
+
+    def __init_subclass__(cls, *, runs_on_ray: bool = False) -> None:
+        # Not inherited: a recipe that borrows another's settings has a pipeline of its own.
+        cls._runs_on_ray = runs_on_ray
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.workers or self.remote_eval) and not self._runs_on_ray:
+            raise ConfigError(
+                "this recipe runs in one process; leave out workers and remote_eval. To step its "
+                "environments in parallel, use env_workers"
+            )
+
+    def ray_keywords(self) -> dict[str, Any]:
+        cluster = {"address": self.ray_address, "timeout": self.worker_timeout}
+        return {"cpus": self.worker_cpus, **cluster}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(EnvOptions):
+    eval_episodes: Count = 10
+    """Episodes in each evaluation."""
+    eval_envs: Count = 10
+    """The most environments to evaluate in."""
+    stop_value: float | None = None
+    """Stop once an evaluation reaches this mean return."""
+    stop_success: Fraction | None = None
+    """Stop once an evaluation reaches this rate of info["is_success"]."""
+
+    def make_eval_env(self) -> EnvManager:
+        """The environments to evaluate in."""
+        return self.make_env(**self.eval_env_keywords())
+
+    def eval_env_keywords(self) -> dict[str, Any]:
+        num_envs = min(self.eval_envs, self.eval_episodes)
+        return {"num_envs": num_envs, "seed": self.seed + EVAL_SEED_OFFSET}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavingOptions(Options):
+    keep_checkpoints: Count = 2
+    """How many full checkpoints to keep."""
+    snapshots: bool = False
+    """Also keep the policy of every checkpoint."""
+    wandb_project: str | None = None
+    """Log to this Weights & Biases project too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
+    """What every recipe's config has, whether it collects or not."""
+
+    unit: ClassVar[str]  # what its periods count
+    max_train_iters: Natural | None = None
+    """Stop at this total of updates."""
+    policy: PolicyOptions = field(default_factory=PolicyOptions)
+
+    def limits(self) -> dict[str, Any]:
+        """The keywords of `Task.run`."""
+        return {"max_train_iters": self.max_train_iters}
+
+    def period(self, part: str) -> dict[str, Any]:
+        """How often "eval", "log" or "checkpoint" is due, as keywords; empty for never."""
+        length = getattr(self, f"{part}_{self.unit}")
+        return {self.unit: length} if length else {}
+
+    def policy_keywords(self) -> dict[str, Any]:
+        run = {"seed": self.seed, "device": self.device, "compile": self.compile}
+        return run | self.policy.to_dict()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(RecipeConfig):
+    """A run that collects, and counts its environments' steps."""
+
+    unit: ClassVar[str] = "env_steps"
+    max_env_steps: Natural | None = 100_000
+    """Stop at this total of transitions. No schedule depends on it."""
+    num_envs: Count = 1
+    """Environments to collect from."""
+    reward_clip: Positive | None = None
+    """Clip the rewards that are learned from to this size."""
+    decay_env_steps: Count | None = None
+    """Lower the learning rate (and PPO's clip range) in a straight line over this many steps."""
+    decay_to: Fraction = 0.0
+    """The share that is left after that."""
+    eval_env_steps: Count | None = 10_000
+    """Steps between evaluations; None turns them off."""
+    log_env_steps: Count = 1_000
+    """Steps between rows of the log."""
+    checkpoint_env_steps: Count = 50_000
+    """Steps between checkpoints."""
+
+    def make_env(self, num_envs: int | None = None, *, seed: int | None = None) -> EnvManager:
+        """The training environments or, with arguments, others of the same kind."""
+        return super().make_env(num_envs or self.num_envs, seed=seed)
+
+    def limits(self) -> dict[str, Any]:
+        return {"max_env_steps": self.max_env_steps, **super().limits()}
+
+    def worker_keywords(self) -> dict[str, Any]:
+        sizes = {"workers": self.workers, "num_envs": self.num_envs, "seed": self.seed}
+        return sizes | self.ray_keywords()
+
+    def clipping(self) -> list[Middleware]:
+        """The reward clipper, if one is asked for."""
+        return [reward_clipper(self.reward_clip)] if self.reward_clip else []
+
+    def decay(self, *names: str) -> list[Middleware]:
+        """The schedule that lowers these options of the policy, if one is asked for."""
+        if self.decay_env_steps is None:
+            return []
+        starts = {name: getattr(self.policy, name) for name in names}
+        schedules = {
+            name: linear(start, start * self.decay_to, env_steps=self.decay_env_steps)
+            for name, start in starts.items()
+            if start is not None
+        }
+        return [train_schedule(**schedules)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(RunConfig):
+    collect_steps: Count = 8
+    """Steps in each environment between two rounds of updates."""
+    updates: Count = 8
+    """Updates in each round."""
+    batch_size: Count = 256
+    """Transitions in each update."""
+    random_steps: Natural = 1_000
+    """Steps of random actions before learning starts."""
+    buffer_size: Count = 1_000_000
+    """Transitions that the replay buffer holds."""
+    n_step: Count = 1
+    """Rewards in each target."""
+    prioritized: bool = False
+    """Sample transitions by their errors."""
+    priority_alpha: NonNegative = 0.6
+    """How strongly priorities count."""
+    priority_beta: Fraction = 0.4
+    """The first exponent of the importance weights."""
+    priority_beta_env_steps: Count = 100_000
+    """Steps over which that exponent rises to 1."""
+    asynchronous: bool = True
+    """Workers collect while the learner trains. Without this, a run repeats exactly."""
+    max_lag: Natural | None = None
+    """The most rounds that a worker's weights may be behind; by default twice the workers."""
+
+    def worker_keywords(self) -> dict[str, Any]:
+        timing = {"asynchronous": self.asynchronous, "max_lag": self.max_lag}
+        return super().worker_keywords() | timing

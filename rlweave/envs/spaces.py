@@ -20,6 +20,10 @@ from rlweave.framework.tree import Path, Tree, leaf_at, unflatten
 _UNBOUNDED = 1e30  # environments write float32's largest number when they mean infinity
 
 
+class BoxToNormalize(spaces.Box):
+    """Raw observations that the policy must normalise, in place of `NormalizeObservation`."""
+
+
 @dataclass(frozen=True)
 class Leaf:
     """One Box, Discrete, MultiDiscrete or MultiBinary inside a space."""

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -59,7 +60,7 @@ def declarations(folder):
 
 def fields(names):
     """Leaves are named only where there are few of them."""
-    names = sorted({name.removesuffix(".*") for name in names})
+    names = sorted({re.sub(r"\.\*$|(?<=_kwargs)\..*", "", name) for name in names})
     roots = [name.partition(".")[0] for name in names]
     shown = {
         root if root in names or roots.count(root) > 4 else name

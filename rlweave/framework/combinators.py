@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from rlweave.framework.declare import Middleware, combinator, declaration_of, run_children
+from rlweave.framework.declare import Middleware, Passes, combinator, declaration_of, run_children
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.errors import ConfigError
-from rlweave.framework.options import Natural, check
+from rlweave.framework.options import Range, check, check_flag
 from rlweave.framework.schedules import COUNTERS, Cadence, one_unit
 from rlweave.framework.state import Record
+
+# Limits, signals and checkpoints wait for an iteration's end, so an iteration must have one.
+Times = Annotated[int, Range("at least 0 and at most 10,000,000 updates or passes", 0, 10**7)]
 
 
 def _require_test(name: str, test: Any) -> None:
@@ -19,7 +22,7 @@ def _require_test(name: str, test: Any) -> None:
 
 def chain(*steps: Middleware) -> Middleware:
     """Run `steps` in order, then their second halves."""
-    return combinator(*steps, name="chain")(run_children)
+    return combinator(*steps, name="chain", passes="one")(run_children)
 
 
 def repeat(
@@ -32,12 +35,15 @@ def repeat(
         raise ConfigError("repeat takes exactly one of times=, until=")
     if until is not None:
         _require_test("until", until)
-    fixed = None if until or callable(times) else check("times", times, Natural)
+    fixed = None if until or callable(times) else check("times", times, Times)
+    passes: Passes = "until" if fixed is None else "many"
+    if fixed in (0, 1):
+        passes = "one" if fixed else "chosen"
 
-    @combinator(*steps, detail="" if fixed is None else f"times={fixed}")
+    @combinator(*steps, passes=passes, detail="" if fixed is None else f"times={fixed}")
     def repeat(ctx: Any, run: Chain) -> None:
         if until is None:
-            count: Any = check("times(ctx)", times(ctx), Natural) if callable(times) else fixed
+            count: Any = check("times(ctx)", times(ctx), Times) if callable(times) else fixed
             for _ in range(count):
                 run(ctx)
             return
@@ -66,9 +72,15 @@ def every(
         iterations=iterations,
         seconds=seconds,
     )
-    cadence = Cadence(unit, period, at_start=at_start)
+    cadence = Cadence(unit, period, at_start=check_flag("at_start", at_start))
 
-    @combinator(*steps, reads=cadence.reads, uses={"cadence": cadence}, detail=f"{unit}={period}")
+    @combinator(
+        *steps,
+        passes="chosen" if (unit, period) == ("iterations", 1) else "some",
+        reads=cadence.reads,
+        uses={"cadence": cadence},
+        detail=f"{unit}={period}",
+    )
     def every(ctx: Any, run: Chain) -> None:
         if cadence.due(ctx):
             run(ctx)
@@ -92,7 +104,7 @@ def once(*steps: Middleware) -> Middleware:
     """Run `steps` on the first call only. A resumed run does not repeat them."""
     state = Record(done=False)
 
-    @combinator(*steps, uses={"once": state})
+    @combinator(*steps, passes="some", uses={"once": state})
     def once(ctx: Any, run: Chain) -> None:
         if not state.done:
             run(ctx)
@@ -127,12 +139,14 @@ def phase(
     if all(length is None for length in lengths.values()):
         if until is not None:
             _require_test("until", until)
-        declare = combinator(*steps, name="phase", detail="until=…" if until else "")
+        declare = combinator(*steps, name="phase", passes="one", detail="until=…" if until else "")
         return Phase(declare(run_children), "iterations", float("inf"), until)
     if until is not None:
         raise ConfigError("phase takes a length or until=, not both")
     unit, length = one_unit("phase", **lengths)
-    declare = combinator(*steps, name="phase", reads=COUNTERS[unit], detail=f"{unit}={length}")
+    declare = combinator(
+        *steps, name="phase", passes="one", reads=COUNTERS[unit], detail=f"{unit}={length}"
+    )
     return Phase(declare(run_children), unit, length)
 
 
@@ -158,7 +172,7 @@ def phases(*stages: Phase, cycle: bool = False) -> Middleware:
         raise ConfigError("phases takes one or more phase(…)")
     if any(stage.length == float("inf") and not stage.until for stage in stages[:-1]):
         raise ConfigError("only the last phase may be left without a length")
-    place = _Place(len(stages))
+    place, cycle = _Place(len(stages)), check_flag("cycle", cycle)
 
     def count(ctx: Any) -> int:
         unit = stages[place.index].unit

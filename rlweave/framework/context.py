@@ -14,14 +14,16 @@ from rlweave.framework.metrics import Metrics
 from rlweave.framework.tree import is_arrays
 
 
-def transient(factory: Callable[[], Any] | None = None) -> Any:
+def transient(factory: Callable[[], Any] | None = None, *, optional: bool = False) -> Any:
     """A context field that is reset every iteration, to `None` or to `factory()`.
 
-    Any other field is kept, and saved in checkpoints.
+    Any other field is kept, and saved in checkpoints. An `optional` one is a by-product, which
+    the wiring check lets a middleware replace before anything has read it.
     """
+    metadata = {"transient": True, "optional": optional}
     if factory is None:
-        return field(default=None, metadata={"transient": True})
-    return field(default_factory=factory, metadata={"transient": True})
+        return field(default=None, metadata=metadata)
+    return field(default_factory=factory, metadata=metadata)
 
 
 def _set_known_field(ctx: "Context", name: str, value: Any) -> None:
@@ -39,6 +41,7 @@ class Context:
     metrics: Metrics = field(default_factory=Metrics)  # kept until the logger drains it
     _stopping: bool = field(default=False, init=False, repr=False)
     _deferred: list[Callable[[Any], None]] = field(default_factory=list, init=False, repr=False)
+    _padding: Any = field(default=None, init=False, repr=False)  # from `epochs`, for `trainer`
 
     # What the wiring check tells a user to add when a field is missing.
     usual_writers: ClassVar[Mapping[str, str]] = {}
@@ -77,11 +80,11 @@ class _LearningContext(Context):
     train_iter: int = 0  # gradient updates
     best_eval_value: float = float("-inf")
     train_data: Any = transient()  # the Batch to learn from
-    train_output: Any = transient()  # the Batch that the last `learn` returned
+    train_output: Any = transient(optional=True)  # the Batch that the last `learn` returned
     train_kwargs: dict[str, Any] = transient(dict)  # keywords for `learn`
-    eval_value: float | None = transient()  # the mean return of this iteration's evaluation
-    eval_output: Any = transient()  # a Batch of its `returns` and `lengths`
-    best_policy: Any = transient()  # a snapshot of the policy, if that evaluation was the best
+    eval_value: float | None = transient(optional=True)  # this iteration's evaluation's mean return
+    eval_output: Any = transient(optional=True)  # a Batch of its `returns` and `lengths`
+    best_policy: Any = transient(optional=True)  # a snapshot, if that evaluation was the best
 
 
 @dataclass(slots=True)
@@ -103,9 +106,9 @@ class OnlineRLContext(_LearningContext):
 
     env_step: int = 0  # real transitions, over all environments
     env_episode: int = 0  # finished episodes
-    obs: Any = transient()  # [env]: a tensor, or a Batch for Dict and Tuple spaces
+    obs: Any = transient(optional=True)  # [env]: a tensor, or a Batch for Dict and Tuple spaces
     action: Any = transient()  # [env], in the environment's own units
-    inference_output: Any = transient()  # a Batch of what else the policy computed
+    inference_output: Any = transient(optional=True)  # a Batch of what else the policy computed
     trajectories: Any = transient()  # a Batch [time, env], good until the next collection
     episodes: Any = transient()  # a list with one Batch [time] for each whole episode
     collect_kwargs: dict[str, Any] = transient(dict)  # keywords for the policy's `collect`
@@ -159,7 +162,8 @@ for _name, _alias in ARRAY_FIELDS.items():
 def field_names(cls: type[Context]) -> list[str]:
     if any(name not in cls.__dataclass_fields__ for name in inspect.get_annotations(cls)):
         raise WiringError(f"{cls.__name__} adds fields; decorate it with @dataclass(slots=True)")
-    return [f.name for f in dataclasses.fields(cls) if f.name not in ("_stopping", "_deferred")]
+    private = ("_stopping", "_deferred", "_padding")
+    return [f.name for f in dataclasses.fields(cls) if f.name not in private]
 
 
 def _find_transient_fields(cls: type[Context]) -> dict[str, Any]:
@@ -172,6 +176,10 @@ def _find_transient_fields(cls: type[Context]) -> dict[str, Any]:
 
 
 transient_fields: Callable[[type], dict[str, Any]] = functools.cache(_find_transient_fields)
+
+
+def optional_fields(cls: type[Context]) -> list[str]:
+    return [f.name for f in dataclasses.fields(cls) if f.metadata.get("optional")]
 
 
 def kept_fields(cls: type[Context]) -> list[str]:

@@ -5,13 +5,15 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from rlweave.framework.dispatch import Chain, Middleware
 from rlweave.framework.errors import WiringError
+from rlweave.framework.options import check
 
 Names: TypeAlias = str | Iterable[str]
 Body: TypeAlias = Callable[[Any, Chain], Any]
+Passes: TypeAlias = Literal["one", "many", "until", "some", "chosen"]
 M = TypeVar("M", bound=Middleware)
 
 
@@ -22,6 +24,8 @@ class Declaration:
     reads: tuple[str, ...] = ()
     reads_after: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
+    consumes: tuple[str, ...] = ()
+    replaces: tuple[str, ...] = ()
     uses: Mapping[str, Any] = field(default_factory=dict)
     on_finish: Callable[[Any], None] | None = None
     during: Callable[[Any], AbstractContextManager[Any]] | None = None
@@ -31,6 +35,7 @@ class Declaration:
     children: tuple[Middleware, ...] = ()
     gives: Mapping[str, str] = field(default_factory=dict)
     exclusive: bool = False
+    passes: Passes = "one"
     wraps: bool = False  # its one child's second half belongs to the chain around it
 
 
@@ -39,6 +44,8 @@ def middleware(
     reads: Names = (),
     writes: Names = (),
     reads_after: Names = (),
+    consumes: Names = (),
+    replaces: Names = (),
     uses: Mapping[str, Any] | None = None,
     on_finish: Callable[[Any], None] | None = None,
     during: Callable[[Any], AbstractContextManager[Any]] | None = None,
@@ -52,6 +59,9 @@ def middleware(
             leaf, and `"trajectories|episodes"` accepts either field.
         writes: Fields or leaves that it may assign. `"train_data.*"` stands for any leaf.
         reads_after: What a generator reads after its `yield`.
+        consumes: Of its reads, the fields or leaves that it stores or counts, and so must not be
+            given twice. It is taken to read no other leaf of those fields.
+        replaces: Of its writes, the leaves whose old values it ignores.
         uses: Its stateful objects, by name. The Task saves those that have `state_dict` and
             closes those that have `close`.
         on_finish: Called with the context when a run ends without an exception. It must not
@@ -75,6 +85,8 @@ def middleware(
             reads=_names(reads),
             reads_after=_names(reads_after),
             writes=_names(writes),
+            consumes=_names(consumes),
+            replaces=_names(replaces),
             uses={key: used for key, used in (uses or {}).items() if used is not None},
             on_finish=on_finish,
             during=during,
@@ -94,6 +106,7 @@ def combinator(
     *children: Middleware,
     gives: Mapping[str, str] | None = None,
     exclusive: bool = False,
+    passes: Passes = "chosen",
     **declared: Any,
 ) -> Callable[[Body], Middleware]:
     """Make a middleware from `body(ctx, run)`, where `run(ctx)` runs `children` as a chain.
@@ -104,15 +117,17 @@ def combinator(
         gives: Fields that the body sets for its children, each with the field whose leaves it
             passes on.
         exclusive: The body runs only one of `run.steps` a call.
+        passes: How often a call runs the children: "one" time, "many" times, "until" a test
+            holds, in "some" calls whatever the data, or as "chosen" by a test.
         declared: As for `middleware`. `writes` holds once the children have run.
     """
     require_callables(children)
+    check("passes", passes, Passes)
 
     def declare(body: Any) -> Middleware:
         own = declaration_of(middleware(**declared)(functools.partial(body)))
-        return _assemble(
-            replace(own, body=body, children=children, gives=gives or {}, exclusive=exclusive)
-        )
+        own = replace(own, body=body, children=children, gives=gives or {})
+        return _assemble(replace(own, exclusive=exclusive, passes=passes))
 
     return declare
 

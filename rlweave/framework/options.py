@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
 
+import numpy as np
+
 from rlweave.framework.errors import ConfigError, suggest
 
 
@@ -61,8 +63,17 @@ def check(name: str, value: Any, kind: Any) -> Any:
     return value
 
 
+def check_flag(name: str, value: Any) -> bool:
+    """An argument that is true or false, also as 1 or 0. Text such as "no" would be truthy."""
+    if isinstance(value, numbers.Real | np.bool_) and value in (0, 1):
+        return bool(value)
+    return check(name, value, bool)
+
+
 def _number(name: str, value: Any, kind: type) -> Any:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_huge = isinstance(value, int) and value.bit_length() > 1023  # no float holds it
+    if not is_number or is_huge or not math.isfinite(value):
         raise ConfigError(f"{name} must be a finite number, not {value!r}")
     if kind(value) != value and kind is int:  # 1e5 is a whole number too
         raise ConfigError(f"{name} must be a whole number, not {value!r}")

@@ -36,6 +36,7 @@ def curiosity_rewarder(model: Any, gamma: float, *, weight: Schedule | float = 1
 
     @middleware(
         reads="trajectories|episodes",
+        consumes=("trajectories", "episodes"),
         writes=("trajectories.reward", "episodes.reward", "metrics"),
         uses={"curiosity": model, "bonus_moments": scale.moments, "running_bonuses": scale.running},
     )

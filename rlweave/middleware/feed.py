@@ -26,9 +26,12 @@ def data_pusher(*buffers: Any) -> Middleware:
     """Push this iteration's trajectories or episodes into each buffer."""
     if not buffers:
         raise ConfigError("data_pusher needs a buffer to push into")
+    if len({*map(id, buffers)}) < len(buffers):
+        raise ConfigError("data_pusher would push each step twice; name each buffer once")
 
     @middleware(
         reads="trajectories|episodes",
+        consumes=("trajectories", "episodes"),
         uses={f"buffer_{k}" if k else "buffer": buffer for k, buffer in enumerate(buffers)},
     )
     def data_pusher(ctx: OnlineRLContext) -> None:

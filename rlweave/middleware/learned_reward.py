@@ -41,11 +41,9 @@ def reward_relabeler(reward: RewardFunction, *, data: Relabeled = "collected") -
         ["trajectories", "episodes"] if check("data", data, Relabeled) != "train_data" else [data]
     )
 
-    @middleware(
-        reads="|".join(fields),
-        writes=[f"{field}.reward" for field in fields],
-        uses={"reward": reward},
-    )
+    rewards = [f"{field}.reward" for field in fields]
+
+    @middleware(reads="|".join(fields), writes=rewards, replaces=rewards, uses={"reward": reward})
     def reward_relabeler(ctx: Context) -> None:
         for field in fields:
             if isinstance(given := getattr(ctx, field), list):

@@ -39,6 +39,7 @@ def epochs(
 
     @combinator(
         *steps,
+        passes="many",
         reads="trajectories" if length else "trajectories|episodes",
         gives={"train_data": "trajectories|episodes", "train_data.weight": ""},
         uses={"shuffler": shuffler},

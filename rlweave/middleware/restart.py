@@ -32,7 +32,11 @@ def buffer_clearer(buffer: Any) -> Middleware:
 def first_state_pusher(buffer: Any) -> Middleware:
     """Push the `obs` with which each of this iteration's episodes began, and nothing else."""
 
-    @middleware(reads="trajectories|episodes", uses={"first_states": buffer})
+    @middleware(
+        reads="trajectories|episodes",
+        consumes=("trajectories.obs", "episodes.obs"),
+        uses={"first_states": buffer},
+    )
     def first_state_pusher(ctx: OnlineRLContext) -> None:
         for data in (ctx.arrays("trajectories"), ctx.episodes):
             if data is not None and (rows := real_rows(data)):

@@ -57,6 +57,7 @@ def reward_normalizer(gamma: float, *, clip: float = 10.0) -> Middleware:
 
     @middleware(
         reads="trajectories",
+        consumes="trajectories",
         writes="trajectories.reward",
         uses={"return_moments": scale.moments, "running_returns": scale.running},
     )

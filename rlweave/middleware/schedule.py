@@ -6,7 +6,9 @@ from rlweave.framework.schedules import Schedule, values_now
 
 
 def _scheduler(name: str, field: str, schedules: dict[str, Schedule | float]) -> Middleware:
-    @middleware(writes=(field, "metrics"), name=name, detail=", ".join(schedules))
+    keys = [f"{field}.{key}" for key in schedules]
+
+    @middleware(writes=(*keys, "metrics"), name=name, detail=", ".join(schedules))
     def schedule(ctx: Context) -> None:
         keywords = getattr(ctx, field)
         for key, now in values_now(schedules, ctx).items():

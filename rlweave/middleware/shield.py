@@ -40,7 +40,12 @@ def override_counter() -> Middleware:
     """Log `shield/override_rate`, the share of steps that were overridden, and their total."""
     counts = Record(overrides=0)
 
-    @middleware(reads="trajectories|episodes", writes="metrics", uses={"override_counts": counts})
+    @middleware(
+        reads="trajectories|episodes",
+        consumes=("trajectories.inference_output", "episodes.inference_output"),
+        writes="metrics",
+        uses={"override_counts": counts},
+    )
     def override_counter(ctx: OnlineRLContext) -> None:
         for data in (ctx.arrays("trajectories"), *map(as_arrays, ctx.episodes or ())):
             if data is None:

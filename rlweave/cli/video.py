@@ -1,5 +1,6 @@
 """Films an episode for `rlweave eval --video`. Frames go straight to ffmpeg, and none is kept."""
 
+import functools
 import os
 import subprocess
 from collections.abc import Callable, Iterator
@@ -52,8 +53,9 @@ def filmed_env(config: RecipeConfig, count: int, seed: int, path: Path) -> Itera
             return _Camera(env, unused.pop()) if unused else env
 
         options: Any = {"env_kwargs": keywords, "wrappers": [*config.wrappers, first_only]}
+        options |= {"mask_key": config.mask_key, "as_is": config.env_as_is}
         try:
-            with make_env(config.env, count, seed=seed, mask_key=config.mask_key, **options) as env:
+            with make_env(config.env, count, seed=seed, **options) as env:
                 yield env
         except EnvError as error:  # the camera's own errors pass through the manager
             if isinstance(error.__cause__, RlweaveError):
@@ -63,19 +65,20 @@ def filmed_env(config: RecipeConfig, count: int, seed: int, path: Path) -> Itera
 
 def _test_shot(config: RecipeConfig, keywords: dict[str, Any]) -> tuple[tuple[int, ...], float]:
     """The shape of a frame, and the frames in a second."""
+    factory = functools.partial(env_factory, config.env, as_is=config.env_as_is)
     with runs.unbuildable_as_bad_input():
-        make_env(config.env, env_kwargs=config.env_kwargs, wrappers=config.wrappers).close()
+        make_env(factory(config.env_kwargs, config.wrappers), as_is=config.env_as_is).close()
     try:
-        with env_factory(config.env, config.env_kwargs)() as plain:
+        with factory(config.env_kwargs)() as plain:
             if "rgb_array" not in plain.metadata.get("render_modes", ()):
                 raise ConfigError("'rgb_array' is not in its metadata['render_modes']")
-        with env_factory(config.env, keywords, config.wrappers)() as env:
+        with factory(keywords, config.wrappers)() as env:
             env.reset(seed=0)
             shape = _frame(env).shape
         return shape, env.metadata.get("render_fps") or _USUAL_FPS
     except gym.error.DependencyNotInstalled as error:
         raise MissingExtraError.of("video", f"drawing {config.env}") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         is_mujoco = "mujoco" in type(error).__module__ or "MUJOCO_GL" in str(error)
         mend = "give it render_mode='rgb_array', or leave out --video"
         mend = "without a display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa" if is_mujoco else mend

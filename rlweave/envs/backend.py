@@ -1,14 +1,18 @@
 """What the manager asks of the things that really step environments."""
 
 import hashlib
+import os
+import signal
+import traceback
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from rlweave.envs.spaces import Codec
-from rlweave.framework.errors import ConfigError
+from rlweave.framework.errors import ConfigError, EnvError, RlweaveError
 
 Leaves = list[np.ndarray]
 _MOST_RECENT = 256  # steps
@@ -32,12 +36,40 @@ class Outcome:
     ended: np.ndarray | None  # either of the two; None if no episode ended
     valid: np.ndarray | None  # None if every row is a real transition
     info: dict[str, list[Any]]  # by key, then by environment; None where it is missing
+    score: np.ndarray | None = None  # the task's own reward, if wrappers change it
+    lost_life: np.ndarray | None = None  # ends the episode for learning, while the game goes on
+
+
+class TimedOut(BaseException):
+    """Raised inside an environment, whose own `except Exception` must not catch it."""
+
+
+FAILURES = (Exception, SystemExit, TimedOut)  # what may come out of an environment
+
+
+def failure(what: str, error: BaseException) -> BaseException:
+    """The error to raise for one of `FAILURES`. `what` is such as "environment 3 failed"."""
+    if isinstance(error, SystemExit) and error.code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+        return SystemExit(error.code)  # a signal's handler ran while the environment did
+    if isinstance(error, RlweaveError):  # our own check, so its place is of no interest
+        return EnvError(f"{what}: {error}")
+    frame = traceback.extract_tb(error.__traceback__)[-2 if isinstance(error, TimedOut) else -1]
+    place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+    if isinstance(error, SystemExit):
+        return EnvError(f"{what}: {error!r} at {place}; an environment must not end the program")
+    return EnvError(f"{what} ({type(error).__name__} at {place}): {error}")
+
+
+def close_env(env: Any) -> None:
+    with suppress(SystemExit):  # some games quit their window in this way
+        env.close()
 
 
 class Backend(Protocol):
     num_envs: int
     observations: Codec
     actions: Codec
+    has_statistics: bool
 
     def reset(self, seed: int, episode: int) -> View:
         """Start episode number `episode` in every environment."""
@@ -52,6 +84,11 @@ class Backend(Protocol):
 
     def restore(self, saved: list[Any], obs: Leaves) -> str | None:
         """Go back to a saved moment, at which `obs` was seen. If that fails, say why."""
+
+    def save_statistics(self) -> list[Any]:
+        """The wrappers' running statistics, which outlast episodes."""
+
+    def load_statistics(self, saved: list[Any]) -> None: ...
 
     def close(self) -> None: ...
 

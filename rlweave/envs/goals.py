@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from rlweave.envs.spaces import Codec
+from rlweave.envs.values import as_flag
 from rlweave.framework.errors import ConfigError, EnvError, NonFiniteError
 from rlweave.framework.tree import Tree
 
@@ -67,7 +68,9 @@ class GoalRules:
         ask: Any = self._terminated
         return self._call(
             "compute_terminated",
-            lambda: np.array([bool(ask(*s, i)) for s, i in zip(steps, infos, strict=True)], bool),
+            lambda: np.array(
+                [as_flag("its answer", ask(*s, i)) for s, i in zip(steps, infos, strict=True)], bool
+            ),
         )
 
     def _rows(self, goals: Tree) -> Any:
@@ -78,7 +81,7 @@ class GoalRules:
     def _call(self, name: str, function: Any, *arguments: Any) -> Any:
         try:
             return function(*arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise EnvError(
                 f"{self._name}.{name} failed ({type(error).__name__}: {error}); compute_reward "
                 "gets a batch of goals and compute_terminated one, and their info holds only the "

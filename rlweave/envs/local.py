@@ -4,9 +4,7 @@ Gymnasium's SyncVectorEnv seeds only the first episode. Here each episode has a 
 which is what lets a checkpoint restore it.
 """
 
-import os
-import traceback
-from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from itertools import starmap
@@ -17,28 +15,40 @@ import numpy as np
 
 from rlweave.envs.backend import (
     DIVERGED,
+    FAILURES,
     SPACES_DIFFER,
     ActionLogs,
     Leaves,
     Outcome,
     View,
+    close_env,
     episode_seed,
+    failure,
     same_leaves,
     unsteady_mask,
 )
+from rlweave.envs.layers import layers, saves_itself
+from rlweave.envs.normalizing import Statistics, without_observation_statistics
+from rlweave.envs.scores import Meter, Tallied, Tally, tallied
+from rlweave.envs.seeding import Seeding
+from rlweave.envs.sizes import Growth
 from rlweave.envs.spaces import Codec
-from rlweave.framework.errors import ConfigError, EnvError, RlweaveError
+from rlweave.envs.values import as_flag, as_number
+from rlweave.framework.errors import ConfigError, RlweaveError
 
-# What `gym.make` adds. Their only state that matters is the step count.
+# Their only state that matters is the step count, or statistics that are saved apart.
 _STOCK_WRAPPERS = (
     gym.wrappers.TimeLimit,
     gym.wrappers.OrderEnforcing,
     gym.wrappers.PassiveEnvChecker,
+    gym.wrappers.NormalizeReward,
+    Meter,
+    Tallied,
 )
 
 
 class LocalEnvs:
-    """The environments numbered `indices`. `busy[0]` is the one that was last called."""
+    """The environments numbered `indices`, of `total`. `busy[0]` is the one last called."""
 
     def __init__(
         self,
@@ -47,21 +57,25 @@ class LocalEnvs:
         *,
         mask_key: str | None,
         replay_limit: int,
+        as_is: bool,
+        total: int,
         busy: MutableSequence[int] | None = None,
     ) -> None:
         self.num_envs, self._indices = len(indices), indices
         self._busy = [0] if busy is None else busy
         self._envs: list[gym.Env] = []
+        self._tallies: dict[int, Tally] = {}  # of those whose rewards are not their scores
+        self._seedings: list[Seeding] = []
         try:
-            for self._busy[0] in indices:
-                self._add(factory())
-            self.observations = Codec(self._envs[0].observation_space)
-            self.actions = Codec(self._envs[0].action_space, is_action=True)
-        except Exception as error:
+            self._build(factory, as_is, Growth(total))
+        except FAILURES as error:
             self.close()
             if isinstance(error, RlweaveError):
                 raise
             raise self._failure("could not be built", error) from error
+        statistics = Statistics(self._envs)
+        self.save_statistics, self.load_statistics = statistics.save, statistics.load
+        self.has_statistics = statistics.exist
         self._mask_key = mask_key if self.actions.choice_sizes.size else None
         self._shapes = [leaf.shape for leaf in self.observations.leaves]
         self._is_integer = [x.dtype.kind != "f" for x in self.observations.leaves]
@@ -71,18 +85,33 @@ class LocalEnvs:
         self._seed, self._episodes, self._masked = 0, [0] * len(indices), False
         self._returns = [0.0] * len(indices)
 
-    def _add(self, env: gym.Env) -> None:
-        if not isinstance(env, gym.Env):
-            raise ConfigError(f"the factory returned a {type(env).__name__}, not a gymnasium.Env")
-        if any(env.unwrapped is other.unwrapped for other in self._envs):
-            raise ConfigError("the factory returned one environment twice; build a new one a call")
-        self._envs.append(env)
-        first = self._envs[0]
-        if (env.observation_space, env.action_space) != (
-            first.observation_space,
-            first.action_space,
-        ):
-            raise ConfigError(SPACES_DIFFER)
+    def _build(self, factory: Callable[[], gym.Env], as_is: bool, growth: Growth) -> None:
+        seen: set[int] = set()
+        for i, index in enumerate(self._indices):
+            self._busy[0] = index
+            if not isinstance(env := factory(), gym.Env):
+                raise ConfigError(
+                    f"the factory returned a {type(env).__name__}, not a gymnasium.Env"
+                )
+            if id(env.unwrapped) in seen:
+                raise ConfigError(
+                    "the factory returned one environment twice; build a new one a call"
+                )
+            seen.add(id(env.unwrapped))
+            self._envs.append(env)  # so that it is closed if it is refused
+            space = env.observation_space
+            if not as_is:
+                env, space = without_observation_statistics(env)
+            if not i:  # copies, so that a user who samples from them leaves the environment alone
+                self.observations = Codec(deepcopy(space))
+                self.actions = Codec(deepcopy(env.action_space), is_action=True)
+            elif (space, env.action_space) != (self.observations.space, self.actions.space):
+                raise ConfigError(SPACES_DIFFER)
+            self._envs[i], tally = tallied(env, as_is=as_is)
+            if tally:
+                self._tallies[i] = tally
+            self._seedings.append(Seeding(env))
+            growth.see(i + 1)
 
     def reset(self, seed: int, episode: int) -> View:
         self._seed, self._episodes = seed, [episode] * self.num_envs
@@ -93,7 +122,7 @@ class LocalEnvs:
             for i, (obs, info) in enumerate(starts):
                 self._busy[0] = self._indices[i]
                 self._write(view, i, obs, info)
-        except Exception as error:
+        except FAILURES as error:
             raise self._failure("failed in reset", error) from error
         return view
 
@@ -104,18 +133,24 @@ class LocalEnvs:
         # The usual observation, one array of floats and no mask, is spared a call.
         is_usual = self.observations.is_plain and not self._masked and not self._is_integer[0]
         usual_shape, rows = self._shapes[0] if is_usual else None, reached.obs[0]
+        tallies = self._tallies
         self._logs.add(action)
         try:
             for i, value in enumerate(self.actions.to_values(action, are_legal=True)):
                 busy[0] = first + i
                 obs, reward, terminated, truncated, info = self._envs[i].step(value)
+                if terminated is not False or truncated is not False:
+                    terminated = as_flag("terminated", terminated)
+                    truncated = as_flag("truncated", truncated)
                 # Copied at once: the environment may overwrite its arrays in reset.
                 if type(obs) is np.ndarray and obs.shape == usual_shape and mask_key not in info:
                     rows[i] = obs
                 else:
                     self._write(reached, i, obs, info, terminated or truncated)
-                rewards.append(reward := reward if type(reward) is float else _scalar(reward))
-                returns[i] += reward
+                if type(reward) is not float:
+                    reward = as_number("reward", reward)
+                rewards.append(reward)
+                returns[i] += tallies[i].score if i in tallies else reward
                 for key in info_keys:
                     infos[key].append(np.array(info[key]) if key in info else None)
                 if terminated or truncated:
@@ -125,7 +160,11 @@ class LocalEnvs:
             outcome = Outcome(reached, reached, np.array(rewards), no, no, None, None, infos)
             if endings:
                 self._add_endings(outcome, endings)
-        except Exception as error:
+            if tallies:
+                outcome.score, outcome.lost_life = outcome.reward.copy(), no.copy()
+                for i, tally in tallies.items():
+                    outcome.score[i], outcome.lost_life[i] = tally.score, tally.lost_life
+        except FAILURES as error:
             raise self._failure("failed", error) from error
         return outcome
 
@@ -144,6 +183,7 @@ class LocalEnvs:
         self._logs.clear(i)
         self._returns[i] = 0.0
         seed = episode_seed(self._seed, self._indices[i], self._episodes[i])
+        self._seedings[i].begin(seed)
         obs, info = self._envs[i].reset(seed=seed)
         return self.observations.nest(self.observations.read(obs)), info
 
@@ -182,37 +222,33 @@ class LocalEnvs:
                 elif arguments or is_lasting:
                     raise ConfigError("that is no method; give the environment one that sets it")
                 results.append(deepcopy(found))  # a copy, as a worker would give
-        except Exception as error:
+        except FAILURES as error:
             raise self._failure(f"failed in {name}", error) from error
         return results
 
-    def _failure(self, what: str, error: BaseException) -> EnvError:
-        if isinstance(error, RlweaveError):  # our own check, so its place is of no interest
-            return EnvError(f"environment {self._busy[0]} {what}: {error}")
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
-        return EnvError(
-            f"environment {self._busy[0]} {what} ({type(error).__name__} at {place}): {error}"
-        )
+    def _failure(self, what: str, error: BaseException) -> BaseException:
+        return failure(f"environment {self._busy[0]} {what}", error)
 
     def save(self) -> list[Any]:
-        return [
-            {
-                "seed": self._seed,
-                "episode": self._episodes[i],
-                "return": self._returns[i],
-                "masked": self._masked,
-                "log": self._logs[i].save(),
-                "layers": [deepcopy(x.state_dict()) for x in _layers(env) if _saves_itself(x)],
-                "np_random": env.np_random.bit_generator.state if _is_whole(env) else None,
-            }
-            for i, env in enumerate(self._envs)
-        ]
+        return [self._save(i, env) for i, env in enumerate(self._envs)]
+
+    def _save(self, i: int, env: gym.Env) -> dict[str, Any]:
+        is_whole = _is_whole(env)
+        return {
+            "seed": self._seed,
+            "episode": self._episodes[i],
+            "return": self._returns[i],
+            "masked": self._masked,
+            "log": self._logs[i].save(),
+            "layers": [deepcopy(x.state_dict()) for x in layers(env) if saves_itself(x)],
+            "np_random": env.np_random.bit_generator.state if is_whole else None,
+            "space_random": self._seedings[i].bits.state if is_whole else None,
+        }
 
     def restore(self, saved: list[Any], obs: Leaves) -> str | None:
         try:
             reasons = [self._restore(i, saved[i], [x[i] for x in obs]) for i in range(len(saved))]
-        except Exception as error:
+        except FAILURES as error:
             raise self._failure("failed as it was restored", error) from error
         return next(filter(None, reasons), None)
 
@@ -226,45 +262,35 @@ class LocalEnvs:
         obs, _ = self._start(i)
         log.load(saved["log"])
         self._returns[i], reason = saved["return"], None
-        if _is_whole(env):
+        if saved["np_random"] is not None:
             env.np_random.bit_generator.state = saved["np_random"]
-            for layer in _layers(env):
+            bits = self._seedings[i].bits
+            bits.state = saved.get("space_random") or bits.state
+            for layer in layers(env):
                 if isinstance(layer, gym.wrappers.TimeLimit):
                     layer._elapsed_steps = log.steps  # type: ignore[assignment]
         elif not (reason := log.overflow()):
             total, ended = 0.0, False
             for action in log.replay():
                 obs, reward, terminated, truncated, _ = env.step(self.actions.to_values(action)[0])
-                total += _scalar(reward)
+                total += (
+                    self._tallies[i].score if i in self._tallies else as_number("reward", reward)
+                )
                 if ended := terminated or truncated:
                     break
             same = same_leaves(self.observations.read(obs), expected)
             if ended or total != saved["return"] or not same:
                 reason = DIVERGED
-        for layer, state in zip(filter(_saves_itself, _layers(env)), saved["layers"], strict=True):
+        for layer, state in zip(filter(saves_itself, layers(env)), saved["layers"], strict=True):
             layer.load_state_dict(deepcopy(state))
         return reason and f"environment {self._indices[i]}: {reason}"
 
     def close(self) -> None:
         with ExitStack() as stack:
             while self._envs:
-                stack.callback(self._envs.pop().close)
-
-
-def _scalar(reward: Any) -> float:
-    return float(reward.item() if isinstance(reward, np.ndarray) else reward)
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    yield env
-    if isinstance(env, gym.Wrapper):
-        yield from _layers(env.env)
-
-
-def _saves_itself(layer: Any) -> bool:
-    return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
+                stack.callback(close_env, self._envs.pop())
 
 
 def _is_whole(env: gym.Env) -> bool:
     """Whether the environment's own `state_dict`s hold everything, so that no replay is needed."""
-    return all(_saves_itself(layer) or type(layer) in _STOCK_WRAPPERS for layer in _layers(env))
+    return all(saves_itself(layer) or type(layer) in _STOCK_WRAPPERS for layer in layers(env))

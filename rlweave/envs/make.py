@@ -1,32 +1,31 @@
 """`make_env`: from an id, a factory or a VectorEnv to a manager."""
 
-import difflib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from importlib import import_module
 from typing import Any, Literal
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorEnv
 
-from rlweave.envs.backend import Backend
+from rlweave.envs import sizes
+from rlweave.envs.atari.make import game_as_is, separate_game, vector_game
+from rlweave.envs.backend import FAILURES, Backend, failure
 from rlweave.envs.local import LocalEnvs
 from rlweave.envs.manager import USUAL_MASK_KEY, EnvManager
+from rlweave.envs.pool import make_pool
+from rlweave.envs.registry import find_spec, is_atari, is_atari_spec
+from rlweave.envs.timing import LEAST_BUILD_SECONDS, deadline, timed
+from rlweave.envs.values import with_plain_switches
 from rlweave.envs.vector import VectorEnvs
 from rlweave.envs.workers import WorkerEnvs
 from rlweave.envs.wrappers import parse_wrapper
-from rlweave.framework.errors import ConfigError, EnvError, RlweaveError, import_extra
+from rlweave.framework.errors import ConfigError, RlweaveError
 from rlweave.framework.options import Count, Natural, Positive, check
 
+USUAL_TIMEOUT = 120.0
 Wrapper = str | Callable[[Any], Any]
 Vectorizer = Literal["separate", "native", "envpool"]
-
-# The extra, and the module that it brings, behind each family of Gymnasium's environments.
-_EXTRAS = {
-    "gymnasium.envs.mujoco": ("mujoco", "mujoco"),
-    "gymnasium.envs.box2d": ("Box2D", "box2d"),
-}
 
 
 def make_env(
@@ -38,10 +37,11 @@ def make_env(
     wrappers: Sequence[Wrapper] = (),
     vector: Vectorizer = "separate",
     workers: int = 0,
-    timeout: float | None = 120.0,
+    timeout: float | None = USUAL_TIMEOUT,
     restart: bool = False,
     mask_key: str | None = USUAL_MASK_KEY,
     replay_limit: int = 100_000,
+    as_is: bool = False,
 ) -> EnvManager:
     """Build a manager over `num_envs` environments (by default one, or all of a VectorEnv).
 
@@ -53,10 +53,11 @@ def make_env(
         wrappers: Callables, or text such as "FrameStackObservation(stack_size=4)", inner first.
         vector: For an id, "native" takes Gymnasium's own vector version and "envpool" EnvPool's.
         workers: Processes to share the environments between; 0 steps them in this one.
-        timeout: Seconds that a worker may take to answer.
+        timeout: Seconds that environments may take to answer. The default holds only for workers.
         restart: Replace a worker that fails in a step, and count its episodes as truncated.
         mask_key: The observation key or `info` key of the action mask; `None` ignores masks.
         replay_limit: The most actions that are kept to restore one environment or VectorEnv.
+        as_is: Leave out the Atari protocol, and leave observation statistics in their wrappers.
     """
     count = check("num_envs", 1 if num_envs is None else num_envs, Count)
     seed, workers = check("seed", seed, Natural), check("workers", workers, Natural)
@@ -65,6 +66,8 @@ def make_env(
         check("vector", vector, Vectorizer),
     )
     shared: Any = {"mask_key": mask_key, "replay_limit": check("replay_limit", replay_limit, Count)}
+    restart = check("restart", restart, bool)
+    shared["as_is"] = as_is = check("as_is", as_is, bool)
     is_vector = isinstance(env, VectorEnv) or vector != "separate"
     if workers > count or (workers and is_vector):
         raise ConfigError(
@@ -74,31 +77,54 @@ def make_env(
         )
     if restart and not workers:
         raise ConfigError("restart replaces worker processes; set workers to 1 or more")
+    _require_room(env, count, workers, is_vector)
+    # Here the default would cost each step some microseconds, and would end a debugging session.
+    limit = None if workers or timeout == USUAL_TIMEOUT else timeout
     backend: Backend
-    if is_vector:
-        made = _vector_env(env, num_envs, vector, dict(env_kwargs or {}), wrappers)
-        backend = VectorEnvs(made, **shared)
-    elif workers:
-        factory = env_factory(env, env_kwargs, wrappers)
-        backend = WorkerEnvs(factory, count, workers, timeout=timeout, restart=restart, **shared)
-    else:
-        backend = LocalEnvs(env_factory(env, env_kwargs, wrappers), range(count), **shared)
-    return EnvManager(backend, seed=seed, mask_key=mask_key)
+    with deadline(limit and max(limit, LEAST_BUILD_SECONDS)):
+        if is_vector:
+            made = _vector_env(env, num_envs and count, vector, env_kwargs or {}, wrappers, as_is)
+            backend = VectorEnvs(made, **shared)
+        else:
+            factory = env_factory(env, env_kwargs, wrappers, as_is=as_is)
+            shared["total"] = count
+            backend = (
+                WorkerEnvs(factory, count, workers, timeout=timeout, restart=restart, **shared)
+                if workers
+                else LocalEnvs(factory, range(count), **shared)
+            )
+    return EnvManager(timed(backend, limit) if limit else backend, seed=seed, mask_key=mask_key)
+
+
+def _require_room(env: Any, count: int, workers: int, is_vector: bool) -> None:
+    each = sizes.VECTOR_BYTES if is_vector else sizes.SEPARATE_BYTES
+    is_game = isinstance(env, str) and is_atari(env)
+    sizes.require_room_for_envs(count, sizes.ATARI_BYTES if is_game else each)
+    sizes.require_room_for_workers(workers)
 
 
 def env_factory(
-    env: Any, env_kwargs: Mapping[str, Any] | None = None, wrappers: Sequence[Wrapper] = ()
+    env: Any,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Wrapper] = (),
+    *,
+    as_is: bool = False,
 ) -> Callable[[], gym.Env]:
     """A function that builds one wrapped environment, here or in a worker."""
+    kwargs = dict(env_kwargs or {})
     if isinstance(env, str):
+        spec = find_spec(env)
+        make = (game_as_is if as_is else separate_game) if is_atari_spec(spec) else gym.make
         # The spec, not the id, goes to workers: they have not seen the user's `register` call.
-        env = functools.partial(_from_spec, _find_spec(env))
-    elif not callable(env):
+        env, kwargs = functools.partial(make, spec), _for_spec(spec, kwargs)
+    elif callable(env):
+        kwargs = with_plain_switches(env, kwargs)
+    else:
         raise ConfigError(
             f"make_env takes an id, a factory or a VectorEnv, not a {type(env).__name__}; "
             "for one environment that you have built, pass `lambda: env`"
         )
-    return functools.partial(_build, env, dict(env_kwargs or {}), _parsed(wrappers, vector=False))
+    return functools.partial(_build, env, kwargs, _parsed(wrappers, vector=False))
 
 
 def _parsed(wrappers: Sequence[Wrapper], vector: bool) -> list[Callable[[Any], Any]]:
@@ -112,72 +138,52 @@ def _build(factory: Any, kwargs: dict[str, Any], wrappers: list[Callable[[Any], 
     return functools.reduce(lambda env, wrap: wrap(env), wrappers, factory(**kwargs))
 
 
-def _find_spec(name: str) -> EnvSpec:
-    module, _, env_id = name.rpartition(":")
-    if env_id.startswith("ALE/") or "NoFrameskip" in env_id:
-        import_extra("ale_py", "atari", env_id)
-        import_extra("cv2", "atari", env_id)
-    if module:
-        try:
-            import_module(module)
-        except (ImportError, TypeError) as error:
-            raise ConfigError(f"cannot import {module!r} for {name!r}: {error}") from error
-    if env_id not in gym.registry:
-        near = difflib.get_close_matches(env_id, gym.registry, n=1)
-        raise ConfigError(
-            f"unknown environment {env_id!r}; "
-            + (f"did you mean {near[0]!r}?" if near else "give one of your own as module:Id")
-        )
-    spec = gym.spec(env_id)
-    for family, (needed, extra) in _EXTRAS.items():
-        if str(spec.entry_point).startswith(family):
-            import_extra(needed, extra, env_id)
-    return spec
-
-
-def _from_spec(spec: EnvSpec, /, **kwargs: Any) -> gym.Env:
-    is_atari = str(spec.entry_point).startswith("ale_py")
-    if not is_atari or kwargs.keys() & {"obs_type", "frameskip"}:
-        return gym.make(spec, **kwargs)
-    # Mnih et al. 2015: no-op starts, every 4th frame max-pooled, grey 84×84, stacks of 4.
-    screens = gym.wrappers.AtariPreprocessing(gym.make(spec, frameskip=1, **kwargs))
-    return gym.wrappers.FrameStackObservation(screens, 4)
+def _for_spec(spec: EnvSpec, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if not any(isinstance(value, str) for value in kwargs.values()):
+        return dict(kwargs)
+    entry = spec.entry_point
+    try:
+        creator = load_env_creator(entry) if isinstance(entry, str) else entry
+    except FAILURES as error:
+        raise failure(f"{spec.id} could not be built", error) from error
+    return with_plain_switches(creator, kwargs) if creator else dict(kwargs)
 
 
 def _vector_env(
-    env: Any, count: int | None, vector: str, kwargs: dict[str, Any], wrappers: Sequence[Wrapper]
+    env: Any,
+    count: int | None,
+    vector: str,
+    kwargs: Mapping[str, Any],
+    wrappers: Sequence[Wrapper],
+    as_is: bool,
 ) -> VectorEnv:
-    factory: Any
+    wraps = _parsed(wrappers, vector=True)
     if isinstance(env, VectorEnv):
         if kwargs or count not in (None, env.num_envs):
             raise ConfigError("a VectorEnv is already built; leave out num_envs and env_kwargs")
-        factory = lambda: env  # noqa: E731
     elif not isinstance(env, str):
         raise ConfigError(f"vector={vector!r} needs an environment's id, not a factory")
-    elif vector == "envpool":
-        factory = functools.partial(_Pool, env, count or 1)
-    elif (spec := _find_spec(env)).vector_entry_point is None:
-        raise ConfigError(f"{env} has no native vector version; use vector='separate'")
-    else:
-        factory = functools.partial(gym.make_vec, spec, count or 1, "vector_entry_point")
     try:
-        return _build(factory, kwargs, _parsed(wrappers, vector=True))
+        if isinstance(env, VectorEnv):
+            return _build(lambda: env, {}, wraps)
+        factory = _vector_factory(env, vector, kwargs, as_is)
+        sizes.require_room_for_vector(factory, count or 1)
+        return _build(functools.partial(factory, count or 1), {}, wraps)
     except RlweaveError:
         raise
-    except Exception as error:
-        raise EnvError(f"{env} could not be built: {type(error).__name__}: {error}") from error
+    except FAILURES as error:
+        raise failure(f"{env} could not be built", error) from error
 
 
-class _Pool(VectorWrapper):
-    """EnvPool takes its seed only when it is made, so a seeded reset makes a new pool."""
-
-    def __init__(self, env_id: str, count: int, /, **kwargs: Any) -> None:
-        envpool = import_extra("envpool", "envpool", "vector='envpool'")
-        self._make = functools.partial(envpool.make_gymnasium, env_id, num_envs=count, **kwargs)
-        super().__init__(self._make())
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        if seed is not None:
-            self.env.close()
-            self.env = self._make(seed=seed)
-        return self.env.reset(options=options)
+def _vector_factory(
+    name: str, vector: str, kwargs: Mapping[str, Any], as_is: bool
+) -> Callable[[int], VectorEnv]:
+    if vector == "envpool" and (as_is or not is_atari(name)):
+        return functools.partial(make_pool, name, **kwargs)
+    spec = find_spec(name)
+    kwargs = _for_spec(spec, kwargs)
+    if is_atari_spec(spec) and not as_is:
+        return functools.partial(vector_game, spec, vector, **kwargs)
+    if spec.vector_entry_point is None:
+        raise ConfigError(f"{name} has no native vector version; use vector='separate'")
+    return functools.partial(gym.make_vec, spec, vectorization_mode="vector_entry_point", **kwargs)

@@ -1,8 +1,8 @@
 """The environment manager: current observations, episode bookkeeping and checks on the data."""
 
-import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,6 +11,7 @@ import numpy as np
 
 from rlweave.envs.backend import Backend, Leaves, View
 from rlweave.envs.spaces import Leaf
+from rlweave.envs.values import is_finite, stack_info
 from rlweave.framework.errors import (
     ConfigError,
     EnvError,
@@ -22,7 +23,6 @@ from rlweave.framework.tree import Tree
 
 USUAL_MASK_KEY = "action_mask"
 _FLOAT32 = np.dtype(np.float32)
-_TOP_BYTES = slice(3 if sys.byteorder == "little" else 0, None, 4)
 
 
 @dataclass(slots=True)
@@ -32,17 +32,8 @@ class Step:
     transition: dict[str, Tree]  # arrays with one row for each environment
     count: int  # real transitions among them
     ended: np.ndarray | None = None  # indices of the episodes that ended, if any did
-    returns: np.ndarray | None = None  # and their undiscounted returns
+    returns: np.ndarray | None = None  # and their undiscounted returns, in the task's own rewards
     lengths: np.ndarray | None = None
-
-
-def _is_finite(array: np.ndarray) -> bool:
-    if array.size <= 256 and array.dtype is _FLOAT32:
-        # Only numbers of 2¹²⁷ and more, infinities and NaNs have these top bytes.
-        tops = array.tobytes()[_TOP_BYTES]
-        if 0x7F not in tops and 0xFF not in tops:
-            return True
-    return 0 not in np.isfinite(array).tobytes()  # a third of the time of `.all()`
 
 
 def _legal_for_all(leaf: Leaf) -> frozenset[int]:
@@ -77,6 +68,7 @@ class EnvManager:
         self._info_shapes: dict[str, tuple[int, ...]] = {}
         self._view: View | None = None
         self._episodes_begun = 0
+        self._is_scoring = False
         self._configured: dict[str, tuple[Any, ...]] = {}
 
     @property
@@ -96,6 +88,7 @@ class EnvManager:
         self._episode_id = self._new_ids(self.num_envs)
         self._episode_step = np.zeros(self.num_envs, np.int64)
         self._episode_return = np.zeros(self.num_envs)
+        self._earlier_steps = np.zeros(self.num_envs, np.int64)  # of a game, in its earlier lives
         view = self._checked(self._backend.reset(self.seed, episode), "obs", None)
         if view.mask is None and self._mask_key not in (None, USUAL_MASK_KEY):
             raise ConfigError(
@@ -130,6 +123,15 @@ class EnvManager:
         self._configured.pop(method, None)  # so that they are repeated in this order
         self._configured[method] = deepcopy(arguments)
 
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Inside this block, transitions hold the task's own rewards, and lost lives end none."""
+        before, self._is_scoring = self._is_scoring, True
+        try:
+            yield
+        finally:
+            self._is_scoring = before
+
     def random_action(self) -> Tree:
         """A legal, uniformly random action for each environment."""
         return self._actions.sample(self._rng, self.num_envs, self.action_mask)
@@ -142,9 +144,17 @@ class EnvManager:
         leaves = self._checked_action(action)
         self._view = None  # a failure leaves some stepped and some not, so the next use resets
         outcome = self._backend.step(leaves, info_keys)
+        score, lost_life = outcome.reward, None
+        if outcome.score is not None:
+            score = outcome.score
+            if self._is_scoring:
+                outcome.reward = score
+            elif outcome.lost_life is not None and outcome.lost_life.any():
+                lost_life = outcome.lost_life
+                outcome.terminated = outcome.terminated | lost_life
         valid, reward = outcome.valid, outcome.reward.astype(_FLOAT32)
         count = self.num_envs if valid is None else int(np.count_nonzero(valid))
-        if not _is_finite(reward):
+        if not is_finite(reward):
             raise self._not_finite("reward", reward)
         ended = outcome.ended
         reached = current = self._checked(outcome.reached, "next_obs", ended)
@@ -163,22 +173,30 @@ class EnvManager:
         if before.mask is not None:
             transition["action_mask"], transition["next_action_mask"] = before.mask, reached.mask
         if info_keys:
-            transition["info"] = {k: self._stack_info(k, outcome.info[k]) for k in info_keys}
+            shapes = self._info_shapes
+            transition["info"] = {k: stack_info(k, outcome.info[k], shapes) for k in info_keys}
         self._view = current
         self.steps_taken += count
         self._episode_step = self._episode_step + (self._ones if valid is None else valid)
-        self._episode_return = self._episode_return + outcome.reward  # quicker than +=
+        self._episode_return = self._episode_return + score  # quicker than +=
+        if lost_life is not None:
+            self._earlier_steps = self._earlier_steps + self._episode_step * lost_life
+            ended = np.zeros_like(lost_life) if ended is None else ended
+            self._begin_episodes(lost_life & ~ended)
+            self._episode_step[lost_life] = 0
         if ended is None:
             return Step(transition, count)
         # A restarted worker may cut an episode that had no step yet; that one does not count.
-        played = np.logical_and(ended, self._episode_step).nonzero()[0]
-        step = Step(
-            transition, count, played, self._episode_return[played], self._episode_step[played]
-        )
-        self._episode_id = self._episode_id.copy()
-        self._episode_id[ended] = self._new_ids(int(np.count_nonzero(ended)))
-        self._episode_step[ended], self._episode_return[ended] = 0, 0.0
+        lengths = self._episode_step + self._earlier_steps
+        played = np.logical_and(ended, lengths).nonzero()[0]
+        step = Step(transition, count, played, self._episode_return[played], lengths[played])
+        self._begin_episodes(ended)
+        self._episode_step[ended] = self._earlier_steps[ended] = self._episode_return[ended] = 0
         return step
+
+    def _begin_episodes(self, rows: np.ndarray) -> None:
+        self._episode_id = self._episode_id.copy()
+        self._episode_id[rows] = self._new_ids(int(np.count_nonzero(rows)))
 
     def _new_ids(self, count: int) -> np.ndarray:
         # The seed is part of the id, so that two managers can fill one buffer.
@@ -201,7 +219,7 @@ class EnvManager:
                     f"{leaf.space} need {(self.num_envs, *leaf.shape)}"
                 )
             if (always_legal := self._always_legal[k]) is None:
-                if not _is_finite(array):
+                if not is_finite(array):
                     mend = "the policy has diverged; lower its learning rate"
                     raise self._not_finite(leaf.name, array, mend)
                 leaves[k] = self._actions.legal(k, array)
@@ -221,7 +239,7 @@ class EnvManager:
     def _checked(self, view: View, field: str, ended: np.ndarray | None) -> View:
         """Refuse non-finite observations, and settle the action mask."""
         for k in self._floats:
-            if not _is_finite(view.obs[k]):
+            if not is_finite(view.obs[k]):
                 inner = self._observations.leaves[k].name.removeprefix("obs")
                 raise self._not_finite(field + inner, view.obs[k])
         mask = view.mask
@@ -252,24 +270,13 @@ class EnvManager:
             f"(env_step {self.steps_taken})"
         )
 
-    def _stack_info(self, key: str, values: list[Any]) -> np.ndarray:
-        """float32, with NaN where an environment did not give the key."""
-        given = [np.shape(value) for value in values if value is not None]
-        shape = self._info_shapes.setdefault(key, given[0] if given else ())
-        try:
-            rows = [np.full(shape, np.nan) if value is None else value for value in values]
-            return np.array(rows, np.float32).reshape(self.num_envs, *shape)
-        except (TypeError, ValueError) as error:
-            raise EnvError(
-                f"info[{key!r}] cannot be kept ({error}); it must be a number, or an array of "
-                "one shape that is there from the first step"
-            ) from error
-
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"num_envs": self.num_envs, "seed": self.seed, "running": None}
         state |= {"rng": self._rng.bit_generator.state, "episodes_begun": self._episodes_begun}
         if self._configured:
             state["configured"] = dict(self._configured)
+        if self._backend.has_statistics and not self._closed:
+            state["statistics"] = self._backend.save_statistics()
         if self._view is not None:
             self._require_open()
             state["running"] = {
@@ -278,6 +285,7 @@ class EnvManager:
                 "episode_id": self._episode_id,
                 "episode_step": self._episode_step,
                 "episode_return": self._episode_return.copy(),
+                "earlier_steps": self._earlier_steps.copy(),
                 "steps_taken": self.steps_taken,
                 "info_shapes": dict(self._info_shapes),
                 "envs": self._backend.save(),
@@ -293,8 +301,12 @@ class EnvManager:
             self.configure(method, *arguments)
         self.seed, self._episodes_begun = state["seed"], state["episodes_begun"]
         self._rng.bit_generator.state = state["rng"]
-        if (running := state["running"]) is None:
-            return
+        if state["running"] is not None:
+            self._restore(state["running"])
+        if "statistics" in state and not self._closed:  # last, because a replay moves them
+            self._backend.load_statistics(state["statistics"])
+
+    def _restore(self, running: dict[str, Any]) -> None:
         self._require_open()
         self._info_shapes = dict(running["info_shapes"])
         if reason := self._backend.restore(running["envs"], running["obs"]):
@@ -302,13 +314,14 @@ class EnvManager:
                 f"this resume is not exact, and starts new episodes. In {reason}. Make it depend "
                 "only on its seed and actions, or give it state_dict and load_state_dict",
                 RlweaveWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
             self.reset(episode=self._episodes_begun)
             return
         self._view = View([leaf.copy() for leaf in running["obs"]], running["mask"])
         self._episode_id, self._episode_step = running["episode_id"], running["episode_step"]
         self._episode_return = running["episode_return"].copy()
+        self._earlier_steps = np.zeros(self.num_envs, np.int64) + running.get("earlier_steps", 0)
         self.steps_taken = running["steps_taken"]
 
     def _require_open(self) -> None:

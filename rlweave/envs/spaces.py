@@ -7,6 +7,7 @@ own units and offsets; only their dtypes change, to ones that torch computes wit
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlweave.envs.values import as_legal
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Path, Tree, leaf_at, unflatten
 
@@ -69,7 +71,10 @@ class Codec:
 
     def __init__(self, space: spaces.Space, *, is_action: bool = False) -> None:
         self.space = space
-        self.leaves = list(_leaves(space, "action" if is_action else "obs", (), is_action))
+        try:
+            self.leaves = list(_leaves(space, "action" if is_action else "obs", (), is_action))
+        except ConfigError as error:
+            raise ConfigError(f"{error}{'' if is_action else _filter_advice(space)}") from None
         self.is_plain = not self.leaves[0].path
         self._converters = [_converter(leaf.space) for leaf in self.leaves]
         # For rows that are `legal` already, float32 needs only a copy.
@@ -149,7 +154,7 @@ class Codec:
                 f"{self.choice_sizes.sum()} discrete values; give one flag for each, or turn "
                 "masks off with mask_key=None"
             )
-        return flat != 0
+        return as_legal(flat)
 
     def sample(self, rng: np.random.Generator, rows: int, mask: np.ndarray | None) -> Tree:
         """Uniformly random values, legal under the mask. Unbounded elements are normal."""
@@ -206,6 +211,19 @@ def _leaves(space: Any, name: str, keys: tuple[Any, ...], is_action: bool) -> It
         own = np.dtype(space.dtype)  # torch has few operations on unsigned types above 8 bits
         dtype = own if own.kind != "u" or own.itemsize == 1 else dtype
     yield Leaf(name, keys, tuple(map(str, keys)), space, tuple(space.shape or ()), dtype)
+
+
+def _filter_advice(space: Any) -> str:
+    """For a Dict with parts of no use, such as MiniGrid's mission: the wrapper that drops them."""
+    usable = []
+    for key, child in space.items() if isinstance(space, spaces.Dict) else ():
+        with suppress(ConfigError):
+            usable += [key] * bool([*_leaves(child, "", (), False)])
+    if not 0 < len(usable) < len(getattr(space, "spaces", ())):
+        return ""
+    advice = f'. To keep the usable parts, add the wrapper "FilterObservation({usable!r})"'
+    is_minigrid = type(space.get("mission")).__module__.startswith("minigrid")
+    return advice + ", or minigrid.wrappers:ImgObsWrapper for the grid alone" * is_minigrid
 
 
 def _converter(space: Any) -> Any:

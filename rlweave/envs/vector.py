@@ -1,44 +1,71 @@
 """Steps a `gymnasium.vector.VectorEnv`, in any of its three autoreset modes."""
 
-import warnings
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorObservationWrapper, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from rlweave.envs.atari.make import require_whole_scores
+from rlweave.envs.autoreset import (
+    FINAL_OBS_KEYS,
+    OverwriteWatch,
+    autoreset_mode,
+    keep_final_obs,
+    not_next_step,
+)
 from rlweave.envs.backend import (
     DIVERGED,
+    FAILURES,
     ActionLog,
     Leaves,
     Outcome,
     View,
+    close_env,
     episode_seed,
+    failure,
     same_leaves,
     unsteady_mask,
 )
+from rlweave.envs.normalizing import Statistics, without_observation_statistics
+from rlweave.envs.pool import with_seeded_pool
+from rlweave.envs.scores import metered
+from rlweave.envs.seeding import Seeding
 from rlweave.envs.spaces import Codec
-from rlweave.framework.errors import ConfigError, EnvError, RlweaveWarning
+from rlweave.envs.values import as_flags, as_numbers
+from rlweave.envs.vector_state import own_state
+from rlweave.framework.errors import ConfigError
 
-_SUSPECT_ENDS = 3
+_FAILED = "the vector environment failed"
 
 
 class VectorEnvs:
     """Only the first reset of a VectorEnv can be seeded, so its action log runs from there."""
 
-    def __init__(self, env: VectorEnv, *, mask_key: str | None, replay_limit: int) -> None:
-        self._env: Any = env
-        self.num_envs = env.num_envs
-        self.observations = Codec(env.single_observation_space)
-        self.actions = Codec(env.single_action_space, is_action=True)
-        # The attribute comes first: some Gymnasium versions share one metadata dict between
-        # vector environments in different modes.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+    def __init__(
+        self, env: VectorEnv, *, mask_key: str | None, replay_limit: int, as_is: bool
+    ) -> None:
+        self._mode, space = autoreset_mode(env), env.single_observation_space
+        if not as_is:
+            require_whole_scores(env)
+            _require_no_statistics_inside(env.unwrapped)
+            env, space = without_observation_statistics(with_seeded_pool(env))
         if self._mode == AutoresetMode.SAME_STEP:
-            _require_transformed_final_obs(env)
-        self._overwrites = _OverwriteWatch(self.observations)
+            keep_final_obs(env)
+        self._is_bare = env is env.unwrapped
+        self._env: Any
+        self._env, self._meter = metered(env)
+        self.num_envs = env.num_envs
+        self.observations = Codec(deepcopy(space))
+        self.actions = Codec(deepcopy(env.single_action_space), is_action=True)
+        statistics = Statistics([env])
+        self.save_statistics, self.load_statistics = statistics.save, statistics.load
+        self.has_statistics = statistics.exist
+        singles = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
+        self._seedings = [Seeding(each) for each in (*singles, env)]
+        self._own = own_state(self._env)
+        self._overwrites = OverwriteWatch(self.observations)
         self._mask_key = mask_key if self.actions.choice_sizes.size else None
         self._masked = False
         self._log = ActionLog(self.actions, replay_limit, self.num_envs)
@@ -49,30 +76,47 @@ class VectorEnvs:
         self._start, self._phantom = (seed, episode), None
         self._log.clear()
         try:
+            for k, seeding in enumerate(self._seedings):
+                seeding.begin(episode_seed(seed, k, episode))
             # Halved, because a VectorEnv adds each environment's index to it.
             obs, info = self._env.reset(seed=episode_seed(seed, 0, episode) // 2)
+            if not isinstance(info, dict):
+                raise ConfigError(
+                    f"its info is a {type(info).__name__}, not a dict of arrays; leave out "
+                    "DictInfoToList, or give make_env a factory of single environments"
+                )
+            if self._meter:
+                self._meter.take()
             self._masked = self._mask_key in info
             self._current = self._view(obs, info)
             return self._current
-        except Exception as error:
-            raise _failure(error) from error
+        except FAILURES as error:
+            raise failure(_FAILED, error) from error
 
     def step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
         self._log.add(action, slice(None))
         try:
             return self._step(action, info_keys)
-        except Exception as error:
-            raise _failure(error) from error
+        except FAILURES as error:
+            raise failure(_FAILED, error) from error
 
     def _step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
         obs, reward, terminated, truncated, info = self._env.step(
             self.actions.to_batched_value(action)
         )
-        reward = np.array(reward, np.float64).reshape(self.num_envs)
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
-        valid = None
+        reward = as_numbers("reward", reward, self.num_envs)
+        terminated = as_flags("terminated", terminated, self.num_envs)
+        truncated = as_flags("truncated", truncated, self.num_envs)
+        valid = score = lost_life = None
+        if self._meter:
+            tally = self._meter.take()
+            score, lost_life = tally.score, tally.lost_life
         if self._phantom is not None:
+            if self._is_bare and np.count_nonzero(reward[self._phantom]):
+                raise not_next_step("the step after an episode's end gave a reward")
             reward[self._phantom] = 0.0
+            if score is not None:
+                score[self._phantom] = 0.0
             valid, self._phantom = ~self._phantom, None
             terminated, truncated = terminated & valid, truncated & valid
         reached = current = self._view(obs, info)
@@ -81,24 +125,43 @@ class VectorEnvs:
         if not np.count_nonzero(ended):
             ended = None
         elif self._mode == AutoresetMode.NEXT_STEP:
+            if not info.keys().isdisjoint(FINAL_OBS_KEYS):
+                raise not_next_step("its info holds an episode's last observation")
             self._phantom = ended
         elif self._mode == AutoresetMode.DISABLED:
             current = self._view(*self._env.reset(options={"reset_mask": ended.copy()}))
             _copy_rows(reached, current, ~ended)
-        elif "final_obs" not in info:
-            raise ConfigError("in same-step mode it must give info['final_obs'] as an episode ends")
         else:
-            final = info.get("final_info", {})
-            reached = self._view(obs, final)
+            reached = self._final_view(obs, info, ended, infos)
             _copy_rows(current, reached, ~ended)
             for i in np.flatnonzero(ended).tolist():
-                for k, leaf in enumerate(self.observations.read(info["final_obs"][i])):
-                    reached.obs[k][i] = leaf
-                for key in info_keys:
-                    infos[key][i] = _column(final, key, self.num_envs)[i]
                 self._overwrites.see(i, self._current.obs, reached.obs, current.obs)
         self._current = current
-        return Outcome(reached, current, reward, terminated, truncated, ended, valid, infos)
+        return Outcome(
+            reached, current, reward, terminated, truncated, ended, valid, infos, score, lost_life
+        )
+
+    def _final_view(
+        self, obs: Any, info: dict[str, Any], ended: np.ndarray, infos: dict[str, list[Any]]
+    ) -> View:
+        """Where the ended episodes got to, in same-step mode. Their last info goes in `infos`."""
+        if (name := next((key for key in FINAL_OBS_KEYS if key in info), None)) is None:
+            raise ConfigError("in same-step mode it must give info['final_obs'] as an episode ends")
+        final = info.get("final_info", {})
+        if not isinstance(final, dict):  # a dict for each environment, as before Gymnasium 1.0
+            each = [row or {} for row in final]
+            keys = {key for row in each for key in row}
+            final = {key: [row.get(key) for row in each] for key in keys}
+        reached, rows = self._view(obs, final), np.flatnonzero(ended).tolist()
+        for i in rows:
+            for k, leaf in enumerate(self.observations.read(_row(info[name], i))):
+                reached.obs[k][i] = leaf
+        for key, column in infos.items():
+            # Without `final_info`, what the step gave can only be about the episode that ended.
+            last = _column(final, key, self.num_envs) if "final_info" in info else column
+            for i in rows:
+                column[i] = last[i]
+        return reached
 
     def _view(self, obs: Any, info: dict[str, Any]) -> View:
         leaves = self.observations.read(obs, (self.num_envs,))
@@ -119,17 +182,19 @@ class VectorEnvs:
         )
 
     def save(self) -> list[Any]:
-        own = deepcopy(self._env.state_dict()) if hasattr(type(self._env), "state_dict") else None
-        return [
-            {"start": self._start, "log": self._log.save(), "own": own, "phantom": self._phantom}
-        ]
+        state = {"start": self._start, "log": self._log.save(), "phantom": self._phantom}
+        own = deepcopy(self._own.state_dict()) if self._own else None
+        spaces = [seeding.bits.state for seeding in self._seedings] if self._own else []
+        return [state | {"own": own, "space_random": spaces}]
 
     def restore(self, saved: list[Any], obs: Leaves) -> str | None:
         (state,) = saved
         self.reset(*state["start"])
         self._log.load(state["log"])
         if state["own"] is not None:
-            self._env.load_state_dict(deepcopy(state["own"]))
+            (self._own or self._env).load_state_dict(deepcopy(state["own"]))
+            for seeding, bits in zip(self._seedings, state.get("space_random", ()), strict=False):
+                seeding.bits.state = bits
             self._phantom, self._current = state["phantom"], View(obs, None)
             return None
         if reason := self._log.overflow():
@@ -137,54 +202,25 @@ class VectorEnvs:
         try:
             for action in self._log.replay():
                 self._step(action, ())
-        except Exception as error:
-            raise _failure(error) from error
+        except FAILURES as error:
+            raise failure(_FAILED, error) from error
         return (
             None if same_leaves(self._current.obs, obs) else f"the vector environment: {DIVERGED}"
         )
 
     def close(self) -> None:
-        self._env.close()
+        close_env(self._env)
 
 
-class _OverwriteWatch:
-    """Warns when last observations always jump to the next episode's first.
-
-    In same-step mode Gymnasium does not copy `final_obs` before it resets. If the environment
-    reuses its array the true one is gone, and only this pattern shows it.
-    """
-
-    def __init__(self, observations: Codec) -> None:
-        self._names = [leaf.name for leaf in observations.leaves]
-        self._jumps = dict.fromkeys(range(len(self._names)), 0)  # of the leaves still in doubt
-
-    def see(self, row: int, before: Leaves, last: Leaves, first: Leaves) -> None:
-        for k in list(self._jumps):
-            if not np.array_equal(last[k][row], first[k][row]):
-                del self._jumps[k]
-                continue
-            self._jumps[k] += not np.array_equal(before[k][row], last[k][row])
-            if self._jumps[k] == _SUSPECT_ENDS:
-                self._jumps.clear()
-                warnings.warn(
-                    f"each episode's last {self._names[k]} equals the next one's first. If reset "
-                    "overwrites the array that step returned, same-step mode loses the last "
-                    "observation; return copies, or use another autoreset mode",
-                    RlweaveWarning,
-                    stacklevel=2,
-                )
-                return
-
-
-def _require_transformed_final_obs(env: VectorEnv) -> None:
-    """Gymnasium refuses this too, but only if the metadata names the mode correctly."""
-    while isinstance(env, VectorWrapper):
-        if type(env).step is VectorObservationWrapper.step:
-            raise ConfigError(
-                f"{type(env).__name__} would not transform an episode's last observation in "
-                "same-step mode; wrap each environment instead, or use another autoreset mode"
-            )
-        env = env.env
+def _require_no_statistics_inside(base: VectorEnv) -> None:
+    if isinstance(base, SyncVectorEnv | AsyncVectorEnv) and any(
+        base.call("has_wrapper_attr", "update_running_mean")
+    ):
+        raise ConfigError(
+            f"NormalizeReward or NormalizeObservation inside a {type(base).__name__} cannot be "
+            "saved or left out of scores; give make_env the factory itself, with num_envs and "
+            "workers, or use gymnasium.wrappers.vector"
+        )
 
 
 def _column(info: dict[str, Any], key: str, rows: int) -> list[Any]:
@@ -205,7 +241,3 @@ def _copy_rows(source: View, target: View, rows: np.ndarray) -> None:
     for old, new in zip((*source.obs, source.mask), (*target.obs, target.mask), strict=True):
         if old is not None and new is not None:
             new[rows] = old[rows]
-
-
-def _failure(error: Exception) -> EnvError:
-    return EnvError(f"the vector environment failed: {type(error).__name__}: {error}")

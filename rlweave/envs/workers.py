@@ -26,6 +26,7 @@ import numpy as np
 
 from rlweave.envs.backend import SPACES_DIFFER, Leaves, Outcome, View
 from rlweave.envs.spaces import Codec
+from rlweave.envs.timing import LEAST_BUILD_SECONDS
 from rlweave.envs.worker import HEADER_BYTES
 from rlweave.framework.errors import ConfigError, EnvError, RlweaveWarning
 
@@ -33,7 +34,6 @@ _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[4:]; "
     "from rlweave.envs.worker import serve; serve(*map(int, sys.argv[1:4]))"
 )
-_LEAST_BUILD_SECONDS = 20.0  # building imports libraries, which a step's time-out is too short for
 _CLOSE_SECONDS = 3.0
 _MOST_FAILURES_IN_A_ROW = 3
 
@@ -123,7 +123,7 @@ class WorkerEnvs:
         try:
             for start, stop in pairwise(num_envs * k // workers for k in range(workers + 1)):
                 self._workers.append(_Worker(range(start, stop)))
-            observation_space, action_space = self._build(self._workers)
+            observation_space, action_space, self.has_statistics = self._build(self._workers)
         except BaseException:
             self.close()
             raise
@@ -134,7 +134,7 @@ class WorkerEnvs:
 
     def _build(self, workers: list[_Worker]) -> Any:
         self._ask(workers, None, "load", lambda w: (self._factory,))
-        timeout = self._timeout and max(self._timeout, _LEAST_BUILD_SECONDS)
+        timeout = self._timeout and max(self._timeout, LEAST_BUILD_SECONDS)
         spaces = self._ask(workers, timeout, "build", lambda w: (w.indices, self._local_options))
         if any(pair != spaces[0] for pair in spaces):
             raise ConfigError(SPACES_DIFFER)
@@ -174,6 +174,14 @@ class WorkerEnvs:
             valid = np.concatenate([np.full(len(p.reward), p.valid is None) for p in parts])
         terminated = np.concatenate([part.terminated for part in parts])
         truncated = np.concatenate([part.truncated for part in parts])
+        score: Any = None
+        lost_life: Any = None
+        if any(part.score is not None for part in parts):
+            score = np.concatenate([p.reward if p.score is None else p.score for p in parts])
+            lost: Any = [
+                np.zeros_like(p.terminated) if p.score is None else p.lost_life for p in parts
+            ]
+            lost_life = np.concatenate(lost)
         return Outcome(
             reached,
             current,
@@ -183,6 +191,8 @@ class WorkerEnvs:
             terminated | truncated if any(part.ended is not None for part in parts) else None,
             valid,
             {key: [value for part in parts for value in part.info[key]] for key in info_keys},
+            score,
+            lost_life,
         )
 
     def _outcome(self, k: int, info_keys: Sequence[str]) -> Outcome:
@@ -242,6 +252,13 @@ class WorkerEnvs:
     def save(self) -> list[Any]:
         parts = self._ask(self._workers, self._timeout, "save", lambda w: ())
         return [state for part in parts for state in part]
+
+    def save_statistics(self) -> list[Any]:
+        parts = self._ask(self._workers, self._timeout, "save_statistics", lambda w: ())
+        return [state for part in parts for state in part]
+
+    def load_statistics(self, saved: list[Any]) -> None:
+        self._ask(self._workers, self._timeout, "load_statistics", lambda w: (saved[w.rows],))
 
     def restore(self, saved: list[Any], obs: Leaves) -> str | None:
         self._seed = saved[0]["seed"]

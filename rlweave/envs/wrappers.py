@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rlweave.envs.values import with_plain_switches
 from rlweave.framework.errors import ConfigError, suggest
 
 
@@ -54,7 +55,7 @@ def parse_wrapper(text: str, *, vector: bool = False) -> Callable[[Any], Any]:
         wrapper = getattr(stock, name) if name.isidentifier() else pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"cannot import the wrapper {name!r}: {error}") from error
-    return functools.partial(_wrap, wrapper, args, kwargs)
+    return functools.partial(_wrap, wrapper, args, with_plain_switches(wrapper, kwargs))
 
 
 def _wrap(wrapper: Any, args: list[Any], kwargs: dict[str, Any], env: Any) -> Any:

@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 
 from rlweave.envs import EnvManager
+from rlweave.envs.values import info_flags
 from rlweave.framework import ConfigError, Middleware, RlweaveWarning, middleware
 from rlweave.framework.batch import as_arrays, as_batch
+from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Fraction, check
 from rlweave.middleware.collect import choose, require_same_spaces
 from rlweave.policies.core.loading import take_snapshot
 
 EVAL_SEED_OFFSET = 1_000_000  # far from the seeds that people train with
-_SUCCESS = "is_success"
+_SUCCESS_KEYS = ("is_success", "success")  # the first that an episode ends with counts
+_EPISODE_BYTES, _ROUND_BYTES = 64, 512  # of the results
 # Only a warning, because an environment may give the key on success alone.
 _NO_SUCCESS = (
-    "no evaluation episode ended with info['is_success']; if the environment never gives it, "
-    "stop_success cannot be reached, so use stop_value"
+    "no evaluation episode ended with info['is_success'] or info['success']; if the environment "
+    "never gives one, stop_success cannot be reached, so use stop_value"
 )
 
 
@@ -37,7 +40,7 @@ def evaluator(
     """Play `episodes` episodes, from the same seeds each time, and leave training untouched.
 
     The environments play equal shares, so short episodes do not crowd out long ones. Where
-    an episode's last `info` has "is_success", the rate of success is reported too.
+    an episode's last `info` has "is_success" or "success", the rate of success is reported too.
 
     Args:
         stop_value: Stop the run once the mean return reaches this.
@@ -48,12 +51,15 @@ def evaluator(
         chooses_best: Whether its scores choose the best policy; by default, if it has no name.
     """
     require_same_spaces(policy, env)
-    episodes = check("episodes", episodes, Count)
+    episodes = checked_episodes(episodes, env.num_envs)
+    deterministic = check("deterministic", deterministic, bool)
     stop_value = check("stop_value", stop_value, float | None)
     stop_success = check("stop_success", stop_success, Fraction | None)
     limit = check("max_episode_steps", max_episode_steps, Count)
     evaluating = getattr(policy, "evaluating", lambda seed: nullcontext())
-    chooses_best = name is None if chooses_best is None else chooses_best
+    chooses_best = (
+        name is None if chooses_best is None else check("chooses_best", chooses_best, bool)
+    )
 
     @middleware(
         writes=("eval_value", "eval_output.*", "best_eval_value", "best_policy", "metrics"),
@@ -66,7 +72,7 @@ def evaluator(
                 "the evaluator would reset environments that are in use; give it its own make_env"
             )
         try:
-            with evaluating(env.seed):
+            with evaluating(env.seed), env.scoring():
                 rounds = [
                     _play(policy, env, number, episodes - first, deterministic, limit)
                     for number, first in enumerate(range(0, episodes, env.num_envs))
@@ -96,6 +102,21 @@ def evaluator(
     return evaluator
 
 
+def checked_episodes(episodes: Any, num_envs: int) -> int:
+    count = check("episodes", episodes, Count)
+    nbytes = count * _EPISODE_BYTES + count // num_envs * _ROUND_BYTES
+    require_room(nbytes, "an evaluation", {"its episodes (--eval-episodes, --episodes)": count})
+    return count
+
+
+def _successes(info: dict[str, np.ndarray], rows: np.ndarray) -> np.ndarray:
+    found = np.full(len(rows), np.nan)
+    for key in _SUCCESS_KEYS:
+        if (unknown := np.isnan(found)).any():
+            found[unknown] = info_flags(key, info[key][rows[unknown]])
+    return found
+
+
 def _play(
     policy: Any, env: EnvManager, number: int, most: int, deterministic: bool, limit: int
 ) -> tuple[np.ndarray, ...]:
@@ -108,13 +129,13 @@ def _play(
     successes = np.full(env.num_envs, np.nan)
     for _ in range(limit):
         _, action, _ = choose(policy, env, {"deterministic": deterministic})
-        step = env.step(as_arrays(action), info_keys=(_SUCCESS,))
+        step = env.step(as_arrays(action), info_keys=_SUCCESS_KEYS)
         returns += step.transition["reward"] * playing
         lengths += step.transition["valid"] & playing
         if step.ended is not None and step.returns is not None:
             counted = step.ended[playing[step.ended]]
             returns[counted] = step.returns[playing[step.ended]]  # summed in float64
-            successes[counted] = step.transition["info"][_SUCCESS].reshape(-1)[counted]
+            successes[counted] = _successes(step.transition["info"], counted)
             playing[step.ended] = False
             if not playing.any():
                 break

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlweave.envs.values import info_flags
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, RlweaveWarning, middleware
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.state import Record
@@ -40,7 +41,7 @@ def failure_detector(failure: str | Predicate) -> Middleware:
             ctx.metrics.add("episode/failure", float(verdict))
             counts.failures += verdict
             counts.episodes += 1
-            counts.has_seen_key = counts.has_seen_key or not np.isnan(last["info"][keys[0]])
+            counts.has_seen_key = counts.has_seen_key or not np.isnan(last["info"][keys[0]]).all()
             if counts.episodes == _PATIENCE and not counts.has_seen_key:
                 warnings.warn(
                     f"{_PATIENCE} episodes have ended without info[{keys[0]!r}], so none counts "
@@ -76,7 +77,7 @@ def _flagged_by(key: str) -> Predicate:
             raise ConfigError(
                 f"the transitions hold no info[{key!r}]; give the collector info_keys=[{key!r}]"
             )
-        return np.nan_to_num(last["info"][key]) != 0  # NaN stands for a key that was not given
+        return info_flags(key, np.asarray(last["info"][key])[None])[0] == 1
 
     return is_flagged
 

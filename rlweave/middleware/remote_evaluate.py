@@ -13,7 +13,7 @@ from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.options import Count, Fraction, Natural, check
 from rlweave.framework.schedules import Cadence, one_unit
 from rlweave.framework.tree import map_leaves
-from rlweave.middleware.evaluate import EVAL_SEED_OFFSET, evaluator
+from rlweave.middleware.evaluate import EVAL_SEED_OFFSET, checked_episodes, evaluator
 from rlweave.middleware.replica import EnvFactory, PolicyFactory, Replica, factories, merge_report
 from rlweave.policies import Policy
 from rlweave.policies.core.loading import take_snapshot
@@ -54,10 +54,10 @@ def remote_evaluator(
     unit, period = one_unit("remote_evaluator", **periods)
     make_step = functools.partial(
         evaluator,
-        episodes=check("episodes", episodes, Count),
+        episodes=checked_episodes(episodes, check("num_envs", num_envs, Count)),
         stop_value=check("stop_value", stop_value, float | None),
         stop_success=check("stop_success", stop_success, Fraction | None),
-        deterministic=deterministic,
+        deterministic=check("deterministic", deterministic, bool),
         max_episode_steps=check("max_episode_steps", max_episode_steps, Count),
         name=name,
         chooses_best=False,  # it is chosen here
@@ -69,7 +69,9 @@ def remote_evaluator(
         return Replica(build, make_step, num_envs, seed)
 
     actors = Actors("evaluator", replica, 1, cpus=cpus, address=address, timeout=timeout)
-    chooses_best = name is None if chooses_best is None else chooses_best
+    chooses_best = (
+        name is None if chooses_best is None else check("chooses_best", chooses_best, bool)
+    )
     judge, cadence = _Judge(policy, actors, name, chooses_best), Cadence(unit, period)
 
     def finish(ctx: Any) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlweave.envs import EnvManager, make_env
-from rlweave.envs.make import Vectorizer
+from rlweave.envs.make import USUAL_TIMEOUT, Vectorizer
 from rlweave.framework.options import Natural, Options, Positive
 
 
@@ -15,19 +15,21 @@ class EnvOptions(Options):
     seed: Natural = 0
     """Seeds the environments, the weights and all sampling."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Keywords for the environment, laid over the preset's: key=value …, or one JSON object."""
+    """Keywords for the environment, overriding the preset's: key=value …, or one JSON object."""
     wrappers: tuple[str, ...] = ()
     """Wrappers, inner first, such as 'FrameStackObservation(4)' or 'module:Name'."""
     vector: Vectorizer = "separate"
     """Separate environments, Gymnasium's native vector version, or EnvPool's."""
     env_workers: Natural = 0
     """Processes to step the environments in; 0 uses this one."""
-    env_timeout: Positive | None = 120.0
-    """Seconds that one of those may take to answer."""
+    env_timeout: Positive | None = USUAL_TIMEOUT
+    """Seconds that environments may take to answer. The default holds only for env_workers."""
     env_restart: bool = False
-    """Replace one that fails, and count its episodes as truncated."""
+    """Replace a worker that fails, and count its episodes as truncated."""
     mask_key: str | None = "action_mask"
     """The observation key or info key of the action mask; None ignores masks."""
+    env_as_is: bool = False
+    """Leave out the Atari protocol, and leave observation statistics in their wrappers."""
 
     def make_env(self, num_envs: int | None = None, *, seed: int | None = None) -> EnvManager:
         """The training environments or, with arguments, others of the same kind."""
@@ -42,4 +44,5 @@ class EnvOptions(Options):
             timeout=self.env_timeout,
             restart=self.env_restart,
             mask_key=self.mask_key,
+            as_is=self.env_as_is,
         )

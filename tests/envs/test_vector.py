@@ -41,15 +41,14 @@ def test_every_mode_gives_the_same_transitions(mode, asynchronous):
     assert phantoms == ([3, 7, 11, 15] if mode == "NextStep" else [])
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
+@pytest.mark.parametrize("mode", MODES)
 def test_an_overwritten_array_does_no_harm(mode):
     assert_counts(make_env(counters(mode, overwrite=True)))
 
 
-@pytest.mark.parametrize("asynchronous", [False, True])
-def test_an_overwritten_array_in_same_step_mode_warns_once(asynchronous):
+def test_an_array_that_is_overwritten_in_another_process_warns_once():
     with (
-        make_env(counters("SameStep", asynchronous, overwrite=True)) as env,
+        make_env(counters("SameStep", True, overwrite=True)) as env,
         pytest.warns(RlweaveWarning, match="return copies") as caught,
     ):
         play(env, 20)
@@ -116,10 +115,12 @@ def test_vector_cartpoles_obey_the_physics_and_their_seed(vector):
     assert (run(0)[0]["obs"] != run(1)[0]["obs"]).all()
 
 
-def test_a_users_own_pool():
+def test_a_users_own_pool_obeys_the_managers_seed():
     import envpool
 
     with make_env(envpool.make_gymnasium("CartPole-v1", num_envs=3, seed=5)) as env:
-        with pytest.warns(UserWarning, match="seeds are fixed"):
-            steps = play(env, 60)
-        assert_is_cartpole(steps)
+        assert_is_cartpole(steps := play(env, 60))
+        env.reset()
+        np.testing.assert_array_equal(env.obs, steps[0]["obs"])
+        env.reset(episode=1)
+        assert (env.obs != steps[0]["obs"]).all()

@@ -1,0 +1,1 @@
+"""One protocol for Atari, on every backend."""

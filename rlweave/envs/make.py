@@ -11,12 +11,12 @@ from gymnasium.vector import VectorEnv
 from rlweave.envs import sizes
 from rlweave.envs.atari.make import game_as_is, separate_game, vector_game
 from rlweave.envs.backend import FAILURES, Backend, failure
+from rlweave.envs.keywords import plain_keywords
 from rlweave.envs.local import LocalEnvs
 from rlweave.envs.manager import USUAL_MASK_KEY, EnvManager
 from rlweave.envs.pool import make_pool
 from rlweave.envs.registry import find_spec, is_atari, is_atari_spec
 from rlweave.envs.timing import LEAST_BUILD_SECONDS, deadline, timed
-from rlweave.envs.values import with_plain_switches
 from rlweave.envs.vector import VectorEnvs
 from rlweave.envs.workers import WorkerEnvs
 from rlweave.envs.wrappers import parse_wrapper
@@ -57,7 +57,8 @@ def make_env(
         restart: Replace a worker that fails in a step, and count its episodes as truncated.
         mask_key: The observation key or `info` key of the action mask; `None` ignores masks.
         replay_limit: The most actions that are kept to restore one environment or VectorEnv.
-        as_is: Leave out the Atari protocol, and leave observation statistics in their wrappers.
+        as_is: Adapt nothing: no Atari protocol, no hand-over of NormalizeObservation to the
+            policy, and text in keywords stays text.
     """
     count = check("num_envs", 1 if num_envs is None else num_envs, Count)
     seed, workers = check("seed", seed, Natural), check("workers", workers, Natural)
@@ -116,37 +117,39 @@ def env_factory(
         spec = find_spec(env)
         make = (game_as_is if as_is else separate_game) if is_atari_spec(spec) else gym.make
         # The spec, not the id, goes to workers: they have not seen the user's `register` call.
-        env, kwargs = functools.partial(make, spec), _for_spec(spec, kwargs)
+        env, kwargs = functools.partial(make, spec), _for_spec(spec, kwargs, as_is)
     elif callable(env):
-        kwargs = with_plain_switches(env, kwargs)
+        kwargs = kwargs if as_is else plain_keywords(env, kwargs)
     else:
         raise ConfigError(
             f"make_env takes an id, a factory or a VectorEnv, not a {type(env).__name__}; "
             "for one environment that you have built, pass `lambda: env`"
         )
-    return functools.partial(_build, env, kwargs, _parsed(wrappers, vector=False))
+    return functools.partial(_build, env, kwargs, _parsed(wrappers, vector=False, as_is=as_is))
 
 
-def _parsed(wrappers: Sequence[Wrapper], vector: bool) -> list[Callable[[Any], Any]]:
+def _parsed(wrappers: Sequence[Wrapper], vector: bool, as_is: bool) -> list[Callable[[Any], Any]]:
     wrappers = [wrappers] if isinstance(wrappers, str) else wrappers
     if odd := [w for w in wrappers if not isinstance(w, str) and not callable(w)]:
         raise ConfigError(f"a wrapper is text, or a function of the environment, not {odd[0]!r}")
-    return [parse_wrapper(w, vector=vector) if isinstance(w, str) else w for w in wrappers]
+    return [
+        parse_wrapper(w, vector=vector, as_is=as_is) if isinstance(w, str) else w for w in wrappers
+    ]
 
 
 def _build(factory: Any, kwargs: dict[str, Any], wrappers: list[Callable[[Any], Any]]) -> Any:
     return functools.reduce(lambda env, wrap: wrap(env), wrappers, factory(**kwargs))
 
 
-def _for_spec(spec: EnvSpec, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    if not any(isinstance(value, str) for value in kwargs.values()):
+def _for_spec(spec: EnvSpec, kwargs: Mapping[str, Any], as_is: bool) -> dict[str, Any]:
+    if as_is or not any(isinstance(value, str) for value in kwargs.values()):
         return dict(kwargs)
     entry = spec.entry_point
     try:
         creator = load_env_creator(entry) if isinstance(entry, str) else entry
     except FAILURES as error:
         raise failure(f"{spec.id} could not be built", error) from error
-    return with_plain_switches(creator, kwargs) if creator else dict(kwargs)
+    return plain_keywords(creator, kwargs, spec.kwargs)
 
 
 def _vector_env(
@@ -157,7 +160,7 @@ def _vector_env(
     wrappers: Sequence[Wrapper],
     as_is: bool,
 ) -> VectorEnv:
-    wraps = _parsed(wrappers, vector=True)
+    wraps = _parsed(wrappers, vector=True, as_is=as_is)
     if isinstance(env, VectorEnv):
         if kwargs or count not in (None, env.num_envs):
             raise ConfigError("a VectorEnv is already built; leave out num_envs and env_kwargs")
@@ -181,7 +184,7 @@ def _vector_factory(
     if vector == "envpool" and (as_is or not is_atari(name)):
         return functools.partial(make_pool, name, **kwargs)
     spec = find_spec(name)
-    kwargs = _for_spec(spec, kwargs)
+    kwargs = _for_spec(spec, kwargs, as_is)
     if is_atari_spec(spec) and not as_is:
         return functools.partial(vector_game, spec, vector, **kwargs)
     if spec.vector_entry_point is None:

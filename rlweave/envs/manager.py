@@ -118,6 +118,8 @@ class EnvManager:
         given again before a resume replays its actions, and to a worker that is replaced.
         """
         self._require_open()
+        if method.startswith("__"):  # a checkpoint names these too, and must reach no internals
+            raise ConfigError(f"{method} cannot configure an environment; give it a plain method")
         self._view, self.steps_taken = None, 0
         self._backend.call(method, arguments, True)
         self._configured.pop(method, None)  # so that they are repeated in this order

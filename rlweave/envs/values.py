@@ -1,8 +1,6 @@
-"""Reads loosely typed flags, rewards, info and keywords by their plain meaning, or refuses them."""
+"""Reads loosely typed flags, rewards, masks and info by their plain meaning, or refuses them."""
 
-import inspect
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,9 +10,6 @@ from rlweave.framework.errors import ConfigError, EnvError
 
 _FLOAT32 = np.dtype(np.float32)
 _TOP_BYTES = slice(3 if sys.byteorder == "little" else 0, None, 4)
-_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
 
 
 def is_finite(array: np.ndarray) -> bool:
@@ -98,27 +93,3 @@ def info_flags(key: str, values: np.ndarray) -> np.ndarray:
             "False (or 1 or 0) for each, so correct it or give it another name"
         )
     return flags[:, 0]
-
-
-def with_plain_switches(function: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """`keywords`, with text read as a bool where that is what `function` has as the default."""
-    plain = dict(keywords)
-    texts = [name for name, value in plain.items() if isinstance(value, str)]
-    defaults = _defaults(function) if texts else {}
-    for name in texts:
-        if isinstance(defaults.get(name), bool):
-            if (word := plain[name].lower()) not in _WORDS and _is_only_bool(function, name):
-                raise ConfigError(f"{name} must be true or false, not {plain[name]!r}")
-            plain[name] = _WORDS.get(word, plain[name])
-    return plain
-
-
-def _defaults(function: Any) -> dict[str, Any]:
-    try:
-        return {name: x.default for name, x in inspect.signature(function).parameters.items()}
-    except ValueError:  # a compiled class need not have a signature
-        return {}
-
-
-def _is_only_bool(function: Any, name: str) -> bool:
-    return "str" not in str(inspect.signature(function).parameters[name].annotation)

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rlweave.envs.values import with_plain_switches
+from rlweave.envs.keywords import plain_arguments, plain_keywords
 from rlweave.framework.errors import ConfigError, suggest
 
 
@@ -28,7 +28,7 @@ class SelectObservation(gym.ObservationWrapper):
         return observation[self._indices]
 
 
-def parse_wrapper(text: str, *, vector: bool = False) -> Callable[[Any], Any]:
+def parse_wrapper(text: str, *, vector: bool = False, as_is: bool = False) -> Callable[[Any], Any]:
     """Read `Name`, `Name(size=4)` or `module:Name(…)`. Arguments are literals, never code.
 
     A bare name is one of `gymnasium.wrappers`, or of `gymnasium.wrappers.vector`.
@@ -53,9 +53,11 @@ def parse_wrapper(text: str, *, vector: bool = False) -> Callable[[Any], Any]:
         )
     try:
         wrapper = getattr(stock, name) if name.isidentifier() else pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, SystemExit) as error:
         raise ConfigError(f"cannot import the wrapper {name!r}: {error}") from error
-    return functools.partial(_wrap, wrapper, args, with_plain_switches(wrapper, kwargs))
+    if not as_is:
+        args, kwargs = plain_arguments(wrapper, args), plain_keywords(wrapper, kwargs)
+    return functools.partial(_wrap, wrapper, args, kwargs)
 
 
 def _wrap(wrapper: Any, args: list[Any], kwargs: dict[str, Any], env: Any) -> Any:

@@ -85,7 +85,7 @@ def _flagged_by(key: str) -> Predicate:
 def _resolved(failure: Any) -> Predicate:
     try:
         predicate = pkgutil.resolve_name(failure) if isinstance(failure, str) else failure
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, SystemExit) as error:
         raise ConfigError(
             f"cannot import the failure predicate {failure!r} ({error}); name it as module:function"
         ) from error

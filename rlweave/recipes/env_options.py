@@ -29,7 +29,7 @@ class EnvOptions(Options):
     mask_key: str | None = "action_mask"
     """The observation key or info key of the action mask; None ignores masks."""
     env_as_is: bool = False
-    """Leave out the Atari protocol, and leave observation statistics in their wrappers."""
+    """No Atari protocol, NormalizeObservation stays a wrapper, and text in keywords stays text."""
 
     def make_env(self, num_envs: int | None = None, *, seed: int | None = None) -> EnvManager:
         """The training environments or, with arguments, others of the same kind."""

@@ -24,11 +24,12 @@ def separate_game(spec: EnvSpec, /, **kwargs: Any) -> gym.Env:
     rest |= {"repeat_action_probability": 0.0} | ({"frameskip": 1} if screens else {})
     env: Any = QuickReset(gym.make(spec, **rest), rules.repeat_action_probability)
     if screens:
+        size = screens.img_width, screens.img_height  # in a stored spec, only one number survives
         env = gym.wrappers.AtariPreprocessing(
             env,
             noop_max=screens.noop_max,
             frame_skip=screens.frame_skip,
-            screen_size=(screens.img_width, screens.img_height),
+            screen_size=size[0] if size[0] == size[1] else size,
             terminal_on_life_loss=screens.episodic_life,
             grayscale_obs=screens.grayscale,
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from rlweave.envs.values import with_plain_switches
+from rlweave.envs.keywords import plain_keywords
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, Fraction, Natural, Options
 
@@ -64,4 +64,4 @@ def read_settings(
 
 def _taken(kwargs: dict[str, Any], kind: Any) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(kind)]
-    return with_plain_switches(kind, {name: kwargs.pop(name) for name in names if name in kwargs})
+    return plain_keywords(kind, {name: kwargs.pop(name) for name in names if name in kwargs})

@@ -13,17 +13,19 @@ def from_1(kind: str, content: Any) -> None:
 
 
 def _may_be_adapted(config: dict[str, Any]) -> bool:
-    """Whether it may be Atari or normalise observations, as a user's own code may.
+    """Whether it may be Atari, normalise observations, or give text for a switch.
 
-    Format 1 had no Atari protocol, and its policies learned from what the wrapper gave them. Any
-    other environment is the same with `env_as_is` as without.
+    Format 1 adapted none of those, and its policies learned from what they got. A user's own code
+    may be any of them. Every other environment is the same with `env_as_is` as without.
     """
-    wrappers = config.get("wrappers")
-    names = [
-        str(name) for name in (config.get("env"), *(wrappers if isinstance(wrappers, list) else ()))
-    ]
-    signs = ":", "ALE/", "NoFrameskip", "NormalizeObservation"
-    is_suspect = any(
-        sign in name for name in names for sign in signs if not name.startswith("rlweave.")
+    wrappers, keywords = config.get("wrappers"), config.get("env_kwargs")
+    names = [config.get("env"), *(wrappers if isinstance(wrappers, list) else ())]
+    foreign = " ".join(str(name) for name in names if not str(name).startswith("rlweave."))
+    values = keywords.values() if isinstance(keywords, dict) else ()
+    return (
+        any(
+            sign in foreign for sign in (":", "ALE/", "NoFrameskip", "NormalizeObservation", *"'\"")
+        )
+        or any(isinstance(value, str) for value in values)
+        or config.get("vector") == "envpool"
     )
-    return is_suspect or config.get("vector") == "envpool"

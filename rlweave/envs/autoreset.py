@@ -1,10 +1,10 @@
 """How a vector environment ends its episodes, and the signs that it does so in another way."""
 
+import functools
 import warnings
 from copy import deepcopy
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.vector import (
     AsyncVectorEnv,
@@ -63,22 +63,15 @@ def keep_final_obs(env: VectorEnv) -> None:
                 f"{type(layer).__name__} would not transform an episode's last observation in "
                 "same-step mode; wrap each environment instead, or use another autoreset mode"
             )
-    if isinstance(base, SyncVectorEnv):
-        base.envs = [_CopyLast(single) for single in base.envs]
+    for single in base.envs if isinstance(base, SyncVectorEnv) else ():
+        # Not a wrapper, so that `envs` still holds what the user put there.
+        vars(single)["step"] = functools.partial(_step_and_copy_last, single.step)
 
 
-class _CopyLast(gym.Wrapper):
+def _step_and_copy_last(step: Any, action: Any) -> Any:
     """Gymnasium does not copy what the last step gave before `reset`, which may overwrite it."""
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        return (
-            deepcopy(obs) if terminated or truncated else obs,
-            reward,
-            terminated,
-            truncated,
-            info,
-        )
+    obs, reward, terminated, truncated, info = step(action)
+    return deepcopy(obs) if terminated or truncated else obs, reward, terminated, truncated, info
 
 
 class OverwriteWatch:

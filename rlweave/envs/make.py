@@ -16,9 +16,9 @@ from rlweave.envs.local import LocalEnvs
 from rlweave.envs.manager import USUAL_MASK_KEY, EnvManager
 from rlweave.envs.pool import make_pool
 from rlweave.envs.registry import find_spec, is_atari, is_atari_spec
-from rlweave.envs.timing import LEAST_BUILD_SECONDS, deadline, timed
+from rlweave.envs.timing import deadline, timed
 from rlweave.envs.vector import VectorEnvs
-from rlweave.envs.workers import WorkerEnvs
+from rlweave.envs.workers import WorkerEnvs, build_timeout
 from rlweave.envs.wrappers import parse_wrapper
 from rlweave.framework.errors import ConfigError, RlweaveError
 from rlweave.framework.options import Count, Natural, Positive, check
@@ -82,7 +82,7 @@ def make_env(
     # Here the default would cost each step some microseconds, and would end a debugging session.
     limit = None if workers or timeout == USUAL_TIMEOUT else timeout
     backend: Backend
-    with deadline(limit and max(limit, LEAST_BUILD_SECONDS)):
+    with deadline(build_timeout(limit)):
         if is_vector:
             made = _vector_env(env, num_envs and count, vector, env_kwargs or {}, wrappers, as_is)
             backend = VectorEnvs(made, **shared)

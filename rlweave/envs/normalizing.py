@@ -7,14 +7,24 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorActionWrapper, VectorEnv, VectorRewardWrapper
 
+from rlweave.envs.design import WithDesign
 from rlweave.envs.layers import layers, replaced, saves_itself
 from rlweave.envs.spaces import BoxToNormalize, Codec
+from rlweave.envs.wrappers import SelectObservation
 from rlweave.framework.errors import ConfigError
 
 _NORMALIZERS = gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation
 _OBSERVATION_WRAPPERS = gym.ObservationWrapper, gym.vector.VectorObservationWrapper
 _REWARD_WRAPPERS = gym.RewardWrapper, VectorRewardWrapper
 _ACTION_WRAPPERS = gym.ActionWrapper, VectorActionWrapper
+_REARRANGERS = (
+    gym.wrappers.FrameStackObservation,
+    gym.wrappers.FlattenObservation,
+    gym.wrappers.ReshapeObservation,
+    gym.wrappers.vector.FlattenObservation,
+    SelectObservation,
+    WithDesign,
+)
 _MOMENTS = "mean", "var", "count"
 _INSTEAD = "or leave it out and set the policy's normalize_observations"
 
@@ -59,33 +69,36 @@ def without_observation_statistics(env: Any) -> tuple[Any, Any]:
 
     Only there do the statistics reach evaluation, policy files, workers and exported models.
     """
-    outer: list[Any] = []
-    for layer in _wrappers(env):
+    wrappers = _wrappers(env)
+    for k, layer in enumerate(wrappers):
         if _tracks_observations(layer) and getattr(layer, "update_running_mean", True):
-            _require_policy_can_replace(layer, outer)
-            raw = _space(layer.env)
-            env, _ = without_observation_statistics(replaced(env, layer, layer.env))
+            _require_policy_can_replace(layer, wrappers[:k])
+            env, raw = without_observation_statistics(replaced(env, layer, layer.env))
+            if not isinstance(raw, gym.spaces.Box) or Codec(raw).leaves[0].is_image:
+                raise ConfigError(
+                    f"the policy does {type(layer).__name__}'s job only for a Box that is no "
+                    "image; leave it out, as the policy scales images and choices itself"
+                )
             return env, BoxToNormalize(raw.low, raw.high, dtype=raw.dtype)
-        outer.append(layer)
     return env, _space(env)
 
 
 def _require_policy_can_replace(layer: Any, outer: list[Any]) -> None:
-    name, raw = type(layer).__name__, _space(layer.env)
-    lost = f"the statistics of {name} would not reach evaluation or a saved policy"
+    lost = f"the statistics of {type(layer).__name__} would not reach evaluation or a saved policy"
     if type(layer) not in _NORMALIZERS:
         raise ConfigError(f"{lost}; use Gymnasium's NormalizeObservation, {_INSTEAD}")
-    if not isinstance(raw, gym.spaces.Box) or Codec(raw).leaves[0].is_image:
-        raise ConfigError(f"{lost}; leave it out, as the policy scales images and choices itself")
     for above in outer:
-        if not _leaves_observations(above):
+        if not _keeps_values(above):
             raise ConfigError(
                 f"{lost} from under {type(above).__name__}; make it the last wrapper, {_INSTEAD}, "
                 "which also clips to ±10"
             )
 
 
-def _leaves_observations(layer: Any) -> bool:
+def _keeps_values(layer: Any) -> bool:
+    """Whether it is all the same to normalise before this wrapper or after it."""
+    if type(layer) in _REARRANGERS:
+        return True
     if isinstance(layer, _OBSERVATION_WRAPPERS) or _space(layer) is not _space(layer.env):
         return False
     is_known = type(layer).__module__.startswith(("gymnasium.", "rlweave."))

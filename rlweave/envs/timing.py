@@ -10,7 +10,6 @@ from typing import Any
 from rlweave.envs.backend import Backend, TimedOut
 from rlweave.framework.errors import ConfigError, EnvError
 
-LEAST_BUILD_SECONDS = 20.0  # building imports libraries, which a step's time-out is too short for
 _MOST_SECONDS = 1e8  # the system's timers overflow
 
 

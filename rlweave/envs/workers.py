@@ -26,7 +26,6 @@ import numpy as np
 
 from rlweave.envs.backend import SPACES_DIFFER, Leaves, Outcome, View
 from rlweave.envs.spaces import Codec
-from rlweave.envs.timing import LEAST_BUILD_SECONDS
 from rlweave.envs.worker import HEADER_BYTES
 from rlweave.framework.errors import ConfigError, EnvError, RlweaveWarning
 
@@ -34,8 +33,13 @@ _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[4:]; "
     "from rlweave.envs.worker import serve; serve(*map(int, sys.argv[1:4]))"
 )
+_LEAST_BUILD_SECONDS = 20.0  # building imports libraries, which a step's time-out is too short for
 _CLOSE_SECONDS = 3.0
 _MOST_FAILURES_IN_A_ROW = 3
+
+
+def build_timeout(timeout: float | None) -> float | None:
+    return timeout and max(timeout, _LEAST_BUILD_SECONDS)
 
 
 class _Worker:
@@ -134,7 +138,7 @@ class WorkerEnvs:
 
     def _build(self, workers: list[_Worker]) -> Any:
         self._ask(workers, None, "load", lambda w: (self._factory,))
-        timeout = self._timeout and max(self._timeout, LEAST_BUILD_SECONDS)
+        timeout = build_timeout(self._timeout)
         spaces = self._ask(workers, timeout, "build", lambda w: (w.indices, self._local_options))
         if any(pair != spaces[0] for pair in spaces):
             raise ConfigError(SPACES_DIFFER)

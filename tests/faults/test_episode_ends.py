@@ -155,7 +155,7 @@ def test_row_06_the_last_observation_goes_through_every_wrapper(algorithm, order
         by_hand.reset()
         expected += [by_hand.step(None)[0] for _ in range(3)]
 
-    data = build(algorithm, make_env(toy, wrappers=wrappers), steps=12).go(1).collected
+    data = build(algorithm, make_env(toy, wrappers=wrappers, as_is=True), steps=12).go(1).collected
     assert data["truncated"].sum() == 4
     np.testing.assert_allclose(data["next_obs"], expected, rtol=1e-6)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from gymnasium import registry
 
 from rlweave.cli import _COMMANDS
-from rlweave.cli.flags import RecipeFlags
+from rlweave.cli.recipe_flags import RecipeFlags
 from rlweave.framework import Options, Record
 from rlweave.recipes import RECIPES
 from rlweave.recipes.configs import presets

@@ -30,6 +30,12 @@ _HELP = "\n".join(
     ]
 )
 
+SIGNAL_CODES = (130, 143)
+
+
+class ParserExit(SystemExit):
+    """The help has been shown, or a wrong flag has been reported."""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line. Returns 0, 2 for bad input, 1 for a failure, or 130 after Ctrl-C."""
@@ -40,9 +46,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command == "--version":
         print(import_module("importlib.metadata").version("rlweave"))
         return 0
-    # For `--env module:Id`. Last, so that a user's files never hide an installed package.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     usual_format = warnings.formatwarning
 
     def format_warning(message: Any, category: Any, *rest: Any, **named: Any) -> str:
@@ -60,6 +63,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 130
+    except SystemExit as stop:
+        if isinstance(stop, ParserExit) or stop.code in SIGNAL_CODES:
+            raise
+        # Some code of the user's has called sys.exit, and its code would read as one of ours.
+        frames = traceback.extract_tb(stop.__traceback__)
+        place = [frame for frame in frames if frame.name != "exit"][-1]  # W&B wraps sys.exit
+        what = f"line {place.lineno} of {place.filename} called sys.exit({stop.code!r})"
+        print(f"rlweave: error: {what} before the command had finished", file=sys.stderr)
+        return 1
     except BrokenPipeError:  # as in `rlweave train ppo --help | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlweave.cli.runs import ASIDE, CONFIG
+from rlweave.cli.overwrite import ASIDE
+from rlweave.cli.runs import CONFIG
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.tree import flatten
 from rlweave.middleware.design import DESIGNS
+from rlweave.middleware.logfiles import METRICS
 from rlweave.recipes import load_config
 from rlweave.recipes.catalog import recipe_name
 
-METRICS = "metrics.jsonl"
 # Settings that change how long a run is, where it runs or what it reports, but not how it learns.
 _INCIDENTAL = (
     *("seed", "max_env_steps", "max_train_iters", "stop_value", "stop_success"),
@@ -81,9 +82,8 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
         found = [path] if path.name == METRICS and path.is_file() else sorted(path.rglob(METRICS))
         if not path.exists():
             raise ConfigError(f"there is no folder {path}; give a run's folder, or its parent")
-        folders |= {
-            file.parent.resolve(): file.parent for file in found if file.parent.name != ASIDE
-        }
+        current = [file for file in found if ASIDE not in file.relative_to(path).parts]
+        folders |= {file.parent.resolve(): file.parent for file in current}
     if not folders:
         names = ", ".join(map(str, paths))
         raise ConfigError(f"there is no {METRICS} in {names}; give a run's folder, or its parent")

@@ -20,7 +20,9 @@ from rlweave.envs import EnvManager
 from rlweave.envs.backend import episode_seed
 from rlweave.envs.make import env_factory
 from rlweave.framework import ConfigError, OnlineRLContext, RlweaveWarning, repeat, tune_process
-from rlweave.framework.checkpoints import policy_path
+from rlweave.framework.checkpoints import list_snapshots
+from rlweave.framework.errors import CheckpointError
+from rlweave.framework.files import DamagedFileError
 from rlweave.framework.options import Count, Fraction, Natural, Options
 from rlweave.framework.schedules import COUNTERS
 from rlweave.framework.tree import map_leaves
@@ -58,9 +60,11 @@ class DemosFlags(Options):
     env: str | None = None
     """Another environment, or the one for a run that has no config.toml."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Keywords for the environment, laid over the run's."""
-    wrappers: tuple[str, ...] = ()
+    """Keywords for the environment, which override the run's."""
+    wrappers: tuple[str, ...] | None = None
     """Wrappers, inner first, in place of the run's."""
+    trust_code: bool = False
+    """Run whatever code the run's config names."""
     overwrite: bool = False
     """Replace a dataset that this command wrote there."""
 
@@ -74,7 +78,7 @@ def main(arguments: Sequence[str]) -> None:
     flags = parse(DemosFlags, "demos", arguments)
     output = (flags.output or flags.dir / "demos").expanduser()
     chosen = _chosen(_snapshots(flags.dir), flags)
-    config = runs.playing_config(flags.dir, flags.env, flags.env_kwargs, flags.wrappers)
+    config = runs.playing_config(flags)
     _require_one_ranking(flags, len(chosen))
     require_room_for_dataset(output, flags.overwrite)
     tune_process()
@@ -107,8 +111,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def _snapshots(folder: Path) -> dict[int, Snapshot]:
     """By checkpoint number. A hand-built run has no known period, so its own count from 1."""
-    pattern = policy_path(folder, "iteration-*")
-    paths = sorted(pattern.parent.glob(pattern.name))
+    paths = list_snapshots(folder)
     if not paths:
         raise ConfigError(
             f"there are no snapshots in {folder}; give a run that was trained with --snapshots"
@@ -117,11 +120,17 @@ def _snapshots(folder: Path) -> dict[int, Snapshot]:
     period = runs.stored_config(folder).period("checkpoint") if has_config else {}
     found: dict[int, Snapshot] = {}
     for number, path in enumerate(paths, 1):
-        saved = read_snapshot(path)
+        try:
+            saved = read_snapshot(path)
+        except DamagedFileError as error:
+            warnings.warn(f"{error}; it is left out", RlweaveWarning, stacklevel=2)
+            continue
         for unit, length in period.items():
             number = saved[COUNTERS[unit]] // length
         # A later one of the same number was saved because the run stopped there.
         found.setdefault(number, Snapshot(path, saved["env_step"] or 0))
+    if not found:
+        raise CheckpointError(f"every snapshot in {folder} is damaged; copy the run again")
     return found
 
 

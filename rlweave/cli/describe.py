@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlweave.cli import runs
-from rlweave.cli.flags import RecipeFlags, parse_recipe
+from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
 from rlweave.recipes import RECIPES
 
 
 def main(arguments: Sequence[str]) -> None:
-    if arguments and _is_folder(arguments[0]):
+    if is_folder := bool(arguments) and _is_folder(arguments[0]):
         arguments = ["--config", str(runs.config_path(Path(arguments[0]))), *arguments[1:]]
-    config, _ = parse_recipe(RecipeFlags, "describe", arguments, needs_env=False)
+    config, _ = parse_recipe(
+        RecipeFlags, "describe", arguments, needs_env=False, is_folder=is_folder
+    )
     print(runs.describe(config))
 
 

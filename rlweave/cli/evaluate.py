@@ -43,9 +43,11 @@ class EvalFlags:
     env: str | None = None
     """Another environment, or the one for a run that has no config.toml."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Keywords for the environment, laid over the run's."""
-    wrappers: tuple[str, ...] = ()
+    """Keywords for the environment, which override the run's."""
+    wrappers: tuple[str, ...] | None = None
     """Wrappers, inner first, in place of the run's."""
+    trust_code: bool = False
+    """Run whatever code the run's config names."""
     json: bool = False
     """Print one JSON object."""
     video: Path | None = None
@@ -58,7 +60,7 @@ def main(arguments: Sequence[str]) -> None:
     seed = check("seed", flags.seed, Natural) + 2 * EVAL_SEED_OFFSET
     tune_process()
     policy, design = policy_and_design(flags.dir, best=flags.best)
-    config = runs.playing_config(flags.dir, flags.env, flags.env_kwargs, flags.wrappers)
+    config = runs.playing_config(flags)
     config = with_design(config, design)
     count = min(episodes, config.eval_envs)
 

@@ -128,7 +128,7 @@ def _draw_panel(
     from matplotlib.ticker import EngFormatter
 
     runs = [run for group in groups.values() for run in group]
-    x = next((x for x in _AXES if all(run.curve(x, metric)[0].any() for run in runs)), "iteration")
+    x = next((x for x in _AXES if all(_spreads(run, x, metric) for run in runs)), "iteration")
     lines, names, is_ragged = [], [], False
     for label, group in groups.items():
         raw = [curve for run in group if len((curve := run.curve(x, metric))[0])]
@@ -149,6 +149,12 @@ def _draw_panel(
     note += "; dotted after a run has ended" * is_ragged
     below = {"loc": "upper left", "bbox_to_anchor": (0, -0.14), "alignment": "left"}
     axes.legend(lines, names, title=note, title_fontsize=8, fontsize=9, frameon=False, **below)
+
+
+def _spreads(run: Run, x: str, metric: str) -> bool:
+    """Whether the count moves while the metric is logged, as steps do not in a warm-up."""
+    places = run.curve(x, metric)[0]
+    return bool(places.any()) and 2 * len(places) >= len(run.curve("iteration", metric)[0])
 
 
 def _draw_band(axes: Any, curve: Band, number: int) -> Any:

@@ -11,11 +11,17 @@ from typing import Any
 import tyro
 
 from rlweave.cli import runs
-from rlweave.cli.curves import METRICS, find_runs
 from rlweave.cli.flags import parse
-from rlweave.framework import ConfigError, RlweaveWarning
-from rlweave.framework.checkpoints import locked
+from rlweave.cli.trust import require_trust
+from rlweave.framework import ConfigError, RlweaveWarning, Task
+from rlweave.framework.checkpoints import locked, policy_path, read_last_checkpoint
+from rlweave.framework.files import DamagedFileError
+from rlweave.framework.schedules import COUNTERS
+from rlweave.middleware.checkpoint import main_policies
+from rlweave.middleware.logfiles import logged_rows
+from rlweave.policies import load_policy
 from rlweave.recipes import RecipeConfig, save_config
+from rlweave.recipes.configs import lengthened
 from rlweave.recipes.offline import OfflineConfig
 
 
@@ -29,44 +35,68 @@ class ResumeFlags:
     """A new total of transitions. A new limit replaces the old ones and the stop value."""
     max_train_iters: int | None = None
     """A new total of updates."""
+    trust_code: bool = False
+    """Run whatever code the run's config names."""
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(ResumeFlags, "resume", arguments)
-    folder, config = flags.dir, runs.stored_config(flags.dir)
-    limits = {"max_env_steps": flags.max_env_steps, "max_train_iters": flags.max_train_iters}
-    is_extended = any(limit is not None for limit in limits.values())
-    if isinstance(config, OfflineConfig) and limits.pop("max_env_steps") is not None:
-        raise ConfigError(
-            f"{folder} learns from a dataset and takes no steps; give --max-train-iters"
-        )
-    if is_extended:
-        config = config.merged({**limits, "stop_value": None, "stop_success": None})
+    folder, stored = flags.dir, runs.stored_config(flags.dir)
+    require_trust(
+        stored, stored, folder, is_trusted=flags.trust_code, uses_ray=runs.uses_ray(stored)
+    )
+    config = _extended(stored, flags)
     with locked(folder, "run"), runs.build_task(config, folder) as task:
         _warn_of_other_versions(folder)
-        task.resume(folder, missing_ok=True)
+        _load(task, folder)
         if _has_reached_its_goal(config, task.ctx, folder):
             flag = f"--max-{config.unit.replace('_', '-')}"
             print(f"{folder} has reached its stop value; to go on, give {flag}")
             return
-        if is_extended:
+        if config != stored:
+            for name, limit in config.limits().items():
+                done = getattr(task.ctx, COUNTERS[name.removeprefix("max_")])
+                if limit is not None and done >= limit:
+                    print(f"{folder} is at {done:,} already; to go on, give a higher total")
+                    return
             save_config(config, folder / runs.CONFIG)
         runs.run_task(task, config, folder)
+
+
+def _extended(config: RecipeConfig, flags: ResumeFlags) -> RecipeConfig:
+    limits = {"max_env_steps": flags.max_env_steps, "max_train_iters": flags.max_train_iters}
+    if all(limit is None for limit in limits.values()):
+        return config
+    if isinstance(config, OfflineConfig) and limits.pop("max_env_steps") is not None:
+        raise ConfigError(
+            f"{flags.dir} learns from a dataset and takes no steps; give --max-train-iters"
+        )
+    changed = config.merged({**limits, "stop_value": None, "stop_success": None})
+    return lengthened(config, changed, ())
+
+
+def _load(task: Task[Any], folder: Path) -> None:
+    saved = read_last_checkpoint(folder, missing_ok=True)
+    is_old = saved is not None and not saved["objects"].get("checkpointer", {}).get("settings")
+    if is_old and policy_path(folder, "latest").is_file():
+        # A checkpoint of format 1 holds no options or spaces, but the policy's own file does.
+        with suppress(DamagedFileError):
+            load_policy(folder, into=next(filter(None, main_policies(task))))
+    task.load_state_dict(saved or task.state_dict())
 
 
 def _has_reached_its_goal(config: RecipeConfig, ctx: Any, folder: Path) -> bool:
     if config.stop_value is not None and ctx.best_eval_value >= config.stop_value:
         return True
-    if config.stop_success is None or not (folder / METRICS).is_file():
+    if config.stop_success is None:
         return False
     # Only the log holds the rate. A row after the checkpoint is about to be taken back.
-    (run,) = find_runs([folder / METRICS])
-    iterations, rates = run.curve("iteration", "eval/success")
-    return bool((rates[iterations <= ctx.iteration] >= config.stop_success).any())
+    rates = (row.get("eval/success") for row in logged_rows(folder, ctx.iteration))
+    return any(rate is not None and rate >= config.stop_success for rate in rates)
 
 
 def _warn_of_other_versions(folder: Path) -> None:
-    with suppress(OSError, ValueError):  # the record is only advice
+    with suppress(OSError, ValueError, AttributeError):  # the record is only advice
         then, now = json.loads((folder / runs.VERSIONS).read_bytes()), runs.library_versions()
         changed = [f"{k} {v} is now {now[k]}" for k, v in then.items() if now.get(k, v) != v]
         if changed:

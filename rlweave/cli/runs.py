@@ -5,7 +5,6 @@ import json
 import platform
 import re
 import shlex
-import shutil
 import sys
 import tempfile
 import warnings
@@ -15,25 +14,24 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from rlweave.cli import SIGNAL_CODES
+from rlweave.cli.trust import is_run, require_trust
 from rlweave.data.datasets import find_dataset, save_demonstrations
 from rlweave.data.demonstrations import Demonstrations
 from rlweave.framework import ConfigError, EnvError, RlweaveWarning, Task, tune_process
-from rlweave.framework.checkpoints import list_checkpoints, locked
 from rlweave.framework.files import replacing
-from rlweave.middleware.design import DESIGNS
-from rlweave.policies.algorithms.reward_ensemble import REWARD_FILE
-from rlweave.recipes import RECIPES, RecipeConfig, RunConfig, load_config
+from rlweave.recipes import (
+    RECIPES,
+    OffPolicyConfig,
+    RecipeConfig,
+    RunConfig,
+    load_config,
+    preset_config,
+)
 from rlweave.recipes.catalog import recipe_name
 from rlweave.recipes.offline import DatasetOptions
 
 CONFIG, VERSIONS = "config.toml", "versions.json"
-ASIDE = ".overwritten"
-_CONTENTS = (
-    *(CONFIG, VERSIONS, "metrics.jsonl", "log.txt", "run-id.txt", "wandb-id.txt"),
-    *("tensorboard/events.out.tfevents.0", "checkpoints/iteration-*", "policies/iteration-*.pt"),
-    *("policies/latest.pt", "policies/best.pt", "policy.onnx", "policy-best.onnx"),
-    *(REWARD_FILE, DESIGNS),  # what single recipes add
-)
 _LIBRARIES = ("rlweave", "torch", "numpy", "gymnasium", "mujoco", "Box2D", "ale-py", "envpool")
 
 
@@ -80,14 +78,42 @@ def run_task(task: Task[Any], config: RecipeConfig, folder: Path) -> None:
         _warn_if_learning_ends(config)
     try:
         ctx = task.run(**config.limits())
-    except (KeyboardInterrupt, SystemExit):
-        print(f"interrupted; to go on, run: rlweave resume {_quoted(folder)}", file=sys.stderr)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if isinstance(stop, KeyboardInterrupt) or stop.code in SIGNAL_CODES:
+            print(f"interrupted; to go on, run: rlweave resume {_quoted(folder)}", file=sys.stderr)
         raise
     if task.profile:
         print(task.profile)
     steps = f"{ctx.env_step:,} steps and " if hasattr(ctx, "env_step") else ""
     print(f"{steps}{ctx.train_iter:,} updates; saved in {folder}")
-    print(f"to score it, run: rlweave eval {_quoted(folder)}")
+    if ctx.train_iter or 0 in config.limits().values():
+        print(f"to score it, run: rlweave eval {_quoted(folder)}")
+    else:
+        warnings.warn(untrained(config), RlweaveWarning, stacklevel=2)
+
+
+def untrained(config: RecipeConfig) -> str:
+    message = "the run ended before its first update, so its policy is untrained"
+    if not isinstance(config, OffPolicyConfig):
+        return f"{message}; give it more steps"
+    return f"{message}; learning starts after {config.random_steps:,} random steps and one batch"
+
+
+def require_time_to_learn(config: RecipeConfig) -> None:
+    """Refuse a warm-up that the user made as long as the run. A short trial run may go ahead."""
+    if not isinstance(config, OffPolicyConfig) or not config.max_env_steps:
+        return
+    usual: Any = preset_config(recipe_name(config), config.env)
+    warm_up = min(config.random_steps, config.buffer_size)
+    if warm_up > config.max_env_steps and config.random_steps > usual.random_steps:
+        raise ConfigError(
+            f"random_steps is {config.random_steps:,} and max_env_steps {config.max_env_steps:,}, "
+            "so the run would make no update; lower the first, or raise the second"
+        )
+
+
+def uses_ray(config: RecipeConfig) -> bool:
+    return bool(config.workers) or config.remote_eval
 
 
 def _warn_if_learning_ends(config: RunConfig) -> None:
@@ -113,21 +139,23 @@ def config_path(folder: Path) -> Path:
 
 
 def stored_config(folder: Path) -> RecipeConfig:
+    """Only to read. Before anything is built from it, call `require_trust`."""
     return load_config(config_path(folder))
 
 
-def playing_config(
-    folder: Path, env: str | None, env_kwargs: dict[str, Any], wrappers: tuple[str, ...]
-) -> RecipeConfig:
-    """Where to play a run's policy: in its own environment, with these changes."""
-    if (folder / CONFIG).is_file():
-        config = stored_config(folder)
-    elif env is None:
-        raise ConfigError(f"{folder} has no {CONFIG} to name its environment; add --env ID")
-    else:
-        config = RunConfig(env=env)
-    changes = {"env": env or config.env, "wrappers": wrappers or config.wrappers}
-    return config.merged({**changes, "env_kwargs": env_kwargs})
+def playing_config(flags: Any) -> RecipeConfig:
+    """Where `eval` and `demos` play a run's policy: its own environment, as the flags change it."""
+    stored = stored_config(flags.dir) if (flags.dir / CONFIG).is_file() else None
+    if stored is None and flags.env is None:
+        raise ConfigError(f"{flags.dir} has no {CONFIG} to name its environment; add --env ID")
+    changes = {name: getattr(flags, name) for name in ("env", "env_kwargs", "wrappers")}
+    start = stored or RunConfig(env="")
+    config = start.merged({name: value for name, value in changes.items() if value is not None})
+    folder = flags.dir.absolute().parent.parent if flags.dir.is_file() else flags.dir
+    if stored is None and not is_run(folder):
+        folder = None
+    require_trust(config, start, folder, is_trusted=flags.trust_code)
+    return config
 
 
 def anchored(config: RecipeConfig) -> RecipeConfig:
@@ -155,63 +183,6 @@ def default_folder(config: RecipeConfig, stem: str | None = None) -> Path:
             raise ConfigError(f"cannot make {folder}: {error.strerror}; give --run-dir") from error
         break
     return folder
-
-
-@contextmanager
-def claimed(folder: Path, task: Task[Any], overwrite: bool) -> Iterator[None]:
-    """Hold the folder for a new run. Only a run's own files are ever deleted.
-
-    The old run waits aside until the new one ends, and comes back if that one fails before its
-    first checkpoint. A run that fails at once leaves nothing.
-    """
-    old, aside = _run_files(folder), folder / ASIDE
-    if old and not overwrite:
-        raise ConfigError(
-            f"{folder} already holds a run; go on with it by `rlweave resume {_quoted(folder)}`, "
-            "choose another --run-dir, or add --overwrite"
-        )
-    if old:
-        with locked(folder, "logs"), locked(folder, "checkpoints"):
-            shutil.rmtree(aside, ignore_errors=True)  # left by a kill
-            _move_run(folder, aside)
-
-    try:
-        yield
-    except BaseException:
-        if not list_checkpoints(folder) and (old or not task.ctx.iteration):
-            _delete_run(folder)
-            _move_run(aside, folder)
-            for lock in () if old else folder.glob(".*.lock"):
-                lock.unlink()
-        shutil.rmtree(aside, ignore_errors=True)  # not if moving it back failed
-        raise
-    shutil.rmtree(aside, ignore_errors=True)
-
-
-def clear(folder: Path) -> None:
-    """Delete the run in a folder, if there is one and it is not in use."""
-    if _run_files(folder):
-        with locked(folder, "logs"), locked(folder, "checkpoints"):
-            _delete_run(folder)
-
-
-def _move_run(source: Path, target: Path) -> None:
-    for path in _run_files(source):
-        (new := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-        path.replace(new)
-    _delete_run(source)
-
-
-def _run_files(folder: Path) -> list[Path]:
-    return [path for pattern in _CONTENTS for path in folder.glob(pattern) if path.is_file()]
-
-
-def _delete_run(folder: Path) -> None:
-    for path in _run_files(folder):
-        path.unlink()
-    for name in ("tensorboard", "checkpoints", "policies"):
-        with suppress(OSError):  # a user's own files keep it
-            (folder / name).rmdir()
 
 
 def library_versions() -> dict[str, str]:

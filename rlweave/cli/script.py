@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rlweave.cli import runs
-from rlweave.cli.flags import RecipeFlags, parse_recipe
+from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
 from rlweave.framework import ConfigError
 from rlweave.framework.options import Options
 from rlweave.recipes import RECIPES, RecipeConfig

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlweave.cli import runs
-from rlweave.cli.flags import RecipeFlags, parse_recipe
+from rlweave.cli.overwrite import claimed
+from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
 from rlweave.framework import ConfigError
 from rlweave.framework.checkpoints import locked
 from rlweave.recipes import save_config
@@ -24,6 +25,7 @@ class TrainFlags(RecipeFlags):
 
 def main(arguments: Sequence[str]) -> None:
     config, flags = parse_recipe(TrainFlags, "train", arguments)
+    runs.require_time_to_learn(config)
     config = runs.anchored(config)
     inside = flags.run_dir or Path("runs")
     absent = [path for path in (inside, *inside.parents) if not path.exists()]
@@ -35,7 +37,7 @@ def main(arguments: Sequence[str]) -> None:
         stack.callback(_remove_empty, absent if flags.run_dir else [folder, *absent])
         task = stack.enter_context(runs.build_task(config, folder, profile=flags.profile))
         stack.enter_context(locked(folder, "run"))
-        stack.enter_context(runs.claimed(folder, task, flags.overwrite))
+        stack.enter_context(claimed(folder, task, flags.overwrite))
         save_config(config, folder / runs.CONFIG)
         runs.save_versions(folder)
         runs.run_task(task, config, folder)

@@ -1,5 +1,6 @@
 """Where a run folder keeps its checkpoints and policies, and who may write there."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Iterator
@@ -12,6 +13,10 @@ from filelock import FileLock, Timeout
 from rlweave.framework.errors import CheckpointError, RlweaveWarning
 from rlweave.framework.files import DamagedFileError, read_file
 
+# Only these names are ours. A copy under any other is the user's, and is never read or deleted.
+NUMBERED = f"iteration-{'[0-9]' * 10}.pt"
+SUPERSEDED = "superseded"
+
 
 def checkpoint_path(folder: Path, iteration: int) -> Path:
     return folder / "checkpoints" / f"iteration-{iteration:010}.pt"
@@ -23,7 +28,24 @@ def policy_path(folder: Path, name: str) -> Path:
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
-    return sorted((folder / "checkpoints").glob("iteration-*.pt"))
+    return sorted((folder / "checkpoints").glob(NUMBERED))
+
+
+def list_snapshots(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((folder / "policies").glob(NUMBERED))
+
+
+def iteration_of(path: Path) -> int:
+    """Of a checkpoint or a snapshot."""
+    return int(path.stem.removeprefix("iteration-"))
+
+
+def superseded_path(path: Path) -> Path:
+    """A free name for a file that a resumed run would otherwise replace."""
+    tags = ("" if number == 1 else f".{number}" for number in itertools.count(1))
+    names = (path.with_name(f"{path.stem}{tag}.{SUPERSEDED}") for tag in tags)
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def read_last_checkpoint(
@@ -32,6 +54,12 @@ def read_last_checkpoint(
     """Read a checkpoint file, or a run folder's newest one that is not damaged."""
     path = Path(path)
     files = [path] if path.is_file() else list_checkpoints(path)
+    if not files and policy_path(path, "latest").exists():
+        raise CheckpointError(
+            f"{path} has a trained policy but no checkpoint, so its run cannot go on; put its "
+            "checkpoints/ back, or train in another folder. The policy can still be loaded, "
+            "evaluated and exported"
+        )
     if not files and not missing_ok:
         raise CheckpointError(f"there is no checkpoint in {path}; give the folder of a saved run")
     while files:
@@ -66,5 +94,5 @@ def locked(folder: Path, part: str) -> Iterator[None]:
 def folder_taken(folder: Path) -> CheckpointError:
     return CheckpointError(
         f"{folder} holds another run; choose another folder, go on with that run by calling "
-        "task.resume(folder) first, or pass overwrite=True"
+        "task.resume(folder) first, or pass overwrite=True to delete it"
     )

@@ -47,6 +47,9 @@ def restore(ctx: Context, objects: Mapping[str, Any], state: Mapping[str, Any]) 
     if not isinstance(state, Mapping) or not {"context", "objects"} <= state.keys():
         raise StateError("this is not a task's state; pass what task.state_dict() returned")
     stateful = _stateful(objects)
+    for name, used in stateful.items():  # before anything changes
+        if name in state["objects"] and hasattr(type(used), "check_state_dict"):
+            used.check_state_dict(state["objects"][name])
     require_same_names("context fields", state["context"], kept_fields(type(ctx)))
     require_same_names("objects", state["objects"], stateful)
     for name, used in stateful.items():

@@ -143,7 +143,8 @@ class Task(Generic[C]):
         """Load the last whole checkpoint of a run folder, or one checkpoint file.
 
         With `missing_ok`, a folder with no checkpoint yet is taken over from the beginning, so
-        the same script can start a cluster job and restart it.
+        the same script can start a cluster job and restart it. A folder whose checkpoints were
+        deleted is refused.
         """
         from rlweave.framework.checkpoints import read_last_checkpoint  # loads torch
 

@@ -1,27 +1,24 @@
 """Saves a run, and its policy, between iterations."""
 
+import math
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from rlweave.framework import Context, Middleware, NonFiniteError, Task, middleware
-from rlweave.framework.checkpoints import (
-    checkpoint_path,
-    folder_taken,
-    list_checkpoints,
-    locked,
-    policy_path,
-)
+from rlweave.framework import Context, Middleware, NonFiniteError, StateError, Task, middleware
+from rlweave.framework.checkpoints import checkpoint_path, list_checkpoints, locked, policy_path
 from rlweave.framework.declare import walk
-from rlweave.framework.files import replacing, write_file
+from rlweave.framework.files import write_file
 from rlweave.framework.options import Count, check
 from rlweave.framework.schedules import Cadence, one_unit
 from rlweave.framework.signals import stopping_on_signals
+from rlweave.middleware.checkpoint_folder import claim, holds_run, require_free
 from rlweave.policies import PolicyWrapper
 from rlweave.policies.core.loading import take_snapshot
 
@@ -38,6 +35,7 @@ def checkpointer(
     keep: int = 2,
     snapshots: bool = False,
     policy: Any = None,
+    settings: Mapping[str, Any] | None = None,
     overwrite: bool = False,
 ) -> Middleware:
     """Save the whole run periodically (if a period is given) and at its end, and the best policy.
@@ -49,6 +47,8 @@ def checkpointer(
         keep: How many full checkpoints to keep.
         snapshots: Also keep the policy of every checkpoint.
         policy: The policy to save apart; by default the one that is evaluated, or else trained.
+        settings: Plain values that give the saved state its meaning, such as the environment's
+            id. A resume with other values is refused by name.
         overwrite: Delete another run's checkpoints and policies from the folder.
     """
     periods: dict[str, Any] = {
@@ -60,7 +60,8 @@ def checkpointer(
     }
     is_periodic = any(period is not None for period in periods.values())
     cadence = Cadence(*one_unit("checkpointer", **periods)) if is_periodic else None
-    saver = _Saver(Path(folder), check("keep", keep, Count), snapshots, policy, overwrite)
+    keep = check("keep", keep, Count)
+    saver = _Saver(Path(folder), keep, snapshots, policy, _plain(settings or {}), overwrite)
 
     @middleware(
         reads=cadence.reads if cadence else (),
@@ -78,48 +79,46 @@ def checkpointer(
 
 class _Saver:
     def __init__(
-        self, folder: Path, keep: int, snapshots: bool, policy: Any, overwrite: bool
+        self,
+        folder: Path,
+        keep: int,
+        snapshots: bool,
+        policy: Any,
+        settings: dict[str, Any],
+        overwrite: bool,
     ) -> None:
         self._folder, self._keep, self._snapshots = folder, keep, snapshots
-        self._policy, self._overwrite = policy, overwrite
+        self._policy, self._settings, self._overwrite = policy, settings, overwrite
         self._run_id = uuid.uuid4().hex
         self._saved_at: int | None = None  # the iteration of this run's last checkpoint
         self._is_current = False  # whether nothing has happened since
         self._best: Any = None  # the last iteration's `best_policy`
+        self._to_beat: float | None = None  # a best.pt's score from after the last checkpoint
+        self._is_resumed = False
 
     @contextmanager
     def during(self, ctx: Context) -> Iterator[None]:
         with locked(self._folder, "checkpoints"), stopping_on_signals(ctx):
-            self._claim()
+            is_ours = holds_run(self._folder, self._run_id, self._saved_at)
+            if not (is_ours or self._overwrite):
+                require_free(self._folder, is_restart=self._is_resumed and self._saved_at is None)
+            # Not at once: other middleware have yet to accept the folder.
+            ctx.defer(lambda task: self._claim(clear=self._overwrite and not is_ours))
             self._is_current = False
             yield
 
-    def _claim(self) -> None:
-        found = list_checkpoints(self._folder)
-        ours = None if self._saved_at is None else checkpoint_path(self._folder, self._saved_at)
-        marker = self._folder / "run-id.txt"
-        is_marked = marker.exists() and marker.read_bytes().strip() == self._run_id.encode()
-        if is_marked and ours in found:
-            # Later ones are damaged, or were passed over on purpose. They must not count as the
-            # newest, but they are not ours to delete.
-            for path in found[found.index(ours) + 1 :]:
-                path.replace(path.with_suffix(".superseded"))
-        elif self._overwrite:
-            for path in (*found, *policy_path(self._folder, "*").parent.glob("*.pt")):
-                path.unlink()
-        elif found:
-            raise folder_taken(self._folder)
-        for path in self._folder.glob("*/.*.pt.partial"):  # left by a kill during a save
-            path.unlink()
-        if not is_marked:
-            with replacing(marker) as file:
-                file.write(self._run_id.encode())
+    def _claim(self, clear: bool) -> None:
+        score = claim(self._folder, self._run_id, self._saved_at, clear=clear)
+        self._to_beat = self._to_beat if score is None else score
         self._overwrite = False
 
     def save_best(self, task: Task[Any]) -> None:
         self._is_current, self._best = False, getattr(task.ctx, "best_policy", None)
-        if self._best is not None:
+        if self._best is None:
+            return
+        if self._to_beat is None or task.ctx.best_eval_value >= self._to_beat:
             self._write_policy(task.ctx, self._best, "best")
+            self._to_beat = None
 
     def finish(self, task: Task[Any]) -> None:
         # An evaluation that ran elsewhere may have been taken in after the last iteration.
@@ -131,43 +130,84 @@ class _Saver:
         ctx = task.ctx
         if self._is_current and self._saved_at == ctx.iteration:
             return
-        candidates = _main_policies(task) if self._policy is None else [self._policy]
+        candidates = main_policies(task) if self._policy is None else [self._policy]
         snapshot = next(filter(None, map(take_snapshot, candidates)), None)
         if snapshot is not None:
-            self._write_policy(ctx, snapshot, "latest")
+            _require_finite(snapshot, ctx)
             if self._snapshots:
                 self._write_policy(ctx, snapshot, f"iteration-{ctx.iteration:010}")
-        before, self._saved_at = self._saved_at, ctx.iteration
-        try:
-            path = checkpoint_path(self._folder, ctx.iteration)
-            write_file(path, "checkpoint", task.state_dict(copy=False))
-        except BaseException:
-            self._saved_at = before
-            raise
+        # A latest.pt with no checkpoint beside it must mean that they were deleted.
+        if is_first := not list_checkpoints(self._folder):
+            self._write_checkpoint(task)
+        if snapshot is not None:
+            self._write_policy(ctx, snapshot, "latest")
+        if not is_first:
+            self._write_checkpoint(task)
         self._is_current = True
         for old in list_checkpoints(self._folder)[: -self._keep]:
             old.unlink()
 
+    def _write_checkpoint(self, task: Task[Any]) -> None:
+        before, self._saved_at = self._saved_at, task.ctx.iteration
+        try:
+            path = checkpoint_path(self._folder, task.ctx.iteration)
+            write_file(path, "checkpoint", task.state_dict(copy=False))
+        except BaseException:
+            self._saved_at = before
+            raise
+
     def _write_policy(self, ctx: Any, snapshot: dict[str, Any], name: str) -> None:
-        for key, value in snapshot["weights"].items():
-            if isinstance(value, torch.Tensor) and not value.isfinite().all():
-                raise NonFiniteError(
-                    f"the policy's {key} is not finite after iteration {ctx.iteration}, so it is "
-                    "not saved; lower the learning rate, or clip gradients"
-                )
+        _require_finite(snapshot, ctx)
         names = ("iteration", "env_step", "train_iter", "eval_value")
         progress = {name: getattr(ctx, name, None) for name in names}
         progress["context"] = {name: getattr(ctx, name) for name in ctx.saved_with_policy}
         write_file(policy_path(self._folder, name), "policy", {**progress, **snapshot})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"run_id": self._run_id, "saved_at": self._saved_at}
+        state = {"run_id": self._run_id, "saved_at": self._saved_at, "to_beat": self._to_beat}
+        return state | {"settings": self._settings}
+
+    def check_state_dict(self, state: dict[str, Any]) -> None:
+        changes = [
+            f"{name} was {saved!r} and is now {self._settings[name]!r}"
+            for name, saved in state["settings"].items()
+            if self._settings.get(name, saved) != saved
+        ]
+        if changes:
+            raise StateError(
+                f"{'; '.join(changes)}. What the run has saved would mean something else, so put "
+                "that back, or train a new run"
+            )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._run_id, self._saved_at = state["run_id"], state["saved_at"]
+        self._to_beat, self._is_resumed = state["to_beat"], True
 
 
-def _main_policies(task: Task[Any]) -> list[Any]:
+def _plain(value: Any) -> Any:
+    """As a file holds it, so that it equals itself when read back. An object is only its kind."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        return _plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike) or (type(value) is float and math.isnan(value)):
+        return str(value)
+    is_plain = value is None or type(value) in (bool, int, float, str)
+    return value if is_plain else type(value).__name__
+
+
+def _require_finite(snapshot: dict[str, Any], ctx: Context) -> None:
+    for key, value in snapshot["weights"].items():
+        if isinstance(value, torch.Tensor) and not value.isfinite().all():
+            raise NonFiniteError(
+                f"the policy's {key} is not finite after iteration {ctx.iteration}, so it is "
+                "not saved; lower the learning rate, or clip gradients"
+            )
+
+
+def main_policies(task: Task[Any]) -> list[Any]:
     """The likeliest first: the one that is evaluated, a wrapper, a learner, and then any."""
     steps = list(walk(task.steps))
     acting = [step.uses["policy"] for step in steps if "policy" in step.uses]

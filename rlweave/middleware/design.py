@@ -14,7 +14,7 @@ from gymnasium.spaces import Box
 from rlweave.envs import EnvManager
 from rlweave.envs.design import checked_design, observed_design
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, middleware, transient
-from rlweave.framework.checkpoints import folder_taken
+from rlweave.framework.checkpoints import checkpoint_path, folder_taken, superseded_path
 from rlweave.framework.files import replacing
 from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware.collect import require_manager
@@ -137,7 +137,7 @@ def design_recorder(folder: str | os.PathLike[str], *, overwrite: bool = False) 
         record = {"number": len(ctx.designs) + 1, "kind": ctx.design_kind, "design": ctx.design}
         ctx.designs.append({**record, "return": ctx.eval_value, "env_step": ctx.env_step})
         ctx.metrics.add(f"design/{ctx.design_kind}_return", ctx.eval_value)
-        file.write(ctx.designs)
+        file.write(ctx)
 
     return design_recorder
 
@@ -151,20 +151,28 @@ class _DesignFile:
 
     @contextmanager
     def during(self, ctx: DesignContext) -> Iterator[None]:
-        self._claim(ctx.designs)
+        self._require_room(ctx)
         # Not at once: the logger and the checkpointer have yet to accept the folder.
-        ctx.defer(lambda task: self.write(ctx.designs))
+        ctx.defer(lambda task: self.write(ctx))
         yield
 
-    def _claim(self, designs: list[dict[str, Any]]) -> None:
-        found = self._path.read_bytes() if self._path.is_file() else b""
-        is_ours = self._is_continued and found.startswith(_lines(designs)[: len(found)])
-        if found and not is_ours and not self._overwrite:
+    def _read(self) -> bytes:
+        return self._path.read_bytes() if self._path.is_file() else b""
+
+    def _require_room(self, ctx: DesignContext) -> None:
+        found = self._read()
+        # Beside the checkpoint that was resumed, even a file that has been changed is this run's.
+        is_home = checkpoint_path(self._path.parent, ctx.iteration).is_file()
+        is_ours = is_home or found.startswith(_lines(ctx.designs)[: len(found)])
+        if found and not (self._is_continued and is_ours) and not self._overwrite:
             raise folder_taken(self._path.parent)
 
-    def write(self, designs: list[dict[str, Any]]) -> None:
-        self._claim(designs)
-        if designs or self._path.exists():
+    def write(self, ctx: DesignContext) -> None:
+        self._require_room(ctx)
+        designs, found = ctx.designs, self._read()
+        if not self._overwrite and not _lines(designs).startswith(found):
+            self._path.replace(superseded_path(self._path))
+        if designs or found:
             with replacing(self._path) as file:
                 file.write(_lines(designs))
         self._is_continued, self._overwrite = True, False

@@ -40,6 +40,8 @@ class Display:
         self._marks.clear()
         self._next_line = 0.0
         ctx.defer(lambda task: setattr(self, "_limits", task.limits))
+        if self._path.is_symlink():  # in a received folder it may lead to any file
+            self._path.unlink()
         with ExitStack() as stack:
             file = stack.enter_context(closing(LoggingFileHandler(self._path, encoding="utf-8")))
             file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))

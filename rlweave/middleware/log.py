@@ -14,6 +14,7 @@ from rlweave.framework.metrics import Summary
 from rlweave.framework.options import Count, check
 from rlweave.middleware.display import Display
 from rlweave.middleware.logfiles import LogFiles
+from rlweave.middleware.sinks import WANDB_ID
 
 Row = dict[str, float]
 _TOTALS = ("env_step", "env_episode", "train_iter")
@@ -96,7 +97,11 @@ class _Log:
     def during(self, ctx: Context) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(locked(self._folder, "logs"))
-            self._files.rewind()
+            if self._files.require_room(ctx.iteration):
+                for name in ("log.txt", WANDB_ID):
+                    (self._folder / name).unlink(missing_ok=True)
+            # Not at once: the checkpointer has yet to accept the folder.
+            ctx.defer(lambda task: self._files.rewind(ctx.iteration))
             stack.enter_context(self.display.shown(ctx))
             self._clock = time.perf_counter(), _totals(ctx)
             yield

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from rlweave import OfflineRLContext, Task, repeat
 from rlweave.data import ReplayBuffer
@@ -14,6 +15,7 @@ from rlweave.recipes.offline import OfflineConfig
 
 @dataclass(frozen=True, kw_only=True)
 class BCConfig(OfflineConfig):
+    _fixed: ClassVar[tuple[str, ...]] = ("best_share",)
     best_share: Fraction = 1.0
     """Learn from only this share of the episodes, those of the highest ranks."""
     batch_size: Count = 256

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -39,6 +39,13 @@ _PAPERS_SAC = SACOptions(
 
 @dataclass(frozen=True, kw_only=True)
 class CoadaptConfig(RunConfig):
+    _fixed: ClassVar[tuple[str, ...]] = (
+        "fixed_designs",
+        "buffer_size",
+        "population_buffer_size",
+        "n_step",
+    )
+    _refused: ClassVar[tuple[str, ...]] = ("vector",)
     max_env_steps: Natural | None = None
     """Stop at this total of transitions, if the last design has not ended the run before."""
     eval_env_steps: Count | None = None

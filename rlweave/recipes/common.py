@@ -93,5 +93,6 @@ def saving(
             when=save_when,
             keep=config.keep_checkpoints,
             snapshots=config.snapshots,
+            settings=config.fixed_settings(),
         ),
     ]

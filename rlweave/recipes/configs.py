@@ -3,26 +3,24 @@
 import dataclasses
 import difflib
 import fnmatch
-import io
-import json
 import os
-import re
 import tomllib
+from collections.abc import Collection
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
+from rlweave.envs.registry import preset_id
 from rlweave.framework import ConfigError
 from rlweave.framework.errors import suggest
 from rlweave.framework.files import replacing
 from rlweave.framework.migrations import FORMAT_VERSION, upgraded
 from rlweave.framework.options import Count, check
 from rlweave.recipes.catalog import find_recipe, recipe_name
-from rlweave.recipes.run_options import RecipeConfig
-
-_MOST_BYTES = 1 << 20
+from rlweave.recipes.run_options import RecipeConfig, RunConfig
+from rlweave.recipes.toml_files import check_counts, plain_floats, read_toml, replaced
 
 
 def presets(recipe: str) -> dict[str, dict[str, Any]]:
@@ -38,7 +36,7 @@ def preset_config(
     """The recipe's defaults under a preset: the named one, `env`'s if it has one, or "none"."""
     known = presets(recipe)
     if preset is None:
-        matches = [key for key in known if fnmatch.fnmatchcase(env or "", key)]
+        matches = [key for key in known if fnmatch.fnmatchcase(preset_id(env or ""), key)]
         preset = matches[0] if matches else "none"
     if preset not in (*known, "none"):
         raise ConfigError(f"{recipe} has no preset {preset!r}; {suggest(preset, [*known, 'none'])}")
@@ -57,9 +55,9 @@ def load_config(
     env: str | None = None,
     preset: str | None = None,
 ) -> RecipeConfig:
-    """A config file laid over its preset. The arguments beat the file's own entries."""
+    """A config file's values override its preset's, and the arguments override the file's."""
     try:
-        values = _read(Path(path))
+        values = read_toml(Path(path))
         named = values.pop("recipe", recipe)
         if "format" in values:  # it holds every value, so a later preset must add nothing
             if (version := check("format", values.pop("format"), Count)) > FORMAT_VERSION:
@@ -76,10 +74,27 @@ def load_config(
             raise ConfigError(f"it is for the recipe {named!r}, not {recipe!r}; leave one out")
         own = {key: check(key, values.pop(key), str) for key in ("env", "preset") if key in values}
         _check_entries(kind(env=""), values)  # first, or a misspelt `env` would only be missed
+        check_counts(kind(env="").merged(values).to_dict(), values)
+        values = plain_floats(values)
         config = preset_config(named, env or own.get("env"), preset=preset or own.get("preset"))
-        return config.merged(values)
+        return lengthened(config, config.merged(values), values)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
+
+
+def is_saved_config(path: Path) -> bool:
+    """Whether `save_config` wrote the file, as it does for a run."""
+    return "format" in read_toml(path)
+
+
+def lengthened(before: RecipeConfig, after: RecipeConfig, given: Collection[str]) -> RecipeConfig:
+    """`after`, with a learning rate that lasted the whole run lasting its longer one too."""
+    if not isinstance(before, RunConfig) or not isinstance(after, RunConfig):
+        return after
+    end, old, new = before.decay_env_steps, before.max_env_steps, after.max_env_steps
+    if "decay_env_steps" in given or after.decay_to or end is None or old is None or new is None:
+        return after
+    return after.merged({"decay_env_steps": new}) if old <= end < new else after
 
 
 def _check_entries(defaults: RecipeConfig, values: dict[str, Any]) -> None:
@@ -91,61 +106,9 @@ def _check_entries(defaults: RecipeConfig, values: dict[str, Any]) -> None:
     defaults.merged(values)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise ConfigError("it is over 1 MB, which no config is; give a config.toml")
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-        return _with_plain_keys(tomllib.loads(text))
-    except OSError as error:
-        raise ConfigError(f"{error.strerror}; give the path of a config.toml") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError("it is not Unicode text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
-        place = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1 if place else -1]
-        # Escapes show up what cannot be seen, such as a no-break space.
-        shown = f" in {line[:80]!r}" if line else ""
-        raise ConfigError(f"{error}{shown}; {_toml_advice(line)}") from error
-
-
-def _toml_advice(line: str) -> str:
-    if "\\" in line:
-        return "put text with backslashes in single quotes"
-    return (
-        "it must be TOML: key = value, each key once, with plain spaces, text in straight quotes, "
-        "true and false in lower case, and numbers like 100_000, 0.5 or 3e-4"
-    )
-
-
-def _with_plain_keys(table: dict[str, Any]) -> dict[str, Any]:
-    """Accept keys spelt as their flags are: learning-rate for learning_rate."""
-    plain = {}
-    for key, value in table.items():
-        name = key.replace("-", "_")
-        if name in plain:
-            raise ConfigError(f"{name} is given twice; keep one")
-        is_options = isinstance(value, dict) and name != "env_kwargs"
-        plain[name] = _with_plain_keys(value) if is_options else value
-    # TOML has no null, so a keyword that is None is spelt "None".
-    if isinstance(plain.get("env_kwargs"), dict):
-        plain["env_kwargs"] = _replaced(plain["env_kwargs"], "None", None)
-    return plain
-
-
-def _replaced(value: Any, old: Any, new: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _replaced(item, old, new) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_replaced(item, old, new) for item in value]
-    return new if value == old else value
-
-
 def save_config(config: RecipeConfig, path: str | os.PathLike[str]) -> None:
     """Write every value, so that the file repeats the run even if a preset changes."""
     values = {"format": FORMAT_VERSION, "recipe": recipe_name(config)}
-    values |= _replaced(config.to_dict(), None, "None")
+    values |= replaced(config.to_dict(), None, "None")
     with replacing(Path(path)) as file:
         tomli_w.dump(values, file)

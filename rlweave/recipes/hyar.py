@@ -21,7 +21,7 @@ from rlweave.recipes.latent import (
 @dataclass(frozen=True, kw_only=True)
 class HyARConfig(LatentConfig):
     max_env_steps: Natural | None = 1_000_000
-    """Stop at this total of transitions. No schedule depends on it."""
+    """Stop at this total of transitions."""
     random_steps: Count = 150_000
     """Steps of random actions, for the VAE's warm-up."""
     vae_warmup_updates: Count = 5_000

@@ -1,9 +1,11 @@
 """Settings for the recipes that learn from a dataset."""
 
+import hashlib
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from rlweave.data import Demonstrations, load_demonstrations
+from rlweave.data.datasets import find_dataset
 from rlweave.framework import ConfigError
 from rlweave.framework.options import Count, Natural, Options
 from rlweave.recipes.run_options import RecipeConfig
@@ -22,6 +24,17 @@ class DatasetOptions(Options):
             )
         return load_demonstrations(self.dataset)
 
+    def _dataset_digest(self) -> str | None:
+        """Of its episodes, so that a dataset may be moved but not exchanged."""
+        if self.dataset is None:
+            return None
+        data, digest = find_dataset(self.dataset) / "data", hashlib.sha256()
+        for path in sorted(data.rglob("[!.]*")):
+            if path.suffix in (".hdf5", ".arrow", ".parquet"):
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        return f"episodes with the checksum {digest.hexdigest()[:16]}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineConfig(DatasetOptions, RecipeConfig):
@@ -37,3 +50,6 @@ class OfflineConfig(DatasetOptions, RecipeConfig):
     """Updates between rows of the log."""
     checkpoint_train_iters: Count = 10_000
     """Updates between checkpoints."""
+
+    def fixed_settings(self) -> dict[str, Any]:
+        return super().fixed_settings() | {"dataset": self._dataset_digest()}

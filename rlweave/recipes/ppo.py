@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from rlweave import OnlineRLContext, Task
 from rlweave.framework import Middleware
@@ -15,6 +15,7 @@ from rlweave.recipes.run_options import RunConfig
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(RunConfig, runs_on_ray=True):
+    _fixed: ClassVar[tuple[str, ...]] = ("normalize_rewards",)
     num_envs: Count = 8
     """Environments to collect from."""
     collect_steps: Count = 128

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from rlweave import OfflineRLContext, Task, phase, repeat, when
 from rlweave.data import Demonstrations, SnippetPairs
@@ -25,6 +25,17 @@ from rlweave.recipes.run_options import RunConfig
 
 @dataclass(frozen=True, kw_only=True)
 class RankingConfig(DatasetOptions, RunConfig):
+    _fixed: ClassVar[tuple[str, ...]] = (
+        "reward_total_updates",
+        "reward_updates",
+        "pairs",
+        "min_snippet_steps",
+        "max_snippet_steps",
+        "ordered_snippets",
+        "whole_episodes",
+        "holdout_share",
+    )
+    _refused: ClassVar[tuple[str, ...]] = ("stop_value", "stop_success")
     reward_total_updates: Count = 10_000
     """Updates of the reward, before the policy starts."""
     reward_updates: Count = 100
@@ -52,6 +63,9 @@ class RankingConfig(DatasetOptions, RunConfig):
                 "a stop value would let the environment's reward choose the final policy; leave "
                 "it out, and set max_env_steps"
             )
+
+    def fixed_settings(self) -> dict[str, Any]:
+        return super().fixed_settings() | {"dataset": self._dataset_digest()}
 
     def snippet_pairs(self, episodes: Demonstrations, members: int = 1) -> SnippetPairs:
         lengths = None if self.whole_episodes else (self.min_snippet_steps, self.max_snippet_steps)

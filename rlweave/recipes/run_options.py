@@ -1,6 +1,6 @@
 """The settings of a run: small groups, put together into flat configs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 from rlweave.envs import EnvManager
@@ -62,7 +62,7 @@ class EvalOptions(EnvOptions):
     stop_value: float | None = None
     """Stop once an evaluation reaches this mean return."""
     stop_success: Fraction | None = None
-    """Stop once an evaluation reaches this rate of info["is_success"]."""
+    """Stop once an evaluation reaches this rate of info["is_success"] or info["success"]."""
 
     def make_eval_env(self) -> EnvManager:
         """The environments to evaluate in."""
@@ -88,9 +88,25 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
     """What every recipe's config has, whether it collects or not."""
 
     unit: ClassVar[str]  # what its periods count
+    # Each class lists its own. Settings that give the saved state its meaning:
+    _fixed: ClassVar[tuple[str, ...]] = tuple(
+        each.name
+        for each in fields(EnvOptions)
+        if each.name not in ("env_workers", "env_timeout", "env_restart")
+    )
+    # And settings that the recipe has only by inheritance, and refuses:
+    _refused: ClassVar[tuple[str, ...]] = ()
     max_train_iters: Natural | None = None
     """Stop at this total of updates."""
     policy: PolicyOptions = field(default_factory=PolicyOptions)
+
+    @classmethod
+    def _listed(cls, attribute: str) -> list[str]:
+        return [name for base in cls.__mro__[::-1] for name in vars(base).get(attribute, ())]
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """The settings that a resumed run must keep."""
+        return {name: getattr(self, name) for name in self._listed("_fixed")}
 
     def limits(self) -> dict[str, Any]:
         """The keywords of `Task.run`."""
@@ -111,8 +127,9 @@ class RunConfig(RecipeConfig):
     """A run that collects, and counts its environments' steps."""
 
     unit: ClassVar[str] = "env_steps"
+    _fixed: ClassVar[tuple[str, ...]] = ("num_envs", "workers", "reward_clip")
     max_env_steps: Natural | None = 100_000
-    """Stop at this total of transitions. No schedule depends on it."""
+    """Stop at this total of transitions."""
     num_envs: Count = 1
     """Environments to collect from."""
     reward_clip: Positive | None = None
@@ -158,6 +175,7 @@ class RunConfig(RecipeConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyConfig(RunConfig):
+    _fixed: ClassVar[tuple[str, ...]] = ("buffer_size", "n_step", "prioritized", "priority_alpha")
     collect_steps: Count = 8
     """Steps in each environment between two rounds of updates."""
     updates: Count = 8

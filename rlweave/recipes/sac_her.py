@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from rlweave import OnlineRLContext, Task, repeat
 from rlweave.envs import env_factory
@@ -16,6 +17,8 @@ from rlweave.recipes.sac import SACConfig
 
 @dataclass(frozen=True, kw_only=True)
 class SACHERConfig(SACConfig, runs_on_ray=True):
+    _fixed: ClassVar[tuple[str, ...]] = ("info_keys",)
+    _refused: ClassVar[tuple[str, ...]] = ("reward_clip",)
     goal_share: Fraction = 0.8
     """The share of each batch that gets a goal in hindsight. With 0 this is plain SAC."""
     goal_strategy: GoalStrategy = "future"

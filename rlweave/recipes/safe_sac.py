@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from rlweave import OnlineRLContext, Task, every, repeat, when
 from rlweave.data import DangerBuffer
@@ -25,6 +26,7 @@ from rlweave.recipes.run_options import OffPolicyConfig
 
 @dataclass(frozen=True, kw_only=True)
 class SafeSACConfig(OffPolicyConfig):
+    _fixed: ClassVar[tuple[str, ...]] = ("failure", "horizon", "first_label", "holdout_period")
     failure: str = "failure"
     """The info key that is true as an episode fails, or a predicate as module:function."""
     horizon: Count = 10

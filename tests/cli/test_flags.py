@@ -1,4 +1,4 @@
-from rlweave.cli.flags import RecipeFlags, parse_recipe
+from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
 
 
 def test_a_table_of_numbers_takes_a_word_for_each_row(cli):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rlweave.cli.flags import parse_recipe
+from rlweave.cli.recipe_flags import parse_recipe
 from rlweave.cli.sweep import report
 from rlweave.cli.sweep.command import Sweep, SweepFlags
 from rlweave.cli.sweep.results import RunResult, Setting, best_of, ranked

@@ -6,29 +6,30 @@ import shlex
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
+from unittest.mock import patch
 
 import tyro
 
 from rlweave.cli import runs
-from rlweave.cli.flags import RecipeFlags, parse_recipe
+from rlweave.cli.overwrite import ASIDE, is_saved, require_idle, run_files, set_aside
+from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
 from rlweave.cli.sweep import report
+from rlweave.cli.sweep.resources import Many, cluster_for, needs_of, placement, room_on
 from rlweave.cli.sweep.results import ERROR, Setting, best_of, ranked
 from rlweave.cli.sweep.space import Choices, Space, read_space, size, try_out, with_values
-from rlweave.cluster.connection import Cluster, ClusterError
 from rlweave.framework import ConfigError, RlweaveError
 from rlweave.framework.checkpoints import locked
 from rlweave.framework.errors import import_extra
-from rlweave.framework.options import NonNegative, Positive, Range, check
+from rlweave.framework.options import check
 from rlweave.recipes import RecipeConfig, save_config
 from rlweave.recipes.catalog import recipe_name
 
 RESULTS, PLOT, BEST = "results.json", "sweep.png", f"best/{runs.CONFIG}"
 _USUAL_SETTINGS = 20
-_Many = Annotated[int, Range("between 1 and 1,000", 1, 1_000)]
 
 
 class SweepError(RlweaveError):
@@ -64,28 +65,34 @@ class SweepFlags(RecipeFlags):
 def main(arguments: Sequence[str]) -> None:
     config, flags = parse_recipe(SweepFlags, "sweep", arguments)
     space = read_space([word for words in flags.search for word in words], config)
-    seeds = range(config.seed, config.seed + check("--seeds", flags.seeds, _Many))
-    count, needs = _setting_count(flags, space), _needs(flags, config)
-    at_once = check("--parallel-settings", flags.parallel_settings, _Many | None)
+    seeds = range(config.seed, config.seed + check("--seeds", flags.seeds, Many))
+    count = _setting_count(flags, space)
+    needs = needs_of(config, flags.cpus_per_run, flags.gpus_per_run)
+    at_once = check("--parallel-settings", flags.parallel_settings, Many | None)
     has_limits = any(config.limits().values())
-    cluster = _cluster(config.ray_address, flags.cpus, needs["num_cpus"], count * len(seeds))
+    cluster = cluster_for(config.ray_address, flags.cpus, needs["num_cpus"], count * len(seeds))
+    device, variables = placement(config.device, needs["num_gpus"], cluster.is_local)
     _check_folder(flags)
+    if "random_steps" not in space:
+        runs.require_time_to_learn(config)
     try_out(space, config)
     for module in ("ray.tune", "optuna"):
         import_extra(module, "ray", "rlweave sweep")
     from rlweave.cli.sweep.search import SettingSearcher, quiet_libraries, run_search
 
-    with ExitStack() as stack:
-        ray = stack.enter_context(cluster)
+    # The folder is held until the report is written, and Ray only until the runs have ended.
+    with ExitStack() as held, ExitStack() as running:
+        running.enter_context(patch.dict(os.environ, variables))
+        ray = running.enter_context(cluster)
         usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        stack.callback(signal.signal, signal.SIGTERM, usual)
-        room = _room(ray, needs)
+        running.callback(signal.signal, signal.SIGTERM, usual)
+        room = room_on(ray, needs)
         stem = f"sweep-{runs.run_name(config).rpartition('-')[0]}"
         folder = flags.run_dir or runs.default_folder(config, stem)
-        stack.enter_context(locked(folder, "sweep"))
+        held.enter_context(locked(folder, "sweep"))
         _check_folder(flags)  # again: another sweep may have come and gone while Ray started
-        _delete_sweep(folder)
-        sweep = Sweep(config.merged({"ray_address": None}), seeds, count, folder)
+        held.enter_context(_replacing_sweep(folder))
+        sweep = Sweep(config.merged({"ray_address": None, "device": device}), seeds, count, folder)
         _say(f"training {count} × {len(seeds)} runs (settings × seeds) in {folder}")
         try:
             with quiet_libraries():
@@ -96,13 +103,14 @@ def main(arguments: Sequence[str]) -> None:
                     early_stopping=flags.early_stopping and has_limits and count > 1,
                 )
         except (KeyboardInterrupt, SystemExit):
-            stack.close()  # first end the runs, which are still writing their logs
+            running.close()  # first end the runs, which are still writing their logs
             _say("interrupted; `rlweave resume` goes on with any one run")
             sweep.report()
             raise
-    sweep.report()
+        running.close()
+        sweep.report()
     if best_of(sweep.settings) is None:
-        raise SweepError("no setting finished, so none is the best; mend the failures above")
+        raise SweepError("no setting finished, so none is the best; fix the failures above")
 
 
 @dataclass
@@ -167,67 +175,12 @@ def _say(line: str) -> None:
 
 
 def _setting_count(flags: SweepFlags, space: Space) -> int:
-    asked = check("--settings", flags.settings, _Many | None)
+    asked = check("--settings", flags.settings, Many | None)
     if not space and asked not in (None, 1):
         raise ConfigError("--settings needs something to vary; add --search, or use --seeds N")
     if asked is None and all(isinstance(part, Choices) for part in space.values()):
-        return check("the number of combinations (or else --settings)", size(space), _Many)
+        return check("the number of combinations (or else --settings)", size(space), Many)
     return int(min(asked or _USUAL_SETTINGS, size(space)))
-
-
-def _needs(flags: SweepFlags, config: RecipeConfig) -> dict[str, float]:
-    if config.workers or config.remote_eval:  # runs could fill the cluster, and wait for ever
-        raise ConfigError(
-            "a sweep fills the cluster with whole runs, which have no Ray workers of their own; "
-            "give --workers 0 and --no-remote-eval, and --cpus N to size a local cluster"
-        )
-    cpus = check("--cpus-per-run", flags.cpus_per_run, Positive | None)
-    gpus = check("--gpus-per-run", flags.gpus_per_run, NonNegative | None)
-    for flag, amount in (("--cpus-per-run", cpus), ("--gpus-per-run", gpus)):
-        if amount and (amount < 0.01 or (amount > 1 and amount % 1)):
-            raise ConfigError(f"{flag} must be from 0.01 to 1, or a whole number, not {amount:g}")
-    return {
-        "num_cpus": cpus or config.threads + config.env_workers,
-        "num_gpus": float(config.device.startswith("cuda")) if gpus is None else gpus,
-    }
-
-
-def _cluster(
-    address: str | None, cpus: int | None, cpus_per_run: float, total_runs: int
-) -> Cluster:
-    cluster, cpus = Cluster(address), check("--cpus", cpus, _Many | None)
-    if (cluster.address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://"):
-        raise ConfigError(
-            "a sweep cannot go through a ray:// client; run it on one of the cluster's "
-            "machines, with --ray-address auto"
-        )
-    if not cluster.is_local:
-        if cpus:
-            raise ConfigError("--cpus sizes a local cluster; here, use --parallel-settings")
-        return cluster
-    if cpus and cpus < cpus_per_run:
-        raise ConfigError(f"a run takes {cpus_per_run:g} CPUs; raise --cpus or set --cpus-per-run")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    fitting = int((cpus or cores or 1) / cpus_per_run)
-    return cluster.reserve(min(max(fitting, 1), total_runs), cpus_per_run)
-
-
-def _room(ray: Any, needs: dict[str, float]) -> int:
-    """How many runs the cluster can hold. If none, Ray would keep them waiting for ever."""
-    asked = {"CPU": needs["num_cpus"], "GPU": needs["num_gpus"]}
-    room = sum(
-        min(
-            int(node["Resources"].get(kind, 0) / amount) for kind, amount in asked.items() if amount
-        )
-        for node in ray.nodes()
-        if node["Alive"]
-    )
-    if not room:
-        raise ClusterError(
-            f"no machine of the Ray cluster has the {asked['CPU']:g} CPUs and {asked['GPU']:g} "
-            "GPUs that a run takes; lower --cpus-per-run or --gpus-per-run, or add a machine"
-        )
-    return room
 
 
 def _check_folder(flags: SweepFlags) -> None:
@@ -235,25 +188,28 @@ def _check_folder(flags: SweepFlags) -> None:
     for path in (folder, *folder.parents):
         if path.is_file():
             raise ConfigError(f"{path} is a file; give --run-dir a folder")
-    if flags.run_dir and not flags.overwrite and any(folder.glob("[!.]*")):
+    is_taken = any(folder.glob("[!.]*")) or (folder / ASIDE).exists()
+    if flags.run_dir and not flags.overwrite and is_taken:
         raise ConfigError(
             f"{folder} is not empty; choose another --run-dir, or add --overwrite to replace "
             "the sweep in it"
         )
 
 
-def _delete_sweep(folder: Path) -> None:
+def _runs_in(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("setting-[0-9]*/seed-[0-9]*") if path.is_dir()]
+
+
+def _sweep_files(folder: Path) -> list[Path]:
+    paths = [folder / name for name in (RESULTS, PLOT, BEST)]
+    for run in _runs_in(folder):
+        paths += [*run_files(run), run / ERROR, *run.glob(".*.lock")]
+    return [path for path in paths if path.is_file()]
+
+
+def _replacing_sweep(folder: Path) -> AbstractContextManager[None]:
     """Only a sweep's own files are ever deleted, and none while one of its runs is training."""
-    old = [path for path in folder.glob("setting-[0-9]*/seed-[0-9]*") if path.is_dir()]
-    for run in old:
+    for run in _runs_in(folder):
         with locked(run, "run"):
-            pass
-    for run in old:
-        runs.clear(run)
-        for path in (run / ERROR, *run.glob(".*.lock")):
-            path.unlink(missing_ok=True)
-    for name in (RESULTS, PLOT, BEST):
-        (folder / name).unlink(missing_ok=True)
-    for path in (*old, *{run.parent for run in old}, (folder / BEST).parent):
-        with suppress(OSError):  # a user's own files keep it
-            path.rmdir()
+            require_idle(run)
+    return set_aside(folder, _sweep_files, lambda sweep: any(map(is_saved, _runs_in(sweep))))

@@ -9,11 +9,12 @@ import warnings
 from contextlib import ExitStack, chdir, redirect_stderr, suppress
 from pathlib import Path
 
-from rlweave.cli import runs
+from rlweave.cli import SIGNAL_CODES, runs
 from rlweave.cli.evaluate import policy_and_design, with_design
 from rlweave.cli.sweep.results import ERROR, RunResult
 from rlweave.framework import CheckpointError, NonFiniteError, OnlineRLContext, RlweaveWarning
 from rlweave.framework.checkpoints import locked
+from rlweave.framework.errors import ConfigError
 from rlweave.middleware import evaluator
 from rlweave.recipes import RecipeConfig
 
@@ -29,7 +30,9 @@ def advance(folder: Path, share: float, working_dir: Path) -> RunResult:
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         try:
             result = _train(folder, share)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and error.code in SIGNAL_CODES:
+                raise  # the run has been saved, and Ray takes it elsewhere
             with suppress(OSError):
                 (folder / ERROR).write_text(traceback.format_exc(), encoding="utf-8")
             result = RunResult(error=f"{type(error).__name__}: {error}")
@@ -48,6 +51,8 @@ def _train(folder: Path, share: float) -> RunResult:
     with locked(folder, "run"), runs.build_task(config, folder) as task:
         runs.save_versions(folder)
         ctx = task.resume(folder, missing_ok=True).run(**limits)
+    if share == 1 and not ctx.train_iter:
+        raise ConfigError(runs.untrained(config))
     return RunResult(_score(config, folder), is_whole=share == 1 or ctx.is_stopping)
 
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlweave.cli import runs
-from rlweave.cli.flags import literal
+from rlweave.cli.values import literal
 from rlweave.framework import ConfigError
 from rlweave.framework.tree import leaf_at, unflatten
 from rlweave.recipes import RecipeConfig
+from rlweave.recipes.toml_files import require_plain_count
 
 _FORMS = "write KEY=A,B,C or KEY=LOW..HIGH or KEY=LOW..HIGH:log, without spaces"
 _RANGE = re.compile(r"([-+.\d][^,]*?)\s*\.\.\s*([^,:]*?)\s*(?::\s*(.*))?")
@@ -49,7 +50,7 @@ Space = Mapping[str, Choices | Span]  # by the config's key, such as "policy.lea
 
 
 def with_values(config: RecipeConfig, values: Mapping[str, Any]) -> RecipeConfig:
-    """The config with values laid over it by dotted key."""
+    """The config with other values, given by dotted key."""
     return config.merged(unflatten((_path(key), value) for key, value in values.items()))
 
 
@@ -85,13 +86,15 @@ def read_space(words: Sequence[str], config: RecipeConfig) -> Space:
     return space
 
 
-def _as_stored(key: str, value: Any, config: RecipeConfig) -> Any:
+def _as_stored(key: str, text: str, config: RecipeConfig) -> Any:
     """Checked, and of the config's own type: 1e3 steps are an int, and a rate of 1 a float."""
-    return leaf_at(with_values(config, {key: value}).to_dict(), _path(key))
-
-
-def _value(text: str) -> Any:
-    return literal(text.capitalize() if text.lower() in ("true", "false", "none") else text)
+    if re.fullmatch(r"0\d+", text):
+        raise ConfigError(f"a comma ends a value, which leaves {text}; write 10000 and 0.05")
+    value = None if text.lower() == "none" else literal(text)
+    stored = leaf_at(with_values(config, {key: value}).to_dict(), _path(key))
+    if type(stored) is int:
+        require_plain_count(text)
+    return stored
 
 
 def _span(key: str, match: re.Match[str], config: RecipeConfig) -> Span:
@@ -101,7 +104,7 @@ def _span(key: str, match: re.Match[str], config: RecipeConfig) -> Span:
     # 0...1 could end at 1 or at 0.1.
     if "..." in match[0] or any(type(literal(end)) not in (int, float) for end in ends):
         raise ConfigError("a range is two numbers with two dots between them, such as 0.9..0.99")
-    low, high = (_as_stored(key, literal(end), config) for end in ends)
+    low, high = (_as_stored(key, end, config) for end in ends)
     if type(low) is not type(high):
         low, high = float(low), float(high)
     if not -math.inf < low < high < math.inf:
@@ -126,7 +129,7 @@ def _choices(key: str, text: str, config: RecipeConfig) -> Choices:
         raise ConfigError(f"that is one value, which a flag can set; to search, {_FORMS}")
     if len(items) > _MOST_CHOICES:
         raise ConfigError(f"that is over {_MOST_CHOICES} values; give a range, as LOW..HIGH")
-    values = tuple(_as_stored(key, _value(item), config) for item in items)
+    values = tuple(_as_stored(key, item, config) for item in items)
     for place, value in enumerate(values):
         if value in values[:place]:
             raise ConfigError(f"{items[place]} is listed twice; keep one")

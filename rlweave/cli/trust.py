@@ -1,0 +1,169 @@
+"""A run folder is data: what its config may import and call without --trust-code."""
+
+import inspect
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator
+from importlib.machinery import PathFinder, all_suffixes
+from importlib.util import find_spec
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+
+from rlweave.cli.named_code import Name, named_code
+from rlweave.framework import ConfigError
+from rlweave.recipes import RecipeConfig
+
+_MARKS = ("versions.json", "run-id.txt", "metrics.jsonl", "policies/*.pt", "checkpoints/iter*.pt")
+
+
+def _is_wrapper(value: Any) -> bool:
+    return inspect.isclass(value) and issubclass(value, gym.Wrapper | gym.vector.VectorWrapper)
+
+
+def _is_failure_rule(value: Any) -> bool:
+    if not inspect.isfunction(value):
+        return False
+    package = value.__module__.partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("numpy", "torch", "gymnasium"):
+        return False
+    if package == "rlweave":
+        return value.__module__ == "rlweave.envs.failures"
+    parameters = inspect.signature(value).parameters.values()
+    return sum(each.default is each.empty for each in parameters) == 1
+
+
+class _Kind(NamedTuple):
+    wanted: str
+    fits: Callable[[Any], bool] | None = None  # asked of the named object; None for a module
+
+
+# What a config may name, from the user's own installation or working directory.
+_KINDS = MappingProxyType(
+    {
+        "environment": _Kind("a module of environments"),
+        "wrapper": _Kind("a Gymnasium wrapper class", _is_wrapper),
+        "failure rule": _Kind("a failure rule", _is_failure_rule),
+    }
+)
+
+
+def use_working_directory() -> None:
+    """For `module:Name`. Last, so that a user's files never hide an installed package."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
+def is_run(folder: Path) -> bool:
+    return any(any(folder.glob(mark)) for mark in _MARKS)
+
+
+def require_trust(
+    config: RecipeConfig,
+    stored: RecipeConfig,
+    folder: Path | None,
+    *,
+    is_trusted: bool,
+    uses_ray: bool = False,
+) -> None:
+    """Refuse the code that `config` has from `stored`, which came with the files in `folder`.
+
+    What the user has changed by a flag is the user's own.
+    """
+    received = folder and _outermost(folder.resolve())
+    is_inside = received is not None and Path.cwd().is_relative_to(received)
+    names, theirs = named_code(config), named_code(stored)
+    # Inside the folder, any import that a library merely tries could find one of its files.
+    if is_trusted or not is_inside or any(n.kind in _KINDS and n not in theirs for n in names):
+        use_working_directory()
+    if is_trusted:
+        return
+    doubts = {name: doubt(name, received) for name in names if name in theirs}
+    lines = [f"{name.kind} {name.text!r}: {why}" for name, why in doubts.items() if why]
+    if uses_ray and config.ray_address == stored.ray_address and _is_remote(config.ray_address):
+        lines.append(f"ray_address {config.ray_address!r}: a cluster can run code here")
+    if uses_ray and is_inside and any(any(Path().rglob(f"*{end}")) for end in all_suffixes()):
+        lines.append("the modules in the working directory, which Ray's workers may import")
+    if lines:
+        raise ConfigError(
+            "\n  ".join(["this run's config would run code that needs your trust:", *lines])
+            + "\nIf you wrote it, or have read it, add --trust-code"
+        )
+
+
+def doubt(name: Name, received: Path | None) -> str | None:
+    """Why a name needs trust, if it does. No module is imported before its place is known."""
+    if name.kind not in _KINDS:
+        return _doubt_of_argument(name.target, received)
+    kind, module = _KINDS[name.kind], name.target.partition(":")[0]
+    for place in _places(module):
+        if _came_with_a_run(place, received):
+            return f"it imports {str(place)!r}, which came with a run"
+    parts = module.split(".")
+    if parts[0] in sys.stdlib_module_names or "__main__" in parts:
+        return f"it is not {kind.wanted}"
+    if kind.fits is None:
+        return None
+    try:
+        value = pkgutil.resolve_name(name.target)
+    except (ImportError, AttributeError, ValueError):
+        return None  # nothing is there to run, and building it says so
+    return None if kind.fits(value) else f"it is not {kind.wanted}"
+
+
+def _doubt_of_argument(text: str, received: Path | None) -> str | None:
+    """An environment or a wrapper may import what its argument names, or unpickle it."""
+    path = os.path.abspath(os.path.expanduser(text))
+    if os.path.isfile(path) and _came_with_a_run(Path(path), received):
+        return "that file came with a run"
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*(:[\w./-]+)?", text):
+        return None
+    module, colon, _ = text.partition(":")
+    places = list(_places(module))
+    if any(place.is_file() and _came_with_a_run(place, received) for place in places):
+        return "it names a module that came with a run"
+    home, _, attribute = module.rpartition(".")
+    is_builtin = module in sys.builtin_module_names
+    is_known = home in sys.modules and callable(vars(sys.modules[home]).get(attribute))
+    return "it names code" if is_known or (colon and (places or is_builtin)) else None
+
+
+def _places(module: str) -> Iterator[Path]:
+    """The files and folders that importing a dotted name would go through."""
+    first, *rest = module.split(".")
+    try:
+        spec = find_spec(first) or PathFinder.find_spec(first, [os.getcwd()])
+    except (ImportError, ValueError):  # no name of a module
+        return
+    while spec is not None:
+        folders = list(spec.submodule_search_locations or ())
+        file = spec.origin if spec.has_location else getattr(spec.loader_state, "filename", None)
+        yield from map(Path, [*folders, *filter(None, [file])])
+        spec = PathFinder.find_spec(rest.pop(0), folders) if rest and folders else None
+
+
+def _came_with_a_run(place: Path, received: Path | None) -> bool:
+    # With its links followed, and without: a link may lead into the folder, or out of it.
+    for path in (place.resolve(), place.absolute()):
+        if received is not None and path.is_relative_to(received):
+            return True
+        if any(is_run(folder) for folder in path.parents if Path.cwd() in folder.parents):
+            return True
+    return False
+
+
+def _outermost(folder: Path) -> Path:
+    """A sweep's run is handed on with the whole sweep."""
+    if re.fullmatch(r"setting-\d+", folder.parent.name):
+        return folder.parent.parent
+    is_best = folder.name == "best" and (folder.parent / "results.json").exists()
+    return folder.parent if is_best else folder
+
+
+def _is_remote(address: str | None) -> bool:
+    own = r"(auto|local|(ray://)?(localhost|127\.0\.0\.1):\d+)?"
+    return not re.fullmatch(own, (address or "").strip())

@@ -37,6 +37,8 @@ def test_a_stored_run_opens_whole(folder):
     # With nothing left to do, a resumed run saves again just what it loaded.
     assert main(["resume", str(folder)]) == 0
     again = read_last_checkpoint(folder)
+    if not state["objects"]["checkpointer"]["settings"]:  # format 1 had none
+        again["objects"]["checkpointer"]["settings"] = {}
     assert [d for d in differences(state, again) if not d.startswith("/objects/env/")] == []
     is_online = load_config(folder / "config.toml").unit == "env_steps"
     further = ["--max-env-steps", "450"] if is_online else ["--max-train-iters", "45"]

@@ -70,6 +70,7 @@ class Backend(Protocol):
     observations: Codec
     actions: Codec
     has_statistics: bool
+    step_limit: int | None  # no episode is longer
 
     def reset(self, seed: int, episode: int) -> View:
         """Start episode number `episode` in every environment."""

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorWrapper
+from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+
+ENDLESS = 2**31 - 1  # as a limit in C++
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -29,3 +31,21 @@ def saves_itself(layer: Any) -> bool:
 def is_from(layer: Any, package: str) -> bool:
     """Whether its class is, or derives from, one in `package`, which need not be installed."""
     return any(f"{kind.__module__}.".startswith(f"{package}.") for kind in type(layer).__mro__)
+
+
+def step_limit(env: Any) -> int | None:
+    """A number of steps within which each episode ends, if the stack is known to have one."""
+    return min(filter(None, map(_own_limit, layers(env))), default=None)
+
+
+def _own_limit(layer: Any) -> int | None:
+    if isinstance(layer, gym.wrappers.TimeLimit):
+        return layer._max_episode_steps
+    if isinstance(layer, SyncVectorEnv):
+        return step_limit(layer.envs[0])
+    if is_from(layer, "envpool"):
+        limit = layer.config["max_episode_steps"]
+        return limit if limit < ENDLESS else None
+    if is_from(layer, "ale_py.env"):
+        return layer.ale.getInt("max_num_frames_per_episode")
+    return vars(layer).get("max_episode_steps") if isinstance(layer, VectorEnv) else None

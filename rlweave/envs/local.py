@@ -27,24 +27,15 @@ from rlweave.envs.backend import (
     same_leaves,
     unsteady_mask,
 )
-from rlweave.envs.layers import layers, saves_itself
+from rlweave.envs.layers import layers, saves_itself, step_limit
 from rlweave.envs.normalizing import Statistics, without_observation_statistics
-from rlweave.envs.scores import Meter, Tallied, Tally, tallied
-from rlweave.envs.seeding import Seeding
+from rlweave.envs.own_state import saves_all
+from rlweave.envs.scores import Tally, tallied
+from rlweave.envs.seeding import OwnGlobalRandom, Seeding, global_random_state
 from rlweave.envs.sizes import Growth
 from rlweave.envs.spaces import Codec
 from rlweave.envs.values import as_flag, as_number
 from rlweave.framework.errors import ConfigError, RlweaveError
-
-# Their only state that matters is the step count, or statistics that are saved apart.
-_STOCK_WRAPPERS = (
-    gym.wrappers.TimeLimit,
-    gym.wrappers.OrderEnforcing,
-    gym.wrappers.PassiveEnvChecker,
-    gym.wrappers.NormalizeReward,
-    Meter,
-    Tallied,
-)
 
 
 class LocalEnvs:
@@ -75,7 +66,7 @@ class LocalEnvs:
             raise self._failure("could not be built", error) from error
         statistics = Statistics(self._envs)
         self.save_statistics, self.load_statistics = statistics.save, statistics.load
-        self.has_statistics = statistics.exist
+        self.has_statistics, self.step_limit = statistics.exist, step_limit(self._envs[0])
         self._mask_key = mask_key if self.actions.choice_sizes.size else None
         self._shapes = [leaf.shape for leaf in self.observations.leaves]
         self._is_integer = [x.dtype.kind != "f" for x in self.observations.leaves]
@@ -116,7 +107,12 @@ class LocalEnvs:
     def reset(self, seed: int, episode: int) -> View:
         self._seed, self._episodes = seed, [episode] * self.num_envs
         try:
+            before = global_random_state()
             starts = [self._start(i) for i in range(self.num_envs)]
+            if global_random_state() != before:
+                for i in range(self.num_envs):
+                    self._with_global_random(i, True)
+                starts = [self._start(i) for i in range(self.num_envs)]
             self._masked = self._mask_key in starts[0][1]
             view = self._empty_view()
             for i, (obs, info) in enumerate(starts):
@@ -125,6 +121,13 @@ class LocalEnvs:
         except FAILURES as error:
             raise self._failure("failed in reset", error) from error
         return view
+
+    def _with_global_random(self, i: int, is_seeded: bool) -> gym.Env:
+        """Seeding them slows each step, so it is only for environments that are seen to need it."""
+        env = self._envs[i]
+        env = env.env if isinstance(env, OwnGlobalRandom) else env
+        self._envs[i] = OwnGlobalRandom(env) if is_seeded else env
+        return self._envs[i]
 
     def step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
         reached, rewards, endings = self._empty_view(), [], []
@@ -233,12 +236,13 @@ class LocalEnvs:
         return [self._save(i, env) for i, env in enumerate(self._envs)]
 
     def _save(self, i: int, env: gym.Env) -> dict[str, Any]:
-        is_whole = _is_whole(env)
+        is_whole = saves_all(env)
         return {
             "seed": self._seed,
             "episode": self._episodes[i],
             "return": self._returns[i],
             "masked": self._masked,
+            "global_random": isinstance(env, OwnGlobalRandom),
             "log": self._logs[i].save(),
             "layers": [deepcopy(x.state_dict()) for x in layers(env) if saves_itself(x)],
             "np_random": env.np_random.bit_generator.state if is_whole else None,
@@ -253,7 +257,7 @@ class LocalEnvs:
         return next(filter(None, reasons), None)
 
     def _restore(self, i: int, saved: dict[str, Any], expected: Leaves) -> str | None:
-        env, log = self._envs[i], self._logs[i]
+        env, log = self._with_global_random(i, saved.get("global_random", False)), self._logs[i]
         self._seed, self._episodes[i], self._masked = (
             saved["seed"],
             saved["episode"],
@@ -289,8 +293,3 @@ class LocalEnvs:
         with ExitStack() as stack:
             while self._envs:
                 stack.callback(close_env, self._envs.pop())
-
-
-def _is_whole(env: gym.Env) -> bool:
-    """Whether the environment's own `state_dict`s hold everything, so that no replay is needed."""
-    return all(saves_itself(layer) or type(layer) in _STOCK_WRAPPERS for layer in layers(env))

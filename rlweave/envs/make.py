@@ -16,6 +16,7 @@ from rlweave.envs.local import LocalEnvs
 from rlweave.envs.manager import USUAL_MASK_KEY, EnvManager
 from rlweave.envs.pool import make_pool
 from rlweave.envs.registry import find_spec, is_atari, is_atari_spec
+from rlweave.envs.seeding import require_seeded_task
 from rlweave.envs.timing import deadline, timed
 from rlweave.envs.vector import VectorEnvs
 from rlweave.envs.workers import WorkerEnvs, build_timeout
@@ -142,6 +143,8 @@ def _build(factory: Any, kwargs: dict[str, Any], wrappers: list[Callable[[Any], 
 
 
 def _for_spec(spec: EnvSpec, kwargs: Mapping[str, Any], as_is: bool) -> dict[str, Any]:
+    if not as_is:
+        require_seeded_task(spec, dict(kwargs))
     if as_is or not any(isinstance(value, str) for value in kwargs.values()):
         return dict(kwargs)
     entry = spec.entry_point

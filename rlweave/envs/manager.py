@@ -1,4 +1,4 @@
-"""The environment manager: current observations, episode bookkeeping and checks on the data."""
+"""The environment manager: current observations, episode bookkeeping and saving."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,13 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlweave.envs.backend import Backend, Leaves, View
-from rlweave.envs.spaces import Leaf
+from rlweave.envs.backend import Backend, View
+from rlweave.envs.checks import Checks, Position
 from rlweave.envs.values import is_finite, stack_info
 from rlweave.framework.errors import (
     ConfigError,
     EnvError,
-    NonFiniteError,
     RlweaveWarning,
     StateError,
 )
@@ -36,12 +35,6 @@ class Step:
     lengths: np.ndarray | None = None
 
 
-def _legal_for_all(leaf: Leaf) -> frozenset[int]:
-    """Some values that each element of a discrete leaf may take: a quick test for usual actions."""
-    first, sizes = leaf.choices()
-    return frozenset(range(first.max(), (first + sizes).min())[:4096])
-
-
 class EnvManager:
     """A batch of environments that reset themselves. Build one with `make_env`.
 
@@ -52,24 +45,24 @@ class EnvManager:
         self.num_envs, self.seed = backend.num_envs, seed
         self.observation_space: Any = backend.observations.space
         self.action_space: Any = backend.actions.space
-        self.steps_taken = 0  # real transitions since `reset`
+        self.step_limit = backend.step_limit  # no episode is longer; None if that is not known
         self._backend, self._closed = backend, False
         self._observations, self._actions = backend.observations, backend.actions
-        self._mask_in_obs = bool(self._actions.choice_sizes.size) and any(
-            leaf.keys[:1] == (mask_key,) for leaf in self._observations.leaves
-        )
-        self._mask_key = mask_key
-        self._choice_starts = np.cumsum(self._actions.choice_sizes) - self._actions.choice_sizes
-        self._always_legal = [None if x.is_box else _legal_for_all(x) for x in self._actions.leaves]
+        self._position = Position(np.zeros(self.num_envs, np.int64))
+        self._mask_key, self._checks = mask_key, Checks(backend, mask_key, self._position)
         self._rng = np.random.default_rng([seed, 1])
         self._all_valid = np.ones(self.num_envs, bool)
         self._ones = np.ones(self.num_envs, np.int64)
-        self._floats = [k for k, x in enumerate(self._observations.leaves) if x.dtype.kind == "f"]
         self._info_shapes: dict[str, tuple[int, ...]] = {}
         self._view: View | None = None
         self._episodes_begun = 0
         self._is_scoring = False
         self._configured: dict[str, tuple[Any, ...]] = {}
+
+    @property
+    def steps_taken(self) -> int:
+        """Real transitions since `reset`."""
+        return self._position.steps_taken
 
     @property
     def obs(self) -> Tree:
@@ -84,12 +77,12 @@ class EnvManager:
     def reset(self, *, episode: int = 0) -> None:
         """Start episode number `episode` everywhere. Its seeds depend only on that and `seed`."""
         self._require_open()
-        self._view, self.steps_taken = None, 0
+        self._view, self._position.steps_taken = None, 0
         self._episode_id = self._new_ids(self.num_envs)
-        self._episode_step = np.zeros(self.num_envs, np.int64)
+        self._position.episode_step = np.zeros(self.num_envs, np.int64)
         self._episode_return = np.zeros(self.num_envs)
         self._earlier_steps = np.zeros(self.num_envs, np.int64)  # of a game, in its earlier lives
-        view = self._checked(self._backend.reset(self.seed, episode), "obs", None)
+        view = self._checks.view(self._backend.reset(self.seed, episode), "obs", None)
         if view.mask is None and self._mask_key not in (None, USUAL_MASK_KEY):
             raise ConfigError(
                 f"mask_key is {self._mask_key!r}, but no mask for discrete actions has that key, "
@@ -99,7 +92,7 @@ class EnvManager:
 
     def forget(self) -> None:
         """Drop the running episodes, so that there is nothing to save until the next use."""
-        self._view, self.steps_taken, self._episodes_begun = None, 0, 0
+        self._view, self._position.steps_taken, self._episodes_begun = None, 0, 0
 
     def _begin(self) -> View:
         self.reset(episode=self._episodes_begun)
@@ -120,7 +113,7 @@ class EnvManager:
         self._require_open()
         if method.startswith("__"):  # a checkpoint names these too, and must reach no internals
             raise ConfigError(f"{method} cannot configure an environment; give it a plain method")
-        self._view, self.steps_taken = None, 0
+        self._view, self._position.steps_taken = None, 0
         self._backend.call(method, arguments, True)
         self._configured.pop(method, None)  # so that they are repeated in this order
         self._configured[method] = deepcopy(arguments)
@@ -143,7 +136,7 @@ class EnvManager:
         if self._closed:
             self._require_open()
         before = self._view or self._begin()
-        leaves = self._checked_action(action)
+        leaves = self._checks.action(action)
         self._view = None  # a failure leaves some stepped and some not, so the next use resets
         outcome = self._backend.step(leaves, info_keys)
         score, lost_life = outcome.reward, None
@@ -157,11 +150,11 @@ class EnvManager:
         valid, reward = outcome.valid, outcome.reward.astype(_FLOAT32)
         count = self.num_envs if valid is None else int(np.count_nonzero(valid))
         if not is_finite(reward):
-            raise self._not_finite("reward", reward)
+            raise self._checks.not_finite("reward", reward)
         ended = outcome.ended
-        reached = current = self._checked(outcome.reached, "next_obs", ended)
+        reached = current = self._checks.view(outcome.reached, "next_obs", ended)
         if outcome.current is not outcome.reached:
-            current = self._checked(outcome.current, "obs", None)
+            current = self._checks.view(outcome.current, "obs", None)
         transition = {
             "action": self._actions.to_tree(leaves),
             "next_obs": self._observations.to_tree(reached.obs),
@@ -170,7 +163,7 @@ class EnvManager:
             "truncated": outcome.truncated,
             "valid": self._all_valid if valid is None else valid,
             "episode_id": self._episode_id,
-            "episode_step": self._episode_step,
+            "episode_step": self._position.episode_step,
         }
         if before.mask is not None:
             transition["action_mask"], transition["next_action_mask"] = before.mask, reached.mask
@@ -178,22 +171,26 @@ class EnvManager:
             shapes = self._info_shapes
             transition["info"] = {k: stack_info(k, outcome.info[k], shapes) for k in info_keys}
         self._view = current
-        self.steps_taken += count
-        self._episode_step = self._episode_step + (self._ones if valid is None else valid)
+        self._position.steps_taken += count
+        self._position.episode_step = self._position.episode_step + (
+            self._ones if valid is None else valid
+        )
         self._episode_return = self._episode_return + score  # quicker than +=
         if lost_life is not None:
-            self._earlier_steps = self._earlier_steps + self._episode_step * lost_life
+            self._earlier_steps = self._earlier_steps + self._position.episode_step * lost_life
             ended = np.zeros_like(lost_life) if ended is None else ended
             self._begin_episodes(lost_life & ~ended)
-            self._episode_step[lost_life] = 0
+            self._position.episode_step[lost_life] = 0
         if ended is None:
             return Step(transition, count)
         # A restarted worker may cut an episode that had no step yet; that one does not count.
-        lengths = self._episode_step + self._earlier_steps
+        lengths = self._position.episode_step + self._earlier_steps
         played = np.logical_and(ended, lengths).nonzero()[0]
         step = Step(transition, count, played, self._episode_return[played], lengths[played])
         self._begin_episodes(ended)
-        self._episode_step[ended] = self._earlier_steps[ended] = self._episode_return[ended] = 0
+        self._position.episode_step[ended] = self._earlier_steps[ended] = self._episode_return[
+            ended
+        ] = 0
         return step
 
     def _begin_episodes(self, rows: np.ndarray) -> None:
@@ -205,72 +202,6 @@ class EnvManager:
         first = (self.seed % 2**23 << 40) + self._episodes_begun
         self._episodes_begun += count
         return np.arange(first, first + count)
-
-    def _checked_action(self, action: Tree) -> Leaves:
-        try:
-            leaves = self._actions.from_tree(action)
-        except (LookupError, TypeError) as error:
-            paths = ", ".join(".".join(leaf.path) for leaf in self._actions.leaves)
-            raise EnvError(f"an action for {self.action_space} needs the fields {paths}") from error
-        for k, leaf in enumerate(self._actions.leaves):
-            given = leaves[k]
-            array = leaves[k] = np.asarray(given, leaf.dtype)
-            if array.shape != (self.num_envs, *leaf.shape):
-                raise EnvError(
-                    f"{leaf.name} has shape {array.shape}; {self.num_envs} environments with "
-                    f"{leaf.space} need {(self.num_envs, *leaf.shape)}"
-                )
-            if (always_legal := self._always_legal[k]) is None:
-                if not is_finite(array):
-                    mend = "the policy has diverged; lower its learning rate"
-                    raise self._not_finite(leaf.name, array, mend)
-                leaves[k] = self._actions.legal(k, array)
-            elif array is not given or not always_legal.issuperset(array.ravel().tolist()):
-                self._require_choices(leaf, np.asarray(given))
-        return leaves
-
-    def _require_choices(self, leaf: Leaf, given: np.ndarray) -> None:
-        first, sizes = (x.reshape(leaf.shape) for x in leaf.choices())
-        if (is_wrong := (given < first) | (given >= first + sizes) | (given % 1 != 0)).any():
-            place = tuple(np.argwhere(is_wrong)[0])
-            raise EnvError(
-                f"{leaf.name} of {self._where(place[0])} is {given[place]}, which is not in "
-                f"{leaf.space}; mend the policy or the middleware that set it"
-            )
-
-    def _checked(self, view: View, field: str, ended: np.ndarray | None) -> View:
-        """Refuse non-finite observations, and settle the action mask."""
-        for k in self._floats:
-            if not is_finite(view.obs[k]):
-                inner = self._observations.leaves[k].name.removeprefix("obs")
-                raise self._not_finite(field + inner, view.obs[k])
-        mask = view.mask
-        if self._mask_in_obs:
-            parts = self._observations.nest(view.obs)[self._mask_key]
-            mask = self._actions.flat_mask(parts, (self.num_envs,))
-        if mask is None:
-            return view
-        stuck: Any = ~np.logical_or.reduceat(mask, self._choice_starts, axis=1).all(axis=1)
-        live = stuck if ended is None else stuck & ~ended
-        if live.any():
-            raise EnvError(
-                f"{self._mask_key} of {self._where(int(live.argmax()))} leaves no legal action, "
-                "but the episode goes on; allow at least one action, or end the episode"
-            )
-        return View(view.obs, mask | stuck[:, None])  # nothing is chosen in a final state
-
-    def _not_finite(
-        self, field: str, array: np.ndarray, mend: str = "mend the environment"
-    ) -> NonFiniteError:
-        place = tuple(np.argwhere(~np.isfinite(array))[0])
-        where = self._where(place[0])
-        return NonFiniteError(f"{field} of {where} is {array[place]} in float32; {mend}")
-
-    def _where(self, index: int) -> str:
-        return (
-            f"environment {index} at step {self._episode_step[index]} of its episode "
-            f"(env_step {self.steps_taken})"
-        )
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"num_envs": self.num_envs, "seed": self.seed, "running": None}
@@ -285,10 +216,10 @@ class EnvManager:
                 "obs": self._view.obs,
                 "mask": self._view.mask,
                 "episode_id": self._episode_id,
-                "episode_step": self._episode_step,
+                "episode_step": self._position.episode_step,
                 "episode_return": self._episode_return.copy(),
                 "earlier_steps": self._earlier_steps.copy(),
-                "steps_taken": self.steps_taken,
+                "steps_taken": self._position.steps_taken,
                 "info_shapes": dict(self._info_shapes),
                 "envs": self._backend.save(),
             }
@@ -321,10 +252,13 @@ class EnvManager:
             self.reset(episode=self._episodes_begun)
             return
         self._view = View([leaf.copy() for leaf in running["obs"]], running["mask"])
-        self._episode_id, self._episode_step = running["episode_id"], running["episode_step"]
+        self._episode_id, self._position.episode_step = (
+            running["episode_id"],
+            running["episode_step"],
+        )
         self._episode_return = running["episode_return"].copy()
         self._earlier_steps = np.zeros(self.num_envs, np.int64) + running.get("earlier_steps", 0)
-        self.steps_taken = running["steps_taken"]
+        self._position.steps_taken = running["steps_taken"]
 
     def _require_open(self) -> None:
         if self._closed:

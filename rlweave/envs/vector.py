@@ -28,13 +28,14 @@ from rlweave.envs.backend import (
     same_leaves,
     unsteady_mask,
 )
+from rlweave.envs.layers import step_limit
 from rlweave.envs.normalizing import Statistics, without_observation_statistics
+from rlweave.envs.own_state import own_vector_state
 from rlweave.envs.pool import with_seeded_pool
 from rlweave.envs.scores import metered
 from rlweave.envs.seeding import Seeding
 from rlweave.envs.spaces import Codec
 from rlweave.envs.values import as_flags, as_numbers
-from rlweave.envs.vector_state import own_state
 from rlweave.framework.errors import ConfigError
 
 _FAILED = "the vector environment failed"
@@ -61,10 +62,10 @@ class VectorEnvs:
         self.actions = Codec(deepcopy(env.single_action_space), is_action=True)
         statistics = Statistics([env])
         self.save_statistics, self.load_statistics = statistics.save, statistics.load
-        self.has_statistics = statistics.exist
+        self.has_statistics, self.step_limit = statistics.exist, step_limit(env)
         singles = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
         self._seedings = [Seeding(each) for each in (*singles, env)]
-        self._own = own_state(self._env)
+        self._own = own_vector_state(self._env)
         self._overwrites = OverwriteWatch(self.observations)
         self._mask_key = mask_key if self.actions.choice_sizes.size else None
         self._masked = False

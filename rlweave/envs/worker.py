@@ -41,7 +41,8 @@ def serve(channel: int, report: int, parent: int) -> None:
                     factory, reply = pickle.loads(arguments[0]), None
                 elif method == "build":
                     envs = LocalEnvs(factory, arguments[0], busy=busy, **arguments[1])
-                    reply = envs.observations.space, envs.actions.space, envs.has_statistics
+                    spaces = envs.observations.space, envs.actions.space
+                    reply = *spaces, envs.has_statistics, envs.step_limit
                 else:
                     reply = getattr(envs, method)(*arguments)
                 message = pickle.dumps((reply, None))

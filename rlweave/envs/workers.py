@@ -127,12 +127,12 @@ class WorkerEnvs:
         try:
             for start, stop in pairwise(num_envs * k // workers for k in range(workers + 1)):
                 self._workers.append(_Worker(range(start, stop)))
-            observation_space, action_space, self.has_statistics = self._build(self._workers)
+            *spaces, self.has_statistics, self.step_limit = self._build(self._workers)
         except BaseException:
             self.close()
             raise
-        self.observations = Codec(observation_space)
-        self.actions = Codec(action_space, is_action=True)
+        self.observations = Codec(spaces[0])
+        self.actions = Codec(spaces[1], is_action=True)
         self._seed, self._restarts, self._failures_in_a_row = 0, 0, [0] * workers
         self._lasting: dict[str, Sequence[Any]] = {}  # calls to repeat for a replaced worker
 
@@ -140,7 +140,7 @@ class WorkerEnvs:
         self._ask(workers, None, "load", lambda w: (self._factory,))
         timeout = build_timeout(self._timeout)
         spaces = self._ask(workers, timeout, "build", lambda w: (w.indices, self._local_options))
-        if any(pair != spaces[0] for pair in spaces):
+        if any(each[:2] != spaces[0][:2] for each in spaces):
             raise ConfigError(SPACES_DIFFER)
         return spaces[0]
 

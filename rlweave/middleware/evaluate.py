@@ -16,6 +16,7 @@ from rlweave.middleware.collect import choose, require_same_spaces
 from rlweave.policies.core.loading import take_snapshot
 
 EVAL_SEED_OFFSET = 1_000_000  # far from the seeds that people train with
+USUAL_CUT_OFF = 30_000  # steps
 _SUCCESS_KEYS = ("is_success", "success")  # the first that an episode ends with counts
 _EPISODE_BYTES, _ROUND_BYTES = 64, 512  # of the results
 # Only a warning, because an environment may give the key on success alone.
@@ -33,7 +34,7 @@ def evaluator(
     stop_value: float | None = None,
     stop_success: float | None = None,
     deterministic: bool = True,
-    max_episode_steps: int = 30_000,
+    max_episode_steps: int = USUAL_CUT_OFF,
     name: str | None = None,
     chooses_best: bool | None = None,
 ) -> Middleware:
@@ -46,7 +47,8 @@ def evaluator(
         stop_value: Stop the run once the mean return reaches this.
         stop_success: Stop the run once the rate of success reaches this.
         deterministic: Take the best action; if false, explore as in training.
-        max_episode_steps: Cut off an episode that is still going, with a warning.
+        max_episode_steps: Cut off an episode that is still going, with a warning. The default
+            gives way to a longer time limit of the environment's own.
         name: For a further evaluator: prefixes its metrics, in place of "eval".
         chooses_best: Whether its scores choose the best policy; by default, if it has no name.
     """
@@ -56,6 +58,7 @@ def evaluator(
     stop_value = check("stop_value", stop_value, float | None)
     stop_success = check("stop_success", stop_success, Fraction | None)
     limit = check("max_episode_steps", max_episode_steps, Count)
+    limit = max(limit, env.step_limit or 0) if limit == USUAL_CUT_OFF else limit
     evaluating = getattr(policy, "evaluating", lambda seed: nullcontext())
     chooses_best = (
         name is None if chooses_best is None else check("chooses_best", chooses_best, bool)

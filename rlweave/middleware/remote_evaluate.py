@@ -13,7 +13,7 @@ from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.options import Count, Fraction, Natural, check
 from rlweave.framework.schedules import Cadence, one_unit
 from rlweave.framework.tree import map_leaves
-from rlweave.middleware.evaluate import EVAL_SEED_OFFSET, checked_episodes, evaluator
+from rlweave.middleware.evaluate import EVAL_SEED_OFFSET, USUAL_CUT_OFF, checked_episodes, evaluator
 from rlweave.middleware.replica import EnvFactory, PolicyFactory, Replica, factories, merge_report
 from rlweave.policies import Policy
 from rlweave.policies.core.loading import take_snapshot
@@ -34,7 +34,7 @@ def remote_evaluator(
     stop_value: float | None = None,
     stop_success: float | None = None,
     deterministic: bool = True,
-    max_episode_steps: int = 30_000,
+    max_episode_steps: int = USUAL_CUT_OFF,
     name: str | None = None,
     chooses_best: bool | None = None,
     make_policy: PolicyFactory | None = None,

@@ -81,3 +81,10 @@ def test_a_vector_environment_refuses():
         for method in (env.call, env.configure):
             with pytest.raises(ConfigError, match="vector='separate'"):
                 method("gravity")
+
+
+def test_a_checkpoint_cannot_call_an_environments_internals():
+    with make_env("CartPole-v1") as env:
+        state = env.state_dict() | {"configured": {"__setattr__": ("step", 1)}}
+        with pytest.raises(ConfigError, match="__setattr__ cannot configure"):
+            env.load_state_dict(state)

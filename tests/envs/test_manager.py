@@ -164,3 +164,8 @@ def test_closing_happens_once_and_later_use_is_refused():
     assert inner.closed == 1
     with pytest.raises(EnvError, match="closed"):
         env.step(np.zeros(1))
+
+
+def test_an_action_without_its_fields_names_them():
+    with make_env("rlweave/Moving-v0") as env, pytest.raises(EnvError, match="needs the fields"):
+        env.step({})

@@ -1,10 +1,13 @@
 """One seed gives one run, resumed too."""
 
+import random
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
 from rlweave.envs import make_env
+from rlweave.framework.errors import ConfigError
 from tests.envs.samples import play, vector_of
 
 pytestmark = pytest.mark.filterwarnings(
@@ -43,6 +46,11 @@ class SavingSampler(Sampler):
         self.goal = state["goal"]
 
 
+class Careless(Sampler):
+    def observe(self):
+        return np.float32([np.random.random() + random.random() + np.random.normal() / 100 + 0.5])
+
+
 def assert_resumes(build, before, after):
     with build() as env, build() as other:
         play(env, before)
@@ -54,11 +62,12 @@ def assert_resumes(build, before, after):
     "build",
     [
         lambda **options: make_env(Sampler, 2, **options),
+        lambda **options: make_env(Careless, 2, **options),
         lambda **options: make_env(SavingSampler, 2, replay_limit=1, **options),
         lambda **options: make_env(vector_of([Sampler] * 2, "NextStep"), **options),
     ],
 )
-def test_row_43_sampling_from_spaces_follows_the_seed(build):
+def test_row_43_sampling_from_spaces_or_global_generators_follows_the_seed(build):
     def run(seed):
         with build(seed=seed) as env:
             return np.array([step["next_obs"] for step in play(env, 30)])
@@ -73,6 +82,19 @@ def test_row_43_neither_workers_nor_a_users_own_samples_change_it():
         for _ in range(10):
             env.action_space.sample()
             np.testing.assert_equal(play(env, 1), play(other, 1))
+
+
+def test_row_43_the_programs_global_generators_go_on_as_if_nothing_stepped():
+    with make_env(Careless, 2) as env:
+        env.reset()
+        before = random.getstate(), np.random.get_state()
+        play(env, 20)
+        np.testing.assert_equal((random.getstate(), np.random.get_state()), before)
+
+
+def test_row_43_a_map_that_no_seed_decides_is_refused():
+    with pytest.raises(ConfigError, match="generate_random_map"):
+        make_env("FrozenLake-v1", env_kwargs={"map_name": None})
 
 
 def shipped():

@@ -9,6 +9,7 @@ from rlweave.middleware import checkpointer, collector, evaluator, logger
 from rlweave.policies import PPOPolicy
 from rlweave.policies.core.loading import read_snapshot
 from rlweave.testing import FakePolicy, ScriptedEnv, run_middleware
+from tests.envs.samples import Counter
 from tests.middleware.helpers import scripted
 from tests.runs import logged
 
@@ -100,3 +101,8 @@ def test_further_evaluators_log_like_the_first_and_leave_its_best_policy_alone(t
     ).run(max_iterations=2)
     assert read_snapshot(tmp_path, best=True)["eval_value"] == 1
     assert [row["transfer/return_mean"] for row in logged(tmp_path)] == [9, 9]
+
+
+def test_the_default_cut_off_gives_way_to_the_environments_own_time_limit():
+    env = make_env(lambda: Counter(10**6), wrappers=["TimeLimit(30001)"])
+    assert run_middleware(evaluator(FakePolicy(), env, episodes=1)).eval_output.lengths == 30_001

@@ -8,13 +8,12 @@ from gymnasium.vector import VectorEnv
 
 from rlweave.envs.atari.settings import RAW_KEYS, Preprocessing, Rules, read_settings
 from rlweave.envs.atari.wrappers import AutoFire, QuickReset, VectorLives, fire_steps
-from rlweave.envs.layers import is_from, layers
+from rlweave.envs.layers import ENDLESS, is_from, layers
 from rlweave.envs.pool import Pool, make_pool
 from rlweave.framework.errors import ConfigError, import_extra
 
 _FRAMES_A_SECOND = 60
 _THREAD_KEYS = ("num_threads", "thread_affinity_offset", "autoreset_mode")  # they change no game
-_ENDLESS = 2**31 - 1
 
 
 def separate_game(spec: EnvSpec, /, **kwargs: Any) -> gym.Env:
@@ -60,8 +59,8 @@ def vector_game(spec: EnvSpec, vector: str, count: int, /, **kwargs: Any) -> Vec
             "obs_type and frameskip ask for Atari without preprocessing, which needs "
             "vector='separate'; the preprocessing's own settings are grayscale and frame_skip"
         )
-    frames = rules.max_num_frames_per_episode or _ENDLESS
-    frames = min(frames, (rules.max_episode_steps or _ENDLESS) * screens.frame_skip)
+    frames = rules.max_num_frames_per_episode or ENDLESS
+    frames = min(frames, (rules.max_episode_steps or ENDLESS) * screens.frame_skip)
     of_id = {k: spec.kwargs.get(k) for k in ("full_action_space", "mode", "difficulty")}
     rest = {name: value for name, value in (of_id | rest).items() if value is not None}
     build = _pooled if vector == "envpool" else _native
@@ -91,13 +90,16 @@ def _native(game: str, count: int, frames: int, screens: Preprocessing, kwargs: 
     kind: Any = type(AtariVectorEnv.__name__, (AtariVectorEnv,), {"metadata": {}})
     own = {"frameskip": screens.frame_skip, "grayscale": screens.grayscale}
     own |= {"max_num_frames_per_episode": frames, "reward_clipping": False}
-    return kind(game, count, maxpool=screens.frame_skip > 1, **own, **kwargs)
+    env = kind(game, count, maxpool=screens.frame_skip > 1, **own, **kwargs)
+    env.max_episode_steps = -(-frames // screens.frame_skip) if frames < ENDLESS else None
+    return env
 
 
 def _pooled(game: str, count: int, frames: int, screens: Preprocessing, kwargs: Any) -> VectorEnv:
     if not screens.grayscale:
         raise ConfigError("EnvPool lays colour frames out in its own way; use another `vector`")
-    own = {"frame_skip": screens.frame_skip, "max_episode_steps": -(-frames // screens.frame_skip)}
+    steps = -(-frames // screens.frame_skip) if frames < ENDLESS else ENDLESS
+    own = {"frame_skip": screens.frame_skip, "max_episode_steps": steps}
     kwargs |= {"noop_max": max(screens.noop_max, 1)}  # it plays from 1 to this many
     return make_pool(f"{game.title().replace('_', '')}-v5", count, **own, **kwargs)
 

@@ -26,6 +26,6 @@ def _may_be_adapted(config: dict[str, Any]) -> bool:
         any(
             sign in foreign for sign in (":", "ALE/", "NoFrameskip", "NormalizeObservation", *"'\"")
         )
-        or any(isinstance(value, str) for value in values)
+        or any(isinstance(value, str | None) for value in values)
         or config.get("vector") == "envpool"
     )

@@ -1,4 +1,4 @@
-"""Finds the state of a vector environment, so that a resume need not replay the whole run."""
+"""Finds whether environments save their own state, so that a resume need replay no actions."""
 
 from typing import Any
 
@@ -6,10 +6,19 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from rlweave.envs.layers import layers, saves_itself
-from rlweave.envs.scores import VectorMeter
+from rlweave.envs.scores import Meter, Tallied, VectorMeter
 
-# They keep nothing, or only statistics that are saved apart.
+# Their only state that matters is the step count, or statistics that are saved apart.
 _STOCK_WRAPPERS = (
+    gym.wrappers.TimeLimit,
+    gym.wrappers.OrderEnforcing,
+    gym.wrappers.PassiveEnvChecker,
+    gym.wrappers.NormalizeReward,
+    Meter,
+    Tallied,
+)
+
+_STOCK_VECTOR_WRAPPERS = (
     VectorMeter,
     gym.wrappers.vector.NormalizeReward,
     gym.wrappers.vector.ClipReward,
@@ -18,9 +27,14 @@ _STOCK_WRAPPERS = (
 )
 
 
-def own_state(env: VectorEnv) -> Any:
+def saves_all(env: gym.Env) -> bool:
+    """Whether the environment's own `state_dict`s hold everything, so that no replay is needed."""
+    return all(saves_itself(layer) or type(layer) in _STOCK_WRAPPERS for layer in layers(env))
+
+
+def own_vector_state(env: VectorEnv) -> Any:
     """What has the `state_dict` and `load_state_dict` of the whole stack, or `None`."""
-    layer = next(layer for layer in layers(env) if type(layer) not in _STOCK_WRAPPERS)
+    layer = next(layer for layer in layers(env) if type(layer) not in _STOCK_VECTOR_WRAPPERS)
     if saves_itself(layer):
         return layer
     is_cartpole = type(layer).__module__ == "gymnasium.envs.classic_control.cartpole"

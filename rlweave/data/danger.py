@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from rlweave.data.fields import typed
 from rlweave.data.mix import WeightedMix
 from rlweave.data.replay import ReplayBuffer
 from rlweave.data.rows import joined, real_rows
@@ -13,6 +14,7 @@ from rlweave.framework.options import Count, Natural, Range, check
 from rlweave.framework.tree import Tree, map_leaves, unflatten
 
 Label = Annotated[float, Range("above 0 and at most 1", 0, 1, open_low=True)]  # 0 means safe
+_Steps = Annotated[int, Range("at least 1 and at most 1,000,000,000", 1, 10**9)]
 
 _NEEDED = ("obs", "action", "terminated", "truncated", "episode_id", "episode_step", "failed")
 
@@ -49,9 +51,9 @@ class DangerBuffer:
         holdout_capacity: int = 10_000,
         seed: int = 0,
     ) -> None:
-        self.horizon = check("horizon", horizon, Count)
+        self.horizon = check("horizon", horizon, _Steps)
         self.first_label = check("first_label", first_label, Label)
-        self.holdout_period = check("holdout_period", holdout_period, Count | None)
+        self.holdout_period = check("holdout_period", holdout_period, _Steps | None)
         if self.holdout_period == 1:
             raise ConfigError("a holdout_period of 1 leaves nothing to train on; give 2 or more")
         holdout_capacity = min(check("holdout_capacity", holdout_capacity, Count), capacity)
@@ -83,7 +85,7 @@ class DangerBuffer:
                 f"a DangerBuffer needs {', '.join(missing)} in its data; put failure_detector "
                 "between the collector and data_pusher"
             )
-        rows = joined([*self._waiting, new])
+        rows = joined([*self._waiting, typed(new)])
         newest = _newest_of_its_episode(rows["episode_id"])
         steps_left = rows["episode_step"][newest] - rows["episode_step"]
         has_ended = (rows["terminated"] | rows["truncated"])[newest]

@@ -1,10 +1,12 @@
 """Demonstrations on disk, as Minari datasets. Nothing is ever downloaded."""
 
+import json
 import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib import import_module
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,17 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Dict, Space, Tuple
 
+from rlweave.data.dataset_spaces import read_spaces, stated_spaces
 from rlweave.data.demonstrations import Demonstrations
+from rlweave.data.fields import flags
 from rlweave.envs.spaces import Codec
 from rlweave.framework.errors import CheckpointError, ConfigError, MissingExtraError, import_extra
+from rlweave.framework.limits import require_room
+from rlweave.framework.options import check_flag
 from rlweave.framework.tree import map_leaves
 
 FORMAT_VERSION = 1
-_FORMAT_KEY, _METADATA = "rlweave_format", "metadata.json"
+_FORMAT_KEY, _METADATA, _MASK = "rlweave_format", "metadata.json", "action_mask"
 
 
 def _minari() -> Any:
@@ -31,6 +37,11 @@ def _minari() -> Any:
 def _storage() -> Any:
     # Not `load_dataset` or `create_dataset_from_buffers`: they make folders in the user's home.
     return _minari().dataset.minari_storage.MinariStorage
+
+
+def _metadata(data: Path) -> dict[str, Any]:
+    # Minari would read it in the locale's encoding, and fail on a byte order mark.
+    return json.loads((data / _METADATA).read_bytes())
 
 
 def _minari_root() -> Path:
@@ -52,20 +63,24 @@ def find_dataset(name: str | os.PathLike[str]) -> Path:
 
 def load_demonstrations(name: str | os.PathLike[str], /) -> Demonstrations:
     """Read a local Minari dataset. Ours have their own ranks; any other is ranked by return."""
-    data, storage = find_dataset(name) / "data", _storage()
+    data = find_dataset(name) / "data"
+    _minari()
     try:
-        version = storage.read_raw_metadata(data).get(_FORMAT_KEY)
+        metadata = _metadata(data)
+        version = metadata.get(_FORMAT_KEY)
         if version is not None and version > FORMAT_VERSION:
             raise ConfigError(
                 f"it has format {version}, and this rlweave reads up to format {FORMAT_VERSION}; "
                 "upgrade rlweave"
             )
-        stored = storage.read(data)
-        spaces, numbers = (
-            (stored.observation_space, stored.action_space),
-            range(stored.total_episodes),
-        )
+        spaces, numbers = read_spaces(metadata), range(metadata["total_episodes"])
         codecs = Codec(spaces[0]), Codec(spaces[1], is_action=True)
+        step = sum(leaf.size * leaf.dtype.itemsize for codec in codecs for leaf in codec.leaves)
+        require_room(step * metadata.get("total_steps", 0), "it", "the number of its episodes")
+        # Not `MinariStorage.read`: without spaces, it would call whatever the metadata names.
+        storage = import_module("minari.dataset._storages").get_minari_storage
+        is_jpeg = check_flag("jpeg_encoding", metadata.get("jpeg_encoding", True))
+        stored = storage(metadata["data_format"])(data, *spaces, jpeg_encoding=is_jpeg)
         episodes = [_transitions(episode, *codecs) for episode in stored.get_episodes(numbers)]
         ranks = version and [facts.get("rank") for facts in stored.get_episode_metadata(numbers)]
         if ranks and None in ranks:
@@ -86,19 +101,25 @@ def load_demonstrations(name: str | os.PathLike[str], /) -> Demonstrations:
 def _transitions(episode: dict[str, Any], observations: Codec, actions: Codec) -> dict[str, Any]:
     steps = len(episode["rewards"])
     seen = observations.to_tree(observations.read(episode["observations"], (steps + 1,)))
-    return {
+    transitions = {
         "obs": map_leaves(itemgetter(slice(-1)), seen),
         "action": actions.to_tree(actions.read(episode["actions"], (steps,))),
         "reward": np.array(episode["rewards"], np.float32).reshape(steps),
         "next_obs": map_leaves(itemgetter(slice(1, None)), seen),
-        "terminated": np.array(episode["terminations"], bool).reshape(steps),
-        "truncated": np.array(episode["truncations"], bool).reshape(steps),
+        "terminated": flags("terminations", episode["terminations"]).reshape(steps),
+        "truncated": flags("truncations", episode["truncations"]).reshape(steps),
     }
+    mask = (episode.get("infos") or {}).get(_MASK, ())
+    if np.shape(mask) == (steps + 1, actions.choice_sizes.sum()):
+        mask = flags(_MASK, mask)
+        transitions |= {"action_mask": mask[:-1], "next_action_mask": mask[1:]}
+    return transitions
 
 
 def require_room_for_dataset(folder: Path, overwrite: bool) -> None:
     """Refuse a place that is taken. Only a dataset of ours is ever replaced."""
-    storage, data = _storage(), folder / "data"
+    _minari()
+    data = folder / "data"
     for path in (folder, *folder.parents):
         if path.is_file():
             raise ConfigError(f"{path} is a file, so no dataset can go there; give a folder")
@@ -106,7 +127,7 @@ def require_room_for_dataset(folder: Path, overwrite: bool) -> None:
         return
     is_ours = False
     with suppress(OSError, ValueError, TypeError):
-        is_ours = _FORMAT_KEY in storage.read_raw_metadata(data)
+        is_ours = _FORMAT_KEY in _metadata(data)
     if not is_ours:
         raise ConfigError(f"{data} exists and rlweave did not write it; choose another folder")
     if not overwrite:
@@ -128,7 +149,7 @@ def save_demonstrations(
         episode_metadata: For each episode, numbers to store beside its `rank` and `return`.
         env_spec: For Minari's `recover_environment`.
     """
-    folder = Path(folder).expanduser()
+    folder, overwrite = Path(folder).expanduser(), check_flag("overwrite", overwrite)
     require_room_for_dataset(folder, overwrite)
     _require_plain_keys(demonstrations.observation_space, demonstrations.action_space)
     more = [{}] * len(demonstrations) if episode_metadata is None else episode_metadata
@@ -182,6 +203,7 @@ def _write(
         with suppress(TypeError, ValueError):  # one that holds a function has no JSON form
             about["env_spec"] = env_spec.to_json()
     storage.update_metadata({**about, _FORMAT_KEY: FORMAT_VERSION})
+    (data / _METADATA).write_text(json.dumps(_metadata(data) | stated_spaces(*spaces)))
     storage.update_episodes(
         minari.data_collector.EpisodeBuffer(
             observations=_nested(spaces[0], map_leaves(_with_last, e["obs"], e["next_obs"])),
@@ -189,7 +211,9 @@ def _write(
             rewards=e["reward"].astype(float),
             terminations=e["terminated"],
             truncations=e["truncated"],
-            infos={},
+            infos={_MASK: _with_last(e[_MASK], e["next_action_mask"])}
+            if "next_action_mask" in e
+            else {},
         )
         for e in shown.episodes
     )

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import Space
 
+from rlweave.data.fields import typed
 from rlweave.envs.fit import require_fitting_spaces
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.errors import ConfigError
@@ -14,6 +15,7 @@ from rlweave.framework.options import Fraction, check
 from rlweave.framework.tree import Tree, flatten
 
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+MASKS = ("action_mask", "next_action_mask")  # kept where there are any
 
 
 def ranks_of(scores: Any) -> np.ndarray:
@@ -97,7 +99,7 @@ class Demonstrations:
 def _checked(number: int, episode: dict[str, Tree]) -> dict[str, Tree]:
     if missing := [field for field in FIELDS if field not in episode]:
         raise ConfigError(f"episode {number} has no {', '.join(missing)}")
-    kept = {field: episode[field] for field in FIELDS}
+    kept = typed({field: episode[field] for field in (*FIELDS, *MASKS) if field in episode})
     for path, leaf in flatten(kept).items():
         if not len(leaf) or len(leaf) != len(kept["reward"]):
             raise ConfigError(

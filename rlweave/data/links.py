@@ -4,6 +4,7 @@ import warnings
 from array import array
 from bisect import bisect_left
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from rlweave.framework.errors import ConfigError, RlweaveWarning
 
 _NONE = -1
+LeadsTo = Callable[[int, int], bool | None]  # do these slots' observations join up, if it has any
 
 
 class Successors:
@@ -18,27 +20,52 @@ class Successors:
 
     def __init__(self, capacity: int) -> None:
         self._next = np.full(capacity, _NONE)
-        # For each unfinished episode: the number and episode step of its newest transition.
-        self._tails: dict[int, tuple[int, int]] = {}
+        # By id: the number and episode step of each unfinished episode's newest transition.
+        # Managers with one seed give their episodes the same ids.
+        self._tails: dict[int, list[tuple[int, int]]] = {}
 
-    def add(self, first: int, ids: np.ndarray, steps: np.ndarray, ended: np.ndarray) -> None:
+    def add(
+        self, first: int, ids: np.ndarray, steps: np.ndarray, ended: np.ndarray, leads_to: LeadsTo
+    ) -> None:
         """Link new transitions, which are numbered from `first` in the order of all pushes."""
         capacity = len(self._next)
         rows = zip(ids.tolist(), steps.tolist(), ended.tolist(), strict=True)
         for number, (episode, step, is_last) in enumerate(rows, first):
             self._next[number % capacity] = _NONE
-            tail = self._tails.pop(episode, None)
-            if tail and tail[1] + 1 == step and number - tail[0] < capacity:
-                self._next[tail[0] % capacity] = number % capacity
-            elif tail and step <= tail[1]:
-                warnings.warn(
-                    "two unfinished episodes in this buffer have one id, so n-step returns may "
-                    "mix them; give each make_env that fills it a seed of its own",
-                    RlweaveWarning,
-                    stacklevel=3,
-                )
+            tails = self._tails.pop(episode, [])
+            if len(tails) == 1 and tails[0][1] + 1 == step:
+                before: int | None = tails.pop()[0]
+            else:
+                before = self._take_fitting(tails, number, step, leads_to) if tails else None
+            if before is not None and number - before < capacity:
+                self._next[before % capacity] = number % capacity
             if not is_last:
-                self._tails[episode] = number, step
+                tails.append((number, step))
+            if tails:
+                self._tails[episode] = tails
+
+    def _take_fitting(
+        self, tails: list[tuple[int, int]], number: int, step: int, leads_to: LeadsTo
+    ) -> int | None:
+        """Of several episodes with one id, remove the tail that this transition goes on from."""
+        capacity = len(self._next)
+        tails[:] = [tail for tail in tails if number - tail[0] < capacity]
+        fitting = [tail for tail in reversed(tails) if tail[1] + 1 == step]
+        if tails and leads_to(number % capacity, number % capacity) is not None:
+            fitting = [x for x in fitting if leads_to(x[0] % capacity, number % capacity)]
+        elif any(step <= tail[1] for tail in tails) or len(fitting) > 1:
+            warnings.warn(
+                "two unfinished episodes in this buffer have one id, and no obs and next_obs to "
+                "tell them apart, so their n-step returns stop short; give each make_env that "
+                "fills it a seed of its own",
+                RlweaveWarning,
+                stacklevel=4,
+            )
+            fitting = fitting if len(fitting) == 1 else []
+        if not fitting:
+            return None
+        tails.remove(fitting[0])
+        return fitting[0][0]
 
     def follow(self, slots: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
         """Paths [batch, n] from `slots`, which stay on their last slot, and their true lengths."""
@@ -46,16 +73,23 @@ class Successors:
         for _ in range(n - 1):
             following = self._next[path[-1]]
             goes_on = following != _NONE
+            if len(path) > 8 and not goes_on.any():  # asking costs as much as a step
+                path += path[-1:] * (n - len(path))
+                break
             path.append(np.where(goes_on, following, path[-1]))
             steps += goes_on
         return np.stack(path, axis=1), steps
 
     def save(self, size: int) -> dict[str, Any]:
-        return {"next": self._next[:size], "tails": dict(self._tails)}
+        return {"next": self._next[:size], "tails": _copied(self._tails)}
 
     def load(self, saved: dict[str, Any]) -> None:
         self._next[: len(saved["next"])] = saved["next"]
-        self._tails = dict(saved["tails"])
+        self._tails = _copied(saved["tails"])
+
+
+def _copied(tails: dict[int, list[tuple[int, int]]]) -> dict[int, list[tuple[int, int]]]:
+    return {episode: list(each) for episode, each in tails.items()}
 
 
 class EpisodeIndex:

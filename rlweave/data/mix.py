@@ -5,10 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from rlweave.data.numbering import BOOKKEEPING
 from rlweave.data.rows import joined
 from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
 from rlweave.framework.errors import ConfigError
+from rlweave.framework.limits import require_room
 from rlweave.framework.options import NonNegative, check
+
+# For the rows of a buffer that lacks what another one's have.
+_DEFAULTS = {"weight": np.float32(1), **dict.fromkeys(("slot", *BOOKKEEPING), -1)}
 
 
 class NamedMix:
@@ -66,14 +71,15 @@ class WeightedMix:
         )
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
+        require_room(8 * int(batch_size), "a batch", {"batch_size": batch_size})
         parts = [
             {**as_arrays(_sample(buffer, size, options)), "source": np.full(size, source)}
             for source, buffer, size in self._parts(batch_size)
         ]
-        if any("slot" in part for part in parts):
-            for part in parts:
-                part.setdefault("slot", np.full(len(part["source"]), -1))
-                part.setdefault("weight", np.ones(len(part["source"]), np.float32))
+        for name, default in _DEFAULTS.items():
+            if 0 < sum(name in part for part in parts) < len(parts):
+                for part in parts:
+                    part.setdefault(name, np.full(len(part["source"]), default))
         return as_batch(joined(parts))
 
     def slots_of(self, batch: Any) -> Any:

@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 
 from rlweave.data.demonstrations import Demonstrations
-from rlweave.data.rows import joined
+from rlweave.data.rows import joined, row_bytes
 from rlweave.framework.batch import Batch, as_batch
 from rlweave.framework.errors import ConfigError, StateError
-from rlweave.framework.options import Count, Natural, check
-from rlweave.framework.tree import map_leaves
+from rlweave.framework.limits import require_room
+from rlweave.framework.options import Count, Natural, check, check_flag
+from rlweave.framework.tree import flatten, map_leaves
 
 _MOST_PAIRS = 10_000_000
+_LONGEST = 2**62  # NumPy can draw up to this, and snippets are cut to their episodes anyway
 
 
 class SnippetPairs:
@@ -40,7 +42,10 @@ class SnippetPairs:
     ) -> None:
         shape = check("members", members, Count), check("pairs", pairs, Count)
         if shape[0] * shape[1] > _MOST_PAIRS:
-            raise ConfigError(f"at most {_MOST_PAIRS:,} pairs can be drawn, over all members")
+            raise ConfigError(f"at most {_MOST_PAIRS:,} pairs can be drawn; lower pairs or members")
+        settings = {"pairs": pairs, "members": members}
+        require_room(128 * shape[0] * shape[1], "drawing the pairs", settings)
+        ordered = check_flag("ordered", ordered)
         self._rng = np.random.default_rng([check("seed", seed, Natural), 11])
         self._checksum = demonstrations.checksum()
         self.obs = joined([episode["next_obs"] for episode in demonstrations.episodes])
@@ -58,6 +63,9 @@ class SnippetPairs:
 
     def sample(self, batch_size: int) -> Batch:
         """`obs` [member, batch, 2, time, …], and `valid`, which is false after a snippet's end."""
+        steps = len(self._starts) * int(batch_size) * 2 * len(self._times)
+        nbytes = steps * (row_bytes(flatten(self.obs)) + 16)  # with each step's row number
+        require_room(nbytes, "a batch of pairs", "batch_size, members or the snippets' length")
         members = np.arange(len(self._starts))[:, None]
         chosen = members, self._rng.integers(len(self), size=(len(members), batch_size))
         valid = self._times < self._lengths[chosen][..., None]
@@ -98,6 +106,7 @@ def _snippets(
     fewest, most = (check("a snippet's length", limit, Count) for limit in limits)
     if fewest > most:
         raise ConfigError(f"the shortest snippet ({fewest}) is longer than the longest ({most})")
+    fewest, most = min(fewest, _LONGEST), min(most, _LONGEST)
     length = np.minimum(rng.integers(fewest, most + 1, whole.shape[:-1]), whole.min(-1))
     spare = whole - length[..., None]
     worse = rng.integers((spare.min(-1) if ordered else spare[..., 0]) + 1)

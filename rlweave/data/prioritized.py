@@ -29,6 +29,12 @@ class SumTree:
             slots = slots // _FAN_OUT
             masses = level[slots].sum(axis=1)  # summed afresh, so rounding never builds up
 
+    def fill(self, masses: np.ndarray) -> None:
+        """Set the first slots. `set` would sum each parent again for every leaf below it."""
+        for level in self._levels:
+            level.reshape(-1)[: len(masses)] = masses
+            masses = level[: -(-len(masses) // _FAN_OUT)].sum(axis=1)
+
     def find(self, fractions: np.ndarray) -> np.ndarray:
         """The slots at these fractions, in [0, 1), of the total mass."""
         nodes, rows = np.zeros(len(fractions), np.int64), np.arange(len(fractions))
@@ -94,5 +100,5 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._tree.set(np.arange(len(self)), state["masses"])
+        self._tree.fill(state["masses"])
         self._highest = state["highest"]

@@ -1,10 +1,10 @@
 """The uniform replay buffer."""
 
-import os
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from rlweave.data import numbering
 from rlweave.data.columns import (
     ArrayColumn,
     FrameColumn,
@@ -14,16 +14,20 @@ from rlweave.data.columns import (
     load_frames,
     save_frames,
 )
+from rlweave.data.fields import counts, flags
 from rlweave.data.links import EpisodeIndex, Successors
-from rlweave.data.rows import real_rows, require_fitting_dtype, require_same_fields
+from rlweave.data.rows import real_rows, require_fitting_dtype, require_same_fields, row_bytes
 from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.errors import ConfigError, StateError
-from rlweave.framework.options import Count, Natural, check
+from rlweave.framework.limits import require_room
+from rlweave.framework.options import Count, Natural, Range, check
 from rlweave.framework.tree import Path, Tree, unflatten
 
 # In an n-step sample these come from the last transition; all else comes from the first.
 _FROM_THE_LAST = frozenset({"next_obs", "next_action_mask", "terminated", "truncated"})
 _EPISODE_PLACE = ("episode_id", "episode_step")
+# A sample walks its steps one by one.
+NStep = Annotated[int, Range("at least 1 and at most 10,000", 1, 10_000)]
 
 
 class ReplayBuffer:
@@ -32,12 +36,12 @@ class ReplayBuffer:
     It keeps whatever fields it is given, and allocates at the first push. With `n_step` above 1,
     a sample's `reward` is [batch, n_step], padded with zeros, and `steps` says how many are real.
     The policy does the discounting, so γ is set in one place. Steps are linked by `episode_id`, so
-    an edited copy of an episode needs an id of its own.
+    an edited copy of an episode needs an id of its own. Whole episodes without ids are given some.
     """
 
     def __init__(self, capacity: int, *, n_step: int = 1, seed: int = 0) -> None:
         self.capacity = check("capacity", capacity, Count)
-        self.n_step = check("n_step", n_step, Count)
+        self.n_step = check("n_step", n_step, NStep)
         self._rng = np.random.default_rng([check("seed", seed, Natural), 2])
         self._require_room(32)  # the least that a slot takes, whatever is pushed later
         self.clear()
@@ -47,7 +51,7 @@ class ReplayBuffer:
 
     def clear(self) -> None:
         """Drop every transition. The next push may have other fields."""
-        self._pushed = 0
+        self._pushed = self._sample_bytes = self._fitting_bytes = 0
         self._columns: dict[Path, Any] = {}
         self._successors = Successors(self.capacity) if self.n_step > 1 else None
         self._index = EpisodeIndex(self.capacity)  # filled only when `look_ahead` asks
@@ -60,6 +64,14 @@ class ReplayBuffer:
             raise ConfigError(f"the pushed fields have {sorted(lengths)} rows; they must agree")
         if not (count := sum(lengths)):
             return
+        if numbering.lacks_numbers(rows) and (
+            not self._columns or ("episode_id",) in self._columns
+        ):
+            # Single steps get ids only to fit in: their n-step returns would all have one step.
+            must_be_whole = self.n_step > 1 or not self._columns
+            added = numbering.numbers(data, rows, self._pushed, must_be_whole).items()
+            rows = {p: x for p, x in added if not self._columns or p in self._columns} | rows
+        self._fit_loose_dtypes(rows)
         if not self._columns:
             self._allocate(rows)
         require_same_fields(self._columns, rows)
@@ -72,9 +84,6 @@ class ReplayBuffer:
                 )
             if given.dtype is not column.dtype:
                 require_fitting_dtype(path, given.dtype, column.dtype)
-        if self._successors:
-            ended = np.logical_or(rows["terminated",], rows["truncated",])
-            self._successors.add(self._pushed, rows["episode_id",], rows["episode_step",], ended)
         done = 0
         while done < count:
             start = (self._pushed + done) % self.capacity
@@ -85,7 +94,31 @@ class ReplayBuffer:
                 column.write(slots, given if run == count else given[done : done + run])
             self._on_write(slots)
             done += run
+        if self._successors:
+            places = rows["episode_id",], rows["episode_step",]
+            self._successors.add(self._pushed, *places, numbering.ends(rows), self._leads_to)
         self._pushed += count
+
+    def _leads_to(self, before: int, after: int) -> bool | None:
+        """Whether one slot's `next_obs` is the other's `obs`; `None` if these are not held."""
+        pairs = [
+            (reached.read(np.array([before])), column.read(np.array([after])))
+            for path, column in self._columns.items()
+            if path[0] == "obs" and (reached := self._columns.get(("next_obs", *path[1:])))
+        ]
+        return all(np.array_equal(*pair) for pair in pairs) if pairs else None
+
+    def _fit_loose_dtypes(self, rows: dict[Path, np.ndarray]) -> None:
+        """Flags keep the dtype that they first came in, for a learner that computes with them."""
+        for path in (("terminated",), ("truncated",)):
+            if path in rows and rows[path].dtype != bool:
+                held = self._columns.get(path, rows[path])
+                rows[path] = flags(path[0], rows[path]).astype(held.dtype)
+        for name in _EPISODE_PLACE:
+            if (name,) in rows:
+                rows[name,] = counts(name, rows[name,])
+        if ("reward",) in rows and rows["reward",].dtype.kind != "f":
+            rows["reward",] = rows["reward",].astype(np.float32)
 
     def _on_write(self, slots: slice) -> None:
         """A hook for buffers that keep something more for each slot."""
@@ -93,11 +126,14 @@ class ReplayBuffer:
     def _allocate(self, rows: dict[Path, np.ndarray]) -> None:
         needed = {"reward", "terminated", "truncated", "episode_id", "episode_step"}
         if self.n_step > 1 and (missing := needed - {path[0] for path in rows}):
-            raise ConfigError(f"n-step returns need {', '.join(sorted(missing))} in the data")
+            raise ConfigError(
+                f"n-step returns need {', '.join(sorted(missing))} in the data, or whole episodes"
+            )
         if self.n_step > 1 and np.ndim(rows.get(("reward",), 0)) != 1:
             raise ConfigError("n-step returns need a reward that is one number a transition")
         axes = {path: frame_axis(example) for path, example in rows.items()}
         self._require_room(sum(_slot_bytes(path, rows[path], axis) for path, axis in axes.items()))
+        self._sample_bytes = row_bytes(rows) + 32 * self.n_step  # with the slots that it walks
         pool = FramePool()
         self._columns = {
             path: ArrayColumn(self.capacity, rows[path])
@@ -107,13 +143,8 @@ class ReplayBuffer:
         }
 
     def _require_room(self, slot_bytes: int) -> None:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if slot_bytes * self.capacity > memory:
-            raise ConfigError(
-                f"a buffer of {self.capacity:,} transitions needs at least "
-                f"{slot_bytes * self.capacity / 1e9:,.1f} GB, and this machine has "
-                f"{memory / 1e9:,.1f} GB; lower its capacity"
-            )
+        what = f"a buffer of {self.capacity:,} transitions"
+        require_room(slot_bytes * self.capacity, what, "its capacity (buffer_size)")
 
     def sample(self, batch_size: int) -> Batch:
         """A copy of random transitions, with the fields that were pushed, less `valid`."""
@@ -124,7 +155,7 @@ class ReplayBuffer:
     def __getitem__(self, slots: Any) -> Batch:
         """The transitions in these slots, as `sample` would give them."""
         self._require_data()
-        return as_batch(self._read(np.atleast_1d(np.arange(len(self))[slots])))
+        return as_batch(self._read(_positions(slots, len(self))))
 
     def look_ahead(self, batch: Any, field: str, fractions: Any) -> Tree:
         """For each row of a sample, `field` of its own or a later step of its episode, as arrays.
@@ -157,6 +188,10 @@ class ReplayBuffer:
             raise ConfigError(f"batch_size must be at least 1, not {batch_size}")
         if not self._pushed:
             raise ConfigError("the buffer is empty; push to it before sampling")
+        if (nbytes := int(batch_size) * self._sample_bytes) > self._fitting_bytes:
+            settings = {"batch_size": batch_size, "n_step": self.n_step}
+            require_room(nbytes, f"a batch of {batch_size:,} transitions", settings)
+            self._fitting_bytes = nbytes
 
     def _read(self, slots: np.ndarray) -> dict[str, Any]:
         if not self._successors:
@@ -200,6 +235,16 @@ class ReplayBuffer:
         load_frames(self._frame_columns(), len(self), state["frames"])
         if self._successors:
             self._successors.load(state["successors"])
+
+
+def _positions(slots: Any, size: int) -> np.ndarray:
+    """`np.arange(size)[slots]`, at a cost that does not grow with the size."""
+    if isinstance(slots, slice):
+        return np.arange(*slots.indices(size))
+    chosen = np.atleast_1d(slots)
+    if chosen.dtype.kind == "i" and ((chosen >= 0) & (chosen < size)).all():
+        return chosen
+    return np.atleast_1d(np.arange(size)[slots])
 
 
 def _slot_bytes(path: Path, example: np.ndarray, axis: int | None) -> int:

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from rlweave.data.fields import typed
 from rlweave.data.rows import require_fitting_dtype, require_same_fields
 from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.errors import ConfigError
+from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, check
 from rlweave.framework.tree import Path, Tree, flatten, map_leaves
 
@@ -18,6 +20,7 @@ class RolloutStorage:
     def __init__(self, steps: int = 128) -> None:
         self._capacity, self._length = check("steps", steps, Count), 0
         self._columns: dict[str, Tree] = {}
+        _require_room(self._capacity, 64)  # the least that a step takes
 
     def __len__(self) -> int:
         return self._length
@@ -29,8 +32,10 @@ class RolloutStorage:
         """Copy in one step: a dict of arrays, or a Batch, with a row for each environment."""
         step = transition if type(transition) is dict else as_arrays(transition)
         if not self._columns:
+            _require_room(self._capacity, _bytes(step))
             self._columns = map_leaves(self._allocate, step)
         elif self._length == self._capacity:
+            _require_room(2 * self._capacity, _bytes(step))
             self._capacity *= 2
             self._columns = map_leaves(lambda x: np.concatenate([x, x]), self._columns)
         try:
@@ -68,6 +73,15 @@ class RolloutStorage:
             self.append(map_leaves(operator.itemgetter(time), state["steps"]))
 
 
+def _bytes(step: Tree) -> int:
+    return sum(np.asarray(leaf).nbytes for leaf in flatten(step).values())
+
+
+def _require_room(steps: int, step_bytes: int) -> None:
+    settings = "the collector's steps (collect_steps), or num_envs"
+    require_room(steps * step_bytes, f"a rollout of {steps:,} steps", settings)
+
+
 def _write(columns: dict[str, Tree], step: dict[str, Tree], time: int, path: Path) -> None:
     if len(step) != len(columns):
         raise LookupError(".".join(path))
@@ -84,6 +98,10 @@ def _write(columns: dict[str, Tree], step: dict[str, Tree], time: int, path: Pat
             raise ValueError(".".join((*path, key))) from error
 
 
+def _copied(begun: dict[int, list[Tree]]) -> dict[int, list[Tree]]:
+    return {env: list(pieces) for env, pieces in begun.items()}
+
+
 class EpisodeStorage:
     """Cuts trajectories into whole episodes, and keeps the beginnings of unfinished ones."""
 
@@ -96,7 +114,7 @@ class EpisodeStorage:
         return len(self._whole)
 
     def add(self, trajectories: Any) -> None:
-        data = as_arrays(trajectories)
+        data = typed(trajectories)
         ended = data["terminated"] | data["truncated"]
         # Episodes are queued in the order in which they ended.
         starts = dict.fromkeys(range(ended.shape[1]), 0)
@@ -123,7 +141,8 @@ class EpisodeStorage:
             piece["episode_id"][0],
             piece["episode_step"][0],
         ):
-            self._begun[env] = [*before, piece]
+            before.append(piece)
+            self._begun[env] = before
 
     def take(self, count: int) -> list[Batch]:
         """Remove and return up to `count` of the oldest whole episodes."""
@@ -131,8 +150,8 @@ class EpisodeStorage:
         return [as_batch(episode) for episode in taken]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"begun": dict(self._begun), "whole": list(self._whole)}
+        return {"begun": _copied(self._begun), "whole": list(self._whole)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._begun = dict(state["begun"])
+        self._begun = _copied(state["begun"])
         self._whole = [map_leaves(np.copy, episode) for episode in state["whole"]]

@@ -1,9 +1,12 @@
 """Turns any form of collected data into one table of real transitions."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from rlweave.data.fields import flags
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Path, Tree, flatten, map_leaves
@@ -24,11 +27,23 @@ def all_rows(data: Any) -> tuple[dict[Path, np.ndarray], np.ndarray | None]:
     valid = columns.pop(("valid",), None)
     marker = columns.get(("terminated",)) if valid is None else valid
     if marker is not None and marker.ndim > 1:
-        rows = marker.size
-        columns = {path: x.reshape(rows, *x.shape[2:]) for path, x in columns.items()}
-    if valid is not None and len(real := valid.ravel().nonzero()[0]) < valid.size:
+        columns = {path: _flat(path, x, marker.shape) for path, x in columns.items()}
+    if valid is not None and len(real := flags("valid", valid).ravel().nonzero()[0]) < valid.size:
         return columns, real
     return columns, None
+
+
+def _flat(path: Path, column: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if column.shape[:2] != shape:
+        raise ConfigError(
+            f"the flags are {list(shape)}, which means [time, env], but {'.'.join(path)} is "
+            f"{list(column.shape)}; in a flat batch, give one flag a row, with no further axis"
+        )
+    return column.reshape(shape[0] * shape[1], *column.shape[2:])
+
+
+def row_bytes(columns: Mapping[Path, np.ndarray]) -> int:
+    return sum(math.prod(column.shape[1:]) * column.itemsize for column in columns.values())
 
 
 def joined(batches: Any) -> Tree:
@@ -46,7 +61,7 @@ def joined(batches: Any) -> Tree:
 
 def require_fitting_dtype(path: Path, given: np.dtype, held: np.dtype) -> None:
     """Storage takes its dtypes from the first data, and NumPy would round later data to them."""
-    if held.kind != "f" and not np.can_cast(given, held):
+    if (held.kind != "f" or held.itemsize < 4) and not np.can_cast(given, held):
         raise ConfigError(
             f"{'.'.join(path)} is now {given}, but it was first stored as {held}; give it the "
             "same dtype from the start"

@@ -25,7 +25,7 @@ def require_room(nbytes: float, what: str, settings: Mapping[str, Any] | str) ->
         if not isinstance(settings, str):
             settings = " or ".join(f"{name} (now {value})" for name, value in settings.items())
         raise ConfigError(
-            f"{what} needs {_size(nbytes)} of memory, but {source} is {_size(limit)};"
+            f"{what} needs at least {_size(nbytes)} of memory, but {source} is {_size(limit)};"
             f" lower {settings}"
         )
 
@@ -64,5 +64,5 @@ def _text(path: Path) -> str:
 
 
 def _size(nbytes: float) -> str:
-    gib = Decimal(int(nbytes)) / 2**30  # a float could not hold every absurd size
-    return f"{gib:,.1f} GiB" if gib < 10**9 else f"{gib:.1e} GiB"
+    gb = Decimal(int(nbytes)) / 10**9  # a float could not hold every absurd size
+    return f"{gb:,.1f} GB" if gb < 10**9 else f"{gb:.1e} GB"

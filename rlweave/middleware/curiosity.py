@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlweave.data.fields import typed
 from rlweave.framework import ConfigError, Middleware, NonFiniteError, OnlineRLContext, middleware
-from rlweave.framework.batch import as_arrays, as_batch
+from rlweave.framework.batch import as_batch
 from rlweave.framework.options import NonNegative, check
 from rlweave.framework.schedules import Schedule
 from rlweave.framework.tree import map_leaves
@@ -43,10 +44,10 @@ def curiosity_rewarder(model: Any, gamma: float, *, weight: Schedule | float = 1
     def curiosity_rewarder(ctx: OnlineRLContext) -> None:
         batches = [x for x in (ctx.trajectories, *(ctx.episodes or ())) if x is not None]
         # All are counted first, so that one iteration's episodes are scaled alike.
-        novelties = [_counted_novelty(model, scale, as_arrays(batch)) for batch in batches]
+        novelties = [_counted_novelty(model, scale, typed(batch)) for batch in batches]
         factor = float(weight(ctx) if callable(weight) else weight) / scale.deviation
         for batch, (novelty, valid) in zip(batches, novelties, strict=True):
-            batch.reward = batch.reward + torch.from_numpy(novelty * factor)
+            batch.reward = batch.reward.float() + torch.from_numpy(novelty * factor)
             ctx.metrics.add("curiosity/novelty", novelty[valid])
             ctx.metrics.add("curiosity/bonus", novelty[valid] * factor)
 

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from rlweave.data.fields import typed
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, middleware
-from rlweave.framework.batch import as_dict
+from rlweave.framework.batch import as_batch, as_dict
 from rlweave.framework.options import Fraction, check
 from rlweave.policies.nn.returns import discounted_returns, gae
+
+_USED = ("reward", "terminated", "truncated", "valid")
 
 
 def _discount(policy: Any, gamma: float | None) -> float:
@@ -13,6 +16,12 @@ def _discount(policy: Any, gamma: float | None) -> float:
     if gamma is None:
         raise ConfigError("the estimator needs a discount; pass gamma=, or a policy that has one")
     return check("gamma", gamma, Fraction)
+
+
+def _typed_tensors(batch: Any) -> dict[str, Any]:
+    data = as_dict(batch)
+    small = {name: data[name] for name in _USED if name in data}
+    return data | as_dict(as_batch(typed(small)))
 
 
 def gae_estimator(
@@ -36,7 +45,7 @@ def gae_estimator(
     def gae_estimator(ctx: OnlineRLContext) -> None:
         if ctx.trajectories is None:
             return
-        data = as_dict(ctx.trajectories)
+        data = _typed_tensors(ctx.trajectories)
         if (values := policy.values(data)) is None:
             raise ConfigError("GAE needs a critic; set baseline=True, or use monte_carlo_estimator")
         value, next_value = values
@@ -70,7 +79,7 @@ def monte_carlo_estimator(policy: Any = None, *, gamma: float | None = None) -> 
     )
     def monte_carlo_estimator(ctx: OnlineRLContext) -> None:
         for episode in ctx.episodes or ():
-            data = as_dict(episode)
+            data = _typed_tensors(episode)
             value, next_value = critic(data) or (0.0, [0.0])
             bootstrap = 0.0 if data["terminated"][-1] else float(next_value[-1])
             episode.returns = discounted_returns(

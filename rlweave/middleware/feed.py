@@ -15,6 +15,7 @@ from rlweave.framework import (
     middleware,
 )
 from rlweave.framework.batch import as_arrays, as_dict
+from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Fraction, check
 from rlweave.framework.schedules import Schedule, values_now
 from rlweave.framework.tree import flatten
@@ -61,11 +62,13 @@ def data_fetcher(
         beta: Prioritised replay's importance exponent: a number, or a function of the context.
     """
     batch_size = check("batch_size", batch_size, Count)
+    require_room(8 * batch_size, "a batch", {"batch_size": batch_size})  # its slots alone
     least = check("min_size", batch_size if min_size is None else min_size, Count)
     if least > getattr(buffer, "capacity", least):
         raise ConfigError(
             f"a buffer of {buffer.capacity} would never hold the {least} transitions that "
-            "training waits for; raise its capacity, or lower the batch size or the warm-up"
+            "training waits for; raise its capacity (buffer_size), or lower batch_size or the "
+            "warm-up"
         )
     is_ready = getattr(buffer, "is_ready", lambda size: len(buffer) >= size)
     buffers = getattr(buffer, "buffers", {"buffer": buffer})

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import gymnasium as gym
 import numpy as np
 
+from rlweave.data.fields import flags
 from rlweave.data.replay import ReplayBuffer
 from rlweave.envs.goals import GoalRules
 from rlweave.framework import ConfigError, Middleware, RlweaveWarning, middleware
@@ -88,8 +89,8 @@ def _with_goals(rules: GoalRules, data: Tree, rows: np.ndarray, goals: Tree) -> 
         side: {**data[side], "desired_goal": map_leaves(put, data[side]["desired_goal"], goals)}
         for side in ("obs", "next_obs")
     }
-    changes["reward"] = put(data["reward"], rules.rewards(achieved, goals, info))
-    terminated = data["terminated"].copy()
+    changes["reward"] = put(data["reward"].astype(np.float32), rules.rewards(achieved, goals, info))
+    terminated = flags("terminated", data["terminated"]).copy()
     ended = rows[terminated[rows]]
     if rules.knows_termination:
         # An end that the old goal does not explain, such as a fall, is an end under any goal.
@@ -97,7 +98,7 @@ def _with_goals(rules: GoalRules, data: Tree, rows: np.ndarray, goals: Tree) -> 
         terminated[rows] |= rules.terminations(achieved, goals, info)
     elif len(ended):
         _warn_of_ends_at_the_goal(rules, *_outcomes(data, ended))
-    return {**data, **changes, "terminated": terminated}
+    return {**data, **changes, "terminated": terminated.astype(data["terminated"].dtype)}
 
 
 def _at(tree: Tree, rows: Any) -> Tree:

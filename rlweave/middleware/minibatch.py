@@ -1,18 +1,25 @@
 """Feeds collected data to a learner in shuffled minibatches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-import torch
 
-from rlweave.data.rows import all_rows
+from rlweave.data.fields import flags
+from rlweave.data.rows import all_rows, row_bytes
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator
 from rlweave.framework.batch import Batch, as_arrays, as_batch
+from rlweave.framework.declare import declaration_of
 from rlweave.framework.dispatch import Chain
-from rlweave.framework.options import Count, Natural, check
+from rlweave.framework.limits import require_room
+from rlweave.framework.options import Count, Natural, Range, check
 from rlweave.framework.tree import Path, flatten, map_leaves, unflatten
+
+_Times = Annotated[int, Range("at least 1 and at most 100,000 epochs", 1, 100_000)]
+_Columns = dict[Path, np.ndarray]
+_Padding = Callable[[Any], Any]  # from a minibatch of real rows to one of the full size
+_Minibatches = Iterator[tuple[Batch, _Padding | None]]
 
 
 def epochs(
@@ -24,18 +31,19 @@ def epochs(
 ) -> Middleware:
     """Go `times` through the trajectories or episodes, running `steps` on each minibatch.
 
-    Every real transition is used once a pass. Minibatches all have `batch_size` rows: a short
-    one is padded, and its `weight` is 0 there.
+    Every real transition is used once a pass. A minibatch holds up to `batch_size` of them and
+    nothing else; `trainer` pads a short one only for a learner whose `takes_padding` is true.
 
     With `sequence_length`, as a recurrent policy needs, the rows are runs of consecutive steps.
     `sequences` [sequence, time] then holds their row numbers.
     """
-    times, batch_size = check("times", times, Count), check("batch_size", batch_size, Count)
+    times, batch_size = check("times", times, _Times), check("batch_size", batch_size, Count)
     length = check("sequence_length", sequence_length, Count | None)
     if batch_size % (length or 1):
         raise ConfigError(f"batch_size {batch_size} must be a multiple of sequence_length {length}")
+    require_room(64 * batch_size, "a minibatch", {"batch_size": batch_size})
     shuffler = np.random.default_rng([check("seed", seed, Natural), 6])
-    extra = {"sequences": torch.arange(batch_size).view(-1, length)} if length else {}
+    askers = list(_padding_askers(steps))
 
     @combinator(
         *steps,
@@ -52,44 +60,89 @@ def epochs(
             return
         columns, groups = _sequences(data, length) if length else _single_rows(data)
         for _ in range(times):
-            order = groups[shuffler.permutation(len(groups))].ravel()
-            for ctx.train_data in _minibatches(columns, order, batch_size, extra):
-                run(ctx)
+            shuffled = groups[shuffler.permutation(len(groups))]
+            # Without padding, only runs of one length can share a minibatch.
+            is_regrouped = length and not any(ask() for ask in askers)
+            for part in _runs_by_length(shuffled) if is_regrouped else [shuffled]:
+                try:
+                    for ctx.train_data, ctx._padding in _minibatches(columns, part, batch_size):
+                        run(ctx)
+                finally:
+                    ctx._padding = None
 
     return epochs
 
 
-_Table = tuple[dict[Path, np.ndarray], np.ndarray]  # columns, and groups of their rows (-1: none)
+def _padding_askers(steps: Iterable[Middleware]) -> Iterator[Callable[[], bool]]:
+    """For each trainer among these, a function that says whether its learner takes padding now."""
+    for step in steps:
+        if hasattr(step, "takes_padding"):
+            yield step.takes_padding
+        yield from _padding_askers(declaration_of(step).children)
 
 
-def _single_rows(data: Any) -> _Table:
+def _single_rows(data: Any) -> tuple[_Columns, np.ndarray]:
     columns, real = all_rows(data)
-    if real is None:
-        return columns, np.arange(len(next(iter(columns.values()))))
-    end = real.max(initial=-1) + 1  # padding repeats the last row, and a phantom one may hold NaN
-    return {path: column[:end] for path, column in columns.items()}, real
+    return columns, np.arange(len(next(iter(columns.values())))) if real is None else real
 
 
-def _sequences(trajectories: Any, length: int) -> _Table:
-    columns = flatten(as_arrays(trajectories))
-    valid = columns[("valid",)]
-    rows = np.arange(valid.size).reshape(valid.shape).T
-    groups = np.pad(rows, [(0, 0), (0, -len(valid) % length)], constant_values=-1).reshape(
-        -1, length
-    )
-    flat = {path: column.reshape(valid.size, *column.shape[2:]) for path, column in columns.items()}
-    return flat, groups[(valid.ravel()[groups] & (groups >= 0)).any(axis=1)]
+def _sequences(trajectories: Any, length: int) -> tuple[_Columns, np.ndarray]:
+    """The columns, and their rows [sequence, time], with -1 where there is no real step."""
+    columns, data = all_rows(trajectories)[0], as_arrays(trajectories)
+    valid = flags("valid", data["valid"])
+    settings = {"sequence_length": length, "num_envs": valid.shape[1]}
+    require_room(16 * length * valid.shape[1], "a table of sequences", settings)
+    rows = np.where(valid, np.arange(valid.size).reshape(valid.shape), -1).T
+    groups = np.pad(rows, [(0, 0), (0, -len(valid) % length)], constant_values=-1)
+    groups = groups.reshape(-1, length)
+    return columns, groups[(groups >= 0).any(axis=1)]
 
 
-def _minibatches(
-    columns: dict[Path, np.ndarray], order: np.ndarray, size: int, extra: dict[str, Any]
-) -> Iterator[Batch]:
-    if not len(order):
-        return
-    order = np.concatenate([order, np.full(-len(order) % size, -1)])
-    shuffled = {path: column.take(order, axis=0) for path, column in columns.items()}
-    weight = (order >= 0) * shuffled.pop(("valid",), True) * shuffled.get(("weight",), 1)
-    shuffled["weight",] = weight.astype(np.float32)
-    table = unflatten(shuffled.items())
-    for start in range(0, len(order), size):
-        yield as_batch(map_leaves(itemgetter(slice(start, start + size)), table) | extra)
+def _runs_by_length(groups: np.ndarray) -> Iterator[np.ndarray]:
+    """The unbroken runs of real rows in these sequences, as one table for each length."""
+    flat = np.pad(groups, [(0, 0), (1, 1)], constant_values=-1).ravel()
+    starts, stops = (np.flatnonzero(np.diff(flat >= 0)) + 1).reshape(-1, 2).T
+    for length in np.unique(stops - starts):
+        yield flat[starts[stops - starts == length, None] + np.arange(length)]
+
+
+def _minibatches(columns: _Columns, groups: np.ndarray, size: int) -> _Minibatches:
+    """`groups` are shuffled row numbers: [row], or [sequence, time]."""
+    shape = (size // groups.shape[1], groups.shape[1]) if groups.ndim > 1 else (size,)
+    size, order = int(np.prod(shape)), groups.ravel()
+    real = order[order >= 0]
+    table = unflatten((path, column.take(real, axis=0)) for path, column in columns.items())
+    table["weight"] = table.get("weight", np.ones(len(real))).astype(np.float32)
+    stop = 0
+    for first in range(0, len(order), size):
+        is_real = order[first : first + size] >= 0
+        start, stop = stop, stop + int(np.count_nonzero(is_real))
+        batch = map_leaves(itemgetter(slice(start, stop)), table)
+        if groups.ndim > 1 and is_real.all():
+            batch["sequences"] = np.arange(len(is_real)).reshape(-1, shape[-1])
+        yield as_batch(batch), None if stop - start == size else _padding(is_real, shape)
+
+
+def _padding(is_real: np.ndarray, shape: tuple[int, ...]) -> _Padding:
+    """It pads what it is given, so a learner sees the changes of the middleware before it."""
+    size, count = int(np.prod(shape)), np.count_nonzero(is_real)
+
+    def pad(batch: Any) -> Any:
+        data = as_arrays(batch)
+        if type(data) is not dict or np.shape(data.get("weight", 0)) != (count,):
+            return batch  # no longer this minibatch
+        rows = {
+            path: leaf
+            for path, leaf in flatten(data).items()
+            if leaf.shape[:1] == (count,) and path != ("sequences",)
+        }
+        require_room(size * row_bytes(rows), "a minibatch", {"batch_size": size})
+        is_kept = np.concatenate([is_real, np.zeros(size - len(is_real), bool)])
+        sources = (is_kept.cumsum() - 1).clip(0)  # a gap repeats a real row, which is finite
+        padded = flatten(data) | {path: leaf.take(sources, 0) for path, leaf in rows.items()}
+        padded["weight",] *= is_kept
+        if len(shape) > 1:
+            padded["sequences",] = np.arange(size).reshape(shape)
+        return as_batch(unflatten(padded.items()))
+
+    return pad

@@ -4,14 +4,15 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from rlweave.cluster.actors import Actors, Call, WorkerLost
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, middleware
 from rlweave.framework.batch import as_batch
-from rlweave.framework.options import Count, Natural, check
+from rlweave.framework.limits import require_room
+from rlweave.framework.options import Count, Natural, Range, check, check_flag
 from rlweave.framework.schedules import one_unit
 from rlweave.framework.tree import first_leaf, map_leaves
 from rlweave.middleware.collect import TRANSITION_FIELDS, collector, forget_collection
@@ -28,6 +29,7 @@ from rlweave.policies import Policy
 from rlweave.policies.nn.moments import Moments
 
 Report = dict[str, Any]  # what `Replica.run` returns
+_Workers = Annotated[int, Range("at least 1 and at most 10,000", 1, 10_000)]
 
 
 def remote_collector(
@@ -68,8 +70,11 @@ def remote_collector(
         timeout: Seconds that a worker may take to start, or to collect one batch.
     """
     unit, count = one_unit("remote_collector", steps=steps, episodes=episodes)
-    workers, num_envs = check("workers", workers, Count), check("num_envs", num_envs, Count)
+    workers, num_envs = check("workers", workers, _Workers), check("num_envs", num_envs, Count)
     seed, max_lag = check("seed", seed, Natural), check("max_lag", max_lag, Natural | None)
+    asynchronous = check_flag("asynchronous", asynchronous)
+    settings = {f"{unit} (collect_{unit})": count, "num_envs": num_envs}
+    require_room(64 * count * (num_envs if steps else 1), "a collection", settings)
     if max_lag is not None and not asynchronous:
         raise ConfigError("max_lag is for asynchronous collection; leave it out, or turn that on")
     sizes, counts = [num_envs] * workers, [count] * workers

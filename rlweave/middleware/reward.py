@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from rlweave.data.fields import typed
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, WiringError, middleware
-from rlweave.framework.batch import as_arrays, as_batch
+from rlweave.framework.batch import as_batch
 from rlweave.framework.options import Fraction, Positive, check
 from rlweave.framework.state import Record
 from rlweave.policies.nn.moments import Moments
@@ -64,7 +65,7 @@ def reward_normalizer(gamma: float, *, clip: float = 10.0) -> Middleware:
     def reward_normalizer(ctx: OnlineRLContext) -> None:
         if ctx.trajectories is None:
             return
-        data = as_arrays(ctx.trajectories)
+        data = typed(ctx.trajectories)
         require_unestimated("reward_normalizer", data)
         require_fields("reward_normalizer", data, "reward", "episode_step", "valid")
         scale.add(data["reward"], data["episode_step"], data["valid"])
@@ -82,6 +83,6 @@ def reward_clipper(clip: float = 1.0) -> Middleware:
         for batch in (ctx.trajectories, *(ctx.episodes or ())):
             if batch is not None:
                 require_unestimated("reward_clipper", batch)
-                batch.reward = batch.reward.clamp(-clip, clip)
+                batch.reward = batch.reward.float().clamp(-clip, clip)
 
     return reward_clipper

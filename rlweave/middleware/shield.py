@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from rlweave.data.danger import DangerBuffer
+from rlweave.data.fields import flags
 from rlweave.framework import ConfigError, Context, Middleware, OnlineRLContext, middleware
 from rlweave.framework.batch import as_arrays, as_dict
 from rlweave.framework.state import Record
@@ -55,7 +56,8 @@ def override_counter() -> Middleware:
                     "no shield has acted in these transitions; collect with a ShieldedPolicy, or "
                     "with before_step=action_guard(shield)"
                 )
-            overridden = data["inference_output"]["overridden"][data["valid"]]
+            overridden = flags("overridden", data["inference_output"]["overridden"])
+            overridden = overridden[flags("valid", data["valid"])]
             ctx.metrics.add("shield/override_rate", overridden)
             counts.overrides += int(overridden.sum())
         ctx.metrics.set("shield/overrides", counts.overrides)

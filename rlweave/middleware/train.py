@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlweave.framework import ConfigError, Middleware, NonFiniteError, middleware
 from rlweave.framework.batch import as_dict
+from rlweave.framework.options import check_flag
 from rlweave.framework.schedules import Schedule, values_now
 
 
@@ -23,7 +24,8 @@ def trainer(
 
     Args:
         learner: Anything with `learn`. Its `reads`, if it has them, name fields of the batch
-            for the wiring check.
+            for the wiring check. If its `takes_padding` is true, a short minibatch of `epochs`
+            is filled up for it with rows whose `weight` is 0.
         name: Prefixes its metrics, in place of "train".
         counts: Whether its updates advance `train_iter`.
         schedules: Keywords of its own for `learn`, each a number or a function of the context,
@@ -33,9 +35,13 @@ def trainer(
         raise ConfigError(
             f"trainer needs an object with learn(batch), not {type(learner).__name__}"
         )
+    counts = check_flag("counts", counts)
     prefix = f"{name or 'train'}/"
     fields = [f"train_data.{field}" for field in getattr(learner, "reads", ())]
     fields += ["train_output|train_data"] * bool(name)  # an earlier trainer's, if there is one
+
+    def takes_padding() -> bool:
+        return getattr(learner, "takes_padding", False)
 
     @middleware(
         reads=("train_data", *fields, *["train_kwargs"] * (schedules is None)),
@@ -49,7 +55,10 @@ def trainer(
             return
         earlier = as_dict(ctx.train_output) if name else None
         keywords = ctx.train_kwargs if schedules is None else values_now(schedules, ctx)
-        ctx.train_output = output = learner.learn(ctx.train_data, **keywords)
+        batch = ctx.train_data
+        if ctx._padding is not None and takes_padding():
+            batch = ctx._padding(batch)
+        ctx.train_output = output = learner.learn(batch, **keywords)
         numbers = {} if output is None else as_dict(output)
         if not isinstance(numbers, dict):
             raise ConfigError('learn must return None, a Batch or a dict, such as {"loss": loss}')
@@ -68,6 +77,7 @@ def trainer(
         if counts:
             ctx.train_iter += 1
 
+    trainer.takes_padding = takes_padding  # type: ignore[attr-defined]
     return trainer
 
 

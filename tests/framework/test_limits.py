@@ -35,9 +35,9 @@ def test_a_limit_of_the_process_counts(monkeypatch, tmp_path, kind, flag):
     assert memory_limit(tmp_path) == (50 * MIB, f"this process's limit (ulimit {flag})")
 
 
-@pytest.mark.parametrize(("need", "words"), [(2**50, "1,048,576.0"), (10**400, r"9.3e\+390")])
+@pytest.mark.parametrize(("need", "words"), [(10**15, "1,000,000.0"), (10**400, r"1.0e\+391")])
 def test_a_refusal_names_the_need_the_limit_and_the_settings(need, words):
     require_room(memory_limit()[0], "a table", "rows")
-    message = rf"a table needs {words} GiB.* limit.* is .* GiB; lower rows \(now 3\) or width"
+    message = rf"a table needs at least {words} GB.* limit.* GB; lower rows \(now 3\) or width"
     with pytest.raises(ConfigError, match=message):
         require_room(need, "a table", {"rows": 3, "width": 4})

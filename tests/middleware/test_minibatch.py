@@ -24,31 +24,26 @@ def real(*batches):
     return [row for each in batches for row in each.row[each.weight > 0].tolist()]
 
 
-def test_each_pass_uses_every_real_row_once_and_pads_the_rest():
+def test_each_pass_uses_every_real_row_once():
     seen = minibatches({"times": 2, "batch_size": 4}, trajectories=numbered(5, 2, phantom=[12]))
-    assert [b.weight.tolist() for b in seen] == [[1] * 4, [1] * 4, [1, 0, 0, 0]] * 2
+    assert [b.weight.tolist() for b in seen] == [[1] * 4, [1] * 4, [1]] * 2
     first, second = real(*seen[:3]), real(*seen[3:])
     assert sorted(first) == sorted(second) == [0, 1, 2, 3, 4, 10, 11, 13, 14]
     assert first != second
-
-
-def test_padding_is_a_real_row_even_where_the_last_step_is_a_phantom():
-    (only,) = minibatches({"batch_size": 4}, trajectories=numbered(2, 2, phantom=[11]))
-    assert set(only.row.tolist()) == {0, 1, 10}
 
 
 def test_episodes_are_joined_and_their_own_weights_kept():
     episodes = [batch(row=[1, 2], weight=[0.5, 1.0]), batch(row=[3], weight=[2.0])]
     (only,) = minibatches({"batch_size": 4}, episodes=episodes)
     pairs = sorted(zip(only.weight.tolist(), only.row.tolist(), strict=True))
-    assert (pairs[0][0], pairs[1:]) == (0, [(0.5, 1), (1, 2), (2, 3)])
+    assert pairs == [(0.5, 1), (1, 2), (2, 3)]
 
 
 def test_sequences_are_consecutive_steps_of_one_environment():
     options = {"batch_size": 6, "sequence_length": 3}
     seen = minibatches(options, trajectories=numbered(5, 2, phantom=[1, 13, 14]))
-    runs = [run for b in seen for run in b.row.where(b.weight > 0, -1)[b.sequences].tolist()]
-    assert sorted(runs) == [[-1, -1, -1], [0, -1, 2], [3, 4, -1], [10, 11, 12]]
+    runs = [run for b in seen for run in b.row[b.sequences].tolist()]
+    assert sorted(runs) == [[0], [2], [3, 4], [10, 11, 12]]
 
 
 @pytest.mark.parametrize("length", [None, 2])

@@ -1,14 +1,22 @@
 """The plain meaning of a transition's fields, in whatever dtypes they were given."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.errors import ConfigError
+from rlweave.framework.tree import Path
 
 _FLAGS = ("terminated", "truncated", "valid", "failed", "action_mask", "next_action_mask")
 _COUNTS = ("episode_id", "episode_step")
+_BOOL, _INT, _FLOAT = map(np.dtype, (bool, np.int64, np.float32))
+_STORED = {
+    **{(name,): _BOOL for name in ("terminated", "truncated")},
+    **{(name,): _INT for name in _COUNTS},
+    ("reward",): _FLOAT,
+}
 
 
 def flags(name: str, values: Any) -> np.ndarray:
@@ -39,3 +47,14 @@ def typed(data: Any) -> dict[str, Any]:
     if type(reward := fields.get("reward")) is np.ndarray:
         fields["reward"] = reward.astype(np.float32, copy=False)
     return fields
+
+
+def retype(rows: dict[Path, np.ndarray], held: Mapping[Path, Any]) -> None:
+    """Like `typed`, in place, for rows that join the `held` columns of a buffer.
+
+    Flags keep the dtype that they first came in, for a learner that computes with them.
+    """
+    for path, dtype in _STORED.items():
+        if (given := rows.get(path)) is not None and given.dtype is not dtype:
+            plain = typed({path[0]: given})[path[0]]
+            rows[path] = plain.astype(held.get(path, given).dtype) if dtype is _BOOL else plain

@@ -14,7 +14,7 @@ from rlweave.data.columns import (
     load_frames,
     save_frames,
 )
-from rlweave.data.fields import counts, flags
+from rlweave.data.fields import retype
 from rlweave.data.links import EpisodeIndex, Successors
 from rlweave.data.rows import real_rows, require_fitting_dtype, require_same_fields, row_bytes
 from rlweave.framework.batch import Batch, as_arrays, as_batch
@@ -64,14 +64,9 @@ class ReplayBuffer:
             raise ConfigError(f"the pushed fields have {sorted(lengths)} rows; they must agree")
         if not (count := sum(lengths)):
             return
-        if numbering.lacks_numbers(rows) and (
-            not self._columns or ("episode_id",) in self._columns
-        ):
-            # Single steps get ids only to fit in: their n-step returns would all have one step.
-            must_be_whole = self.n_step > 1 or not self._columns
-            added = numbering.numbers(data, rows, self._pushed, must_be_whole).items()
-            rows = {p: x for p, x in added if not self._columns or p in self._columns} | rows
-        self._fit_loose_dtypes(rows)
+        if ("episode_id",) not in rows:
+            rows = self._with_numbers(data, rows)
+        retype(rows, self._columns)
         if not self._columns:
             self._allocate(rows)
         require_same_fields(self._columns, rows)
@@ -108,17 +103,13 @@ class ReplayBuffer:
         ]
         return all(np.array_equal(*pair) for pair in pairs) if pairs else None
 
-    def _fit_loose_dtypes(self, rows: dict[Path, np.ndarray]) -> None:
-        """Flags keep the dtype that they first came in, for a learner that computes with them."""
-        for path in (("terminated",), ("truncated",)):
-            if path in rows and rows[path].dtype != bool:
-                held = self._columns.get(path, rows[path])
-                rows[path] = flags(path[0], rows[path]).astype(held.dtype)
-        for name in _EPISODE_PLACE:
-            if (name,) in rows:
-                rows[name,] = counts(name, rows[name,])
-        if ("reward",) in rows and rows["reward",].dtype.kind != "f":
-            rows["reward",] = rows["reward",].astype(np.float32)
+    def _with_numbers(self, data: Any, rows: dict[Path, np.ndarray]) -> dict[Path, np.ndarray]:
+        held = self._columns
+        if not numbering.lacks_numbers(rows) or (held and ("episode_id",) not in held):
+            return rows
+        # Single steps get ids only to fit in: their n-step returns would all have one step.
+        added = numbering.numbers(data, rows, self._pushed, self.n_step > 1 or not held)
+        return {path: x for path, x in added.items() if not held or path in held} | rows
 
     def _on_write(self, slots: slice) -> None:
         """A hook for buffers that keep something more for each slot."""
@@ -227,11 +218,12 @@ class ReplayBuffer:
             raise StateError(f"kind, capacity and n_step were {state['settings']}, not {settings}")
         self.clear()
         self._pushed, self._rng.bit_generator.state = state["pushed"], state["rng"]
-        if state["columns"]:
-            self._allocate(state["columns"])
+        if saved := dict(state["columns"]):
+            retype(saved, {})
+            self._allocate(saved)
         for path, column in self._columns.items():
             if isinstance(column, ArrayColumn):
-                column.write(slice(len(self)), state["columns"][path])
+                column.write(slice(len(self)), saved[path])
         load_frames(self._frame_columns(), len(self), state["frames"])
         if self._successors:
             self._successors.load(state["successors"])

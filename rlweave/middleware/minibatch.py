@@ -110,17 +110,17 @@ def _minibatches(columns: _Columns, groups: np.ndarray, size: int) -> _Minibatch
     """`groups` are shuffled row numbers: [row], or [sequence, time]."""
     shape = (size // groups.shape[1], groups.shape[1]) if groups.ndim > 1 else (size,)
     size, order = int(np.prod(shape)), groups.ravel()
-    real = order[order >= 0]
-    table = unflatten((path, column.take(real, axis=0)) for path, column in columns.items())
-    table["weight"] = table.get("weight", np.ones(len(real))).astype(np.float32)
-    stop = 0
-    for first in range(0, len(order), size):
-        is_real = order[first : first + size] >= 0
-        start, stop = stop, stop + int(np.count_nonzero(is_real))
-        batch = map_leaves(itemgetter(slice(start, stop)), table)
-        if groups.ndim > 1 and is_real.all():
+    table = unflatten((path, column.take(order, axis=0)) for path, column in columns.items())
+    table["weight"] = table.get("weight", np.ones(len(order))).astype(np.float32)
+    for start in range(0, len(order), size):
+        is_real = order[start : start + size] >= 0
+        is_unbroken = is_real.all()
+        rows = slice(start, start + size) if is_unbroken else start + np.flatnonzero(is_real)
+        batch = map_leaves(itemgetter(rows), table)
+        if groups.ndim > 1 and is_unbroken:
             batch["sequences"] = np.arange(len(is_real)).reshape(-1, shape[-1])
-        yield as_batch(batch), None if stop - start == size else _padding(is_real, shape)
+        is_full = is_unbroken and len(is_real) == size
+        yield as_batch(batch), None if is_full else _padding(is_real, shape)
 
 
 def _padding(is_real: np.ndarray, shape: tuple[int, ...]) -> _Padding:

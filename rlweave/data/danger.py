@@ -10,11 +10,10 @@ from rlweave.data.replay import ReplayBuffer
 from rlweave.data.rows import joined, real_rows
 from rlweave.framework.batch import Batch
 from rlweave.framework.errors import ConfigError, StateError
-from rlweave.framework.options import Count, Natural, Range, check
+from rlweave.framework.options import Count, Natural, Range, Size, check
 from rlweave.framework.tree import Tree, map_leaves, unflatten
 
 Label = Annotated[float, Range("above 0 and at most 1", 0, 1, open_low=True)]  # 0 means safe
-_Steps = Annotated[int, Range("at least 1 and at most 1,000,000,000", 1, 10**9)]
 
 _NEEDED = ("obs", "action", "terminated", "truncated", "episode_id", "episode_step", "failed")
 
@@ -51,9 +50,9 @@ class DangerBuffer:
         holdout_capacity: int = 10_000,
         seed: int = 0,
     ) -> None:
-        self.horizon = check("horizon", horizon, _Steps)
+        self.horizon = check("horizon", horizon, Size)
         self.first_label = check("first_label", first_label, Label)
-        self.holdout_period = check("holdout_period", holdout_period, _Steps | None)
+        self.holdout_period = check("holdout_period", holdout_period, Size | None)
         if self.holdout_period == 1:
             raise ConfigError("a holdout_period of 1 leaves nothing to train on; give 2 or more")
         holdout_capacity = min(check("holdout_capacity", holdout_capacity, Count), capacity)

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 from rlweave.framework.declare import Middleware, Passes, combinator, declaration_of, run_children
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.errors import ConfigError
-from rlweave.framework.options import Range, check, check_flag
+from rlweave.framework.options import Updates, check, check_flag
 from rlweave.framework.schedules import COUNTERS, Cadence, one_unit
 from rlweave.framework.state import Record
-
-# Limits, signals and checkpoints wait for an iteration's end, so an iteration must have one.
-Times = Annotated[int, Range("at least 0 and at most 10,000,000 updates or passes", 0, 10**7)]
 
 
 def _require_test(name: str, test: Any) -> None:
@@ -35,7 +32,7 @@ def repeat(
         raise ConfigError("repeat takes exactly one of times=, until=")
     if until is not None:
         _require_test("until", until)
-    fixed = None if until or callable(times) else check("times", times, Times)
+    fixed = None if until or callable(times) else check("times", times, Updates)
     passes: Passes = "until" if fixed is None else "many"
     if fixed in (0, 1):
         passes = "one" if fixed else "chosen"
@@ -43,7 +40,7 @@ def repeat(
     @combinator(*steps, passes=passes, detail="" if fixed is None else f"times={fixed}")
     def repeat(ctx: Any, run: Chain) -> None:
         if until is None:
-            count: Any = check("times(ctx)", times(ctx), Times) if callable(times) else fixed
+            count: Any = check("times(ctx)", times(ctx), Updates) if callable(times) else fixed
             for _ in range(count):
                 run(ctx)
             return

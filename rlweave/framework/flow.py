@@ -115,6 +115,7 @@ class _Field:
                 for path in dict.fromkeys(self.paths(write.writes)):
                     yield from self.unread_change(write, path)
                     yield from self.change_after_estimate(write, path)
+                    yield from self.lapsing_key(write, path)
             elif not self.users:  # whoever runs the Task may want just the last value
                 continue
             elif self.is_collection:
@@ -165,6 +166,21 @@ class _Field:
                 f"{who} sets {what}, which nothing reads, so it would have no effect; leave it "
                 f"out, or follow it with a middleware that declares reads={self.roots[0]!r}"
             )
+
+    def lapsing_key(self, write: Access, path: str) -> Iterator[str]:
+        """Keywords are reset each iteration, so one that is set now and then does not stay set."""
+        if not (self.is_table and self.is_input and path):
+            return
+        setters = [x for x in self.writers if path in self.paths(x.writes)]
+        for reader in (x for x in self.readers(write, path) if x in self.users):
+            skips = [scope for scope in write.scopes_beyond(reader) if scope.passes == "some"]
+            if skips and not any(x.runs_with(reader) for x in setters):
+                who, owner = write.step.name, skips[0].owner.name
+                yield (
+                    f"{who} sets {self.name(write, path)} only in the iterations in which {owner} "
+                    f"runs it, and {reader.step.name} would go without it in the others; move it "
+                    f"out of {owner}, or into when(…) if that is meant"
+                )
 
     def change_after_estimate(self, write: Access, path: str) -> Iterator[str]:
         def estimates(access: Access) -> bool:

@@ -32,6 +32,10 @@ Natural = Annotated[int, Range("at least 0", 0)]
 Positive = Annotated[float, Range("above 0", 0, open_low=True)]
 NonNegative = Annotated[float, Range("at least 0", 0)]
 Fraction = Annotated[float, Range("between 0 and 1", 0, 1)]
+# Limits, signals and checkpoints wait for an iteration's end, so an iteration must have one.
+Updates = Annotated[int, Range("at least 0 and at most 10,000,000 updates or passes", 0, 10**7)]
+Epochs = Annotated[int, Range("at least 1 and at most 100,000 epochs", 1, 100_000)]
+Size = Annotated[int, Range("at least 1 and at most 1,000,000,000", 1, 10**9)]
 
 
 def check(name: str, value: Any, kind: Any) -> Any:

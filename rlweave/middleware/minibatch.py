@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +13,9 @@ from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.declare import declaration_of
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.limits import require_room
-from rlweave.framework.options import Count, Natural, Range, check
+from rlweave.framework.options import Count, Epochs, Natural, check
 from rlweave.framework.tree import Path, flatten, map_leaves, unflatten
 
-_Times = Annotated[int, Range("at least 1 and at most 100,000 epochs", 1, 100_000)]
 _Columns = dict[Path, np.ndarray]
 _Padding = Callable[[Any], Any]  # from a minibatch of real rows to one of the full size
 _Minibatches = Iterator[tuple[Batch, _Padding | None]]
@@ -37,7 +36,7 @@ def epochs(
     With `sequence_length`, as a recurrent policy needs, the rows are runs of consecutive steps.
     `sequences` [sequence, time] then holds their row numbers.
     """
-    times, batch_size = check("times", times, _Times), check("batch_size", batch_size, Count)
+    times, batch_size = check("times", times, Epochs), check("batch_size", batch_size, Count)
     length = check("sequence_length", sequence_length, Count | None)
     if batch_size % (length or 1):
         raise ConfigError(f"batch_size {batch_size} must be a multiple of sequence_length {length}")

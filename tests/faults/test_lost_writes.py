@@ -153,6 +153,8 @@ UNREAD = [
     ("out of every", lambda p: [p.collect, every(p.push, env_steps=30)]),
     ("out of every", lambda p: [p.collect, p.meter, every(p.gae, p.epochs, iterations=4)]),
     ("out of once", lambda p: [p.collect, once(p.push)]),
+    ("go without it", lambda p: [once(p.rate), p.update]),
+    ("go without it", lambda p: [every(epsilon_greedy(env_steps=9), env_steps=9), p.collect]),
     ("follow it with data_pusher", lambda p: [p.collect, p.push, p.play]),
     (
         "follow it with data_pusher",
@@ -212,6 +214,8 @@ def afterwards(ctx):
         lambda p: [p.rate, when(odd, train_schedule(rate=1)), p.update],
         lambda p: [p.rate, train_schedule(other=1), p.update],
         lambda p: [p.update, p.rate, p.update],
+        lambda p: [every(p.rate, p.update, iterations=2)],
+        lambda p: [p.rate, once(train_schedule(rate=0)), p.update],
         lambda p: [p.rate, lambda ctx: None],
         lambda p: [p.fetch, twice(p.learn)],
         lambda p: [twice(p.fetch, p.learn), trainer(FakePolicy(), name="second")],

@@ -88,7 +88,7 @@ def main(arguments: Sequence[str]) -> None:
         own = with_design(config, design)
         with runs.unbuildable_as_bad_input():
             env = own.make_env(1, seed=seed)
-        with env, policy.evaluating(seed):
+        with env, env.scoring(), policy.evaluating(seed):
             played = [_play(policy, env, k, flags) for k in range(flags.episodes)]
         returns = ", ".join(f"{episode['reward'].sum(dtype=float):.1f}" for episode in played)
         print(f"checkpoint {number} ({snapshot.env_step:,} steps): {returns}", flush=True)
@@ -193,5 +193,7 @@ def _play(policy: Any, env: EnvManager, episode: int, flags: DemosFlags) -> dict
 
 
 def _spec(config: RecipeConfig) -> Any:
-    with env_factory(config.env, config.env_kwargs, config.wrappers)() as env:
+    with env_factory(
+        config.env, config.env_kwargs, config.wrappers, as_is=config.env_as_is
+    )() as env:
         return env.spec

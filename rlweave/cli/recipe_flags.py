@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import sys
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -25,6 +26,16 @@ _FOR_WORKERS = (
     "asynchronous",
     "max_lag",
 )
+# Settings that act only if one of these others is on.
+_NEEDS = {
+    **dict.fromkeys(("ray_address", "worker_cpus", "worker_timeout"), ("workers", "remote_eval")),
+    **dict.fromkeys(
+        ("priority_alpha", "priority_beta", "priority_beta_env_steps"), ("prioritized",)
+    ),
+    "max_lag": ("workers",),
+    "decay_to": ("decay_env_steps",),
+    "sequence_length": ("policy.lstm_size",),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,12 +110,24 @@ def parse_recipe(
     config = flags.recipe.merged({"env_kwargs": start.env_kwargs | flags.recipe.env_kwargs})
     given = {flag_of(word)[2:].replace("-", "_") for word in arguments if word.startswith("--")}
     config = lengthened(start, config, given)
+    if command != "sweep":  # whose search may turn the other setting on
+        _require_effect(start, config)
     if early.config:
         stored = start.merged({"env": ""}) if early.env else start  # a flag is the user's own
         _check_file(Path(early.config), config, stored, command, flags.own, is_folder)
     else:
         use_working_directory()
     return config, flags.own
+
+
+def _require_effect(start: RecipeConfig, config: RecipeConfig) -> None:
+    for name, others in _NEEDS.items():
+        is_changed = getattr(config, name, None) not in (getattr(start, name, None), None)
+        if is_changed and not any(attrgetter(other)(config) for other in others):
+            needed = " or ".join(flag_of(f"--{other}") for other in others)
+            raise ConfigError(
+                f"{flag_of(f'--{name}')} does nothing without {needed}; add that, or leave it out"
+            )
 
 
 def _check_file(

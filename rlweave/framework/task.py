@@ -37,6 +37,7 @@ class Task(Generic[C]):
         self.limits: dict[str, int] = {}  # of the current run, by context field
         self._runnable: list[Middleware] = []
         self._has_run = self._is_iterating = False
+        self._checked: tuple[Middleware, ...] | None = None
 
     def use(self, *steps: Middleware) -> Self:
         """Add middleware to the end of the chain."""
@@ -59,7 +60,10 @@ class Task(Generic[C]):
         max_iterations: int | None = None,
     ) -> C:
         """Iterate until a total is reached or `ctx.stop()` is called. Call it again to go on."""
-        self.check()
+        # A subtask runs once an iteration. After a first run only new middleware can fail it.
+        if self._checked is not self.steps:
+            self.check()
+            self._checked = self.steps if self._has_run else None
         self.limits = self._limits(
             max_env_steps=("env_step", max_env_steps),
             max_train_iters=("train_iter", max_train_iters),

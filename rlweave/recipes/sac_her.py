@@ -18,7 +18,7 @@ from rlweave.recipes.sac import SACConfig
 @dataclass(frozen=True, kw_only=True)
 class SACHERConfig(SACConfig, runs_on_ray=True):
     _fixed: ClassVar[tuple[str, ...]] = ("info_keys",)
-    _refused: ClassVar[tuple[str, ...]] = ("reward_clip",)
+    _refused: ClassVar[tuple[str, ...]] = ("reward_clip", "n_step")
     goal_share: Fraction = 0.8
     """The share of each batch that gets a goal in hindsight. With 0 this is plain SAC."""
     goal_strategy: GoalStrategy = "future"

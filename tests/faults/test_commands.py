@@ -106,7 +106,7 @@ def test_row_40_a_repeated_flag_drops_nothing(cli):
 @pytest.mark.parametrize("code", ["", "0", "2"])
 def test_row_47_an_exit_in_the_users_code_is_a_failure(cli, code):
     Path("quitter.py").write_text(f"import sys\nsys.exit({code})")
-    error = cli("train", *PPO, "--wrappers", "quitter:Wrapper", code=1).err
+    error = cli("describe", "safe-sac", "--failure", "quitter:rule", code=1).err
     assert "quitter.py called sys.exit" in error
 
 
@@ -117,6 +117,21 @@ def test_row_47_a_run_without_updates_does_not_look_trained(cli):
         assert "to score it" not in cli(*dqn, 16).out
     save_config(tiny_config("dqn", max_env_steps=26), Path("swept/config.toml"))
     assert "untrained" in advance(Path("swept"), 1, Path.cwd()).error
+
+
+@pytest.mark.parametrize(
+    ("words", "needed"),
+    {
+        "ppo --ray-address auto": "--workers or --remote-eval",
+        "ppo --sequence-length 4": "--policy.lstm-size",
+        "sac --priority-alpha 0.9": "--prioritized",
+        "sac --max-lag 3": "--workers",
+        "sac --decay-to 0.5 --decay-env-steps none": "--decay-env-steps",
+    }.items(),
+)
+def test_row_47_a_flag_that_would_do_nothing_is_refused(cli, words, needed):
+    error = cli("train", *words.split(), "--env", "Pendulum-v1", code=2).err
+    assert f"{words.split()[1]} does nothing without {needed};" in error
 
 
 def test_row_47_a_longer_run_learns_to_its_end(cli):
@@ -136,7 +151,7 @@ def test_row_47_a_longer_run_learns_to_its_end(cli):
     [
         ("train ppo", "", "workers remote-eval stop-value vector reward-clip"),
         ("train trex", "workers remote-eval ray-address stop-value stop-success", "pairs"),
-        ("train sac-her", "reward-clip", "workers max-lag"),
+        ("train sac-her", "reward-clip n-step", "workers max-lag"),
         ("script coadapt", "vector workers", "env-workers"),
         ("describe hyar", "workers asynchronous max-lag", "n-step"),
         ("sweep sac", "workers remote-eval worker-cpus", "ray-address"),

@@ -15,7 +15,7 @@ from rlweave.cli.evaluate import policy_and_design, with_design
 from rlweave.cli.flags import parse
 from rlweave.data import RolloutStorage
 from rlweave.data.datasets import require_room_for_dataset, save_demonstrations
-from rlweave.data.demonstrations import FIELDS, Demonstrations
+from rlweave.data.demonstrations import FIELDS, MASKS, Demonstrations
 from rlweave.envs import EnvManager
 from rlweave.envs.backend import episode_seed
 from rlweave.envs.make import env_factory
@@ -182,8 +182,9 @@ def _play(policy: Any, env: EnvManager, episode: int, flags: DemosFlags) -> dict
         rolloutor(None, env, storage),  # given the policy, it would move its normaliser
         until=lambda ctx: ctx.env_episode or ctx.env_step >= flags.max_episode_steps,
     )(ctx)
+    arrays, only_env = storage.arrays(), itemgetter((slice(None), 0))
     steps = {
-        name: map_leaves(itemgetter((slice(None), 0)), storage.arrays()[name]) for name in FIELDS
+        name: map_leaves(only_env, arrays[name]) for name in (*FIELDS, *MASKS) if name in arrays
     }
     if not ctx.env_episode:
         steps["truncated"][-1] = True

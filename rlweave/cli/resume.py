@@ -13,7 +13,7 @@ import tyro
 from rlweave.cli import runs
 from rlweave.cli.flags import parse
 from rlweave.cli.trust import require_trust
-from rlweave.framework import ConfigError, RlweaveWarning, Task
+from rlweave.framework import ConfigError, RlweaveWarning, StateError, Task
 from rlweave.framework.checkpoints import locked, policy_path, read_last_checkpoint
 from rlweave.framework.files import DamagedFileError
 from rlweave.framework.schedules import COUNTERS
@@ -48,7 +48,7 @@ def main(arguments: Sequence[str]) -> None:
     config = _extended(stored, flags)
     with locked(folder, "run"), runs.build_task(config, folder) as task:
         _warn_of_other_versions(folder)
-        _load(task, folder)
+        _load(task, config, folder)
         if _has_reached_its_goal(config, task.ctx, folder):
             flag = f"--max-{config.unit.replace('_', '-')}"
             print(f"{folder} has reached its stop value; to go on, give {flag}")
@@ -75,14 +75,21 @@ def _extended(config: RecipeConfig, flags: ResumeFlags) -> RecipeConfig:
     return lengthened(config, changed, ())
 
 
-def _load(task: Task[Any], folder: Path) -> None:
+def _load(task: Task[Any], config: RecipeConfig, folder: Path) -> None:
     saved = read_last_checkpoint(folder, missing_ok=True)
-    is_old = saved is not None and not saved["objects"].get("checkpointer", {}).get("settings")
-    if is_old and policy_path(folder, "latest").is_file():
-        # A checkpoint of format 1 holds no options or spaces, but the policy's own file does.
-        with suppress(DamagedFileError):
-            load_policy(folder, into=next(filter(None, main_policies(task))))
+    if saved and not saved["objects"].get("checkpointer", {}).get("settings"):
+        _check_format_1(task, config, folder, saved["objects"])
     task.load_state_dict(saved or task.state_dict())
+
+
+def _check_format_1(task: Task[Any], config: RecipeConfig, folder: Path, objects: Any) -> None:
+    """Its checkpoint holds no settings, so they are compared with what else the folder shows."""
+    running = objects.get("env", {}).get("running")
+    if running and running["mask"] is not None and config.mask_key is None:
+        raise StateError("mask_key is now None, but the run has learned with masks; put it back")
+    if policy_path(folder, "latest").is_file():
+        with suppress(DamagedFileError):  # which has the policy's options and spaces
+            load_policy(folder, into=next(filter(None, main_policies(task))))
 
 
 def _has_reached_its_goal(config: RecipeConfig, ctx: Any, folder: Path) -> bool:

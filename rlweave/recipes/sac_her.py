@@ -38,7 +38,7 @@ def build(config: SACHERConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env, buffer = config.make_env(), replay_buffer(config)
     relabel = goal_relabeler(
         buffer,
-        env_factory(config.env, config.env_kwargs, config.wrappers)(),
+        env_factory(config.env, config.env_kwargs, config.wrappers, as_is=config.env_as_is)(),
         share=config.goal_share,
         strategy=config.goal_strategy,
         seed=config.seed,

@@ -8,6 +8,7 @@ import pytest
 from rlweave import load_policy
 from rlweave.data.datasets import load_demonstrations
 from rlweave.framework import RlweaveWarning
+from tests.cli.conftest import TINY_PPO
 from tests.runs import differences, tiny_config, train
 
 
@@ -128,3 +129,11 @@ def test_epsilon_sets_how_far_dqn_strays_from_its_snapshot(cli, tmp_path):
 
     assert strayed("--epsilon", 0) == 0
     assert strayed() == pytest.approx(0.1, abs=0.04)  # half of the random actions agree
+
+
+def test_masks_are_recorded(cli):
+    cli("train", *TINY_PPO, "--env", "Taxi-v4", "--snapshots", "--run-dir", "taxi")
+    cli("demos", "taxi", "--episodes", 2, "--env-kwargs", "max_episode_steps=5")
+    for episode in load_demonstrations("taxi/demos").episodes:
+        assert episode["action_mask"][range(5), episode["action"]].all()
+        assert not episode["action_mask"].all()

@@ -142,7 +142,7 @@ BAD_INPUT = {
     "train ppo --env absent_module:X-v0": "cannot import 'absent_module'",
     "train dqn --env Pendulum-v1": "DQN needs a Discrete action space",
     "train sac --env CartPole-v1": "SAC needs Box actions",
-    "train dqn --env CartPole-v1 --buffer-size 1e14": "this machine has",
+    "train dqn --env CartPole-v1 --buffer-size 1e14": "buffer_size",
     f"{PPO} --policy.lerning-rate 1": "--policy.learning-rate",
     f"{PPO} --num-envs -1": "num_envs must be at least 1",
     f"{PPO} --policy.hidden-sizes -4": "hidden_sizes must be at least 1",

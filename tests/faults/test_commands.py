@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from rlweave.cli.sweep.run import advance
 from rlweave.cli.sweep.space import read_space
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.middleware import logger, wandb_sink
+from rlweave.policies import PPOPolicy
 from rlweave.recipes import load_config, preset_config, save_config
 from rlweave.testing import run_middleware
 from tests.cli.conftest import TINY_PPO, cli  # noqa: F401
@@ -103,11 +105,11 @@ def test_row_40_a_repeated_flag_drops_nothing(cli):
     assert (config.env_kwargs, config.wrappers) == ({"a": 1, "b": 2}, ("A", "B", "C"))
 
 
-@pytest.mark.parametrize("code", ["", "0", "2"])
-def test_row_47_an_exit_in_the_users_code_is_a_failure(cli, code):
-    Path("quitter.py").write_text(f"import sys\nsys.exit({code})")
-    error = cli("describe", "safe-sac", "--failure", "quitter:rule", code=1).err
-    assert "quitter.py called sys.exit" in error
+@pytest.mark.parametrize("code", [None, 0, 2])
+def test_row_47_an_exit_in_the_middle_of_a_run_is_a_failure(cli, monkeypatch, code):
+    monkeypatch.setattr(PPOPolicy, "learn", lambda *_, **__: sys.exit(code))
+    error = cli("train", *TINY_PPO, code=1).err
+    assert f"{Path(__file__).name} called sys.exit" in error and "interrupted" not in error
 
 
 def test_row_47_a_run_without_updates_does_not_look_trained(cli):

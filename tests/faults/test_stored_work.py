@@ -14,6 +14,7 @@ from rlweave.cli.overwrite import run_files, set_aside
 from rlweave.cli.sweep.command import _replacing_sweep
 from rlweave.framework import CheckpointError, RlweaveWarning, StateError
 from rlweave.framework.checkpoints import list_checkpoints
+from rlweave.framework.files import read_file, write_file
 from rlweave.middleware import checkpointer, logger
 from rlweave.policies.core.loading import read_snapshot
 from rlweave.recipes import load_config, save_config
@@ -261,6 +262,16 @@ def test_row_32_a_released_run_is_checked_against_what_it_holds(cli, name, value
     file = shutil.copytree(FORMAT_1 / "dqn", Path("run")) / "config.toml"
     file.write_text(re.sub(rf"(?m)^{name} = .*", f"{name} = {value}", file.read_text()))
     assert name in cli("resume", "run", code=1).err
+
+
+def test_row_32_masks_stay_on_in_a_run_whose_checkpoint_holds_no_settings(cli):
+    config = tiny_config("ppo", "Taxi-v4", max_env_steps=26)
+    (path,) = list_checkpoints(train(config, Path("run")))
+    state = read_file(path, "checkpoint")
+    state["objects"]["checkpointer"]["settings"] = {}
+    write_file(path, "checkpoint", state)
+    save_config(config.merged({"mask_key": None}), "run/config.toml")
+    assert "mask_key is now None" in cli("resume", "run", code=1).err
 
 
 def test_row_32_a_hand_built_task_names_its_own_settings(tmp_path):

@@ -64,5 +64,6 @@ def _registered(env_id: str) -> EnvSpec | None:
     if env_id not in gym.registry and re.fullmatch(r"\w+-v[045]", env_id):
         with suppress(ImportError):
             import_module("ale_py")  # it registers Pong-v0 and Pong-v4
-    # EnvPool calls ALE/Pong-v5 Pong-v5.
-    return gym.registry.get(env_id) or gym.registry.get(f"ALE/{env_id}")
+    # EnvPool calls ALE/Pong-v5 Pong-v5, and ALE/TicTacToe3D-v5 TicTacToe3d-v5.
+    games = (spec for name, spec in gym.registry.items() if name.lower() == f"ale/{env_id.lower()}")
+    return gym.registry.get(env_id) or next(games, None)

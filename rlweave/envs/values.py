@@ -23,6 +23,8 @@ def is_finite(array: np.ndarray) -> bool:
 
 def as_numbers(name: str, value: Any, count: int) -> np.ndarray:
     """float64 [count], from real numbers or bools in any array, list or tensor of that size."""
+    if type(value) is np.ndarray and value.dtype.kind == "f" and value.shape == (count,):
+        return value.astype(np.float64)
     with suppress(TypeError, ValueError):
         array = np.asarray(value)
         array = np.array(array.tolist()) if array.dtype.kind == "O" else array

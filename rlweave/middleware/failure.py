@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlweave.data.fields import typed
 from rlweave.envs.values import info_flags
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, RlweaveWarning, middleware
 from rlweave.framework.batch import as_arrays, as_batch
@@ -34,6 +35,7 @@ def failure_detector(failure: str | Predicate) -> Middleware:
     counts = Record(failures=0, episodes=0, has_seen_key=not keys)
 
     def marks(data: dict[str, Any], ctx: OnlineRLContext) -> np.ndarray:
+        data = typed(data)
         failed = np.zeros_like(data["valid"])
         for place in np.argwhere((data["terminated"] | data["truncated"]) & data["valid"]):
             last = map_leaves(itemgetter(tuple(place)), data)
@@ -54,6 +56,7 @@ def failure_detector(failure: str | Predicate) -> Middleware:
     @middleware(
         reads="trajectories|episodes",
         writes=("trajectories.failed", "episodes.failed", "metrics"),
+        consumes=("trajectories", "episodes"),
         uses={"failure_counts": counts},
     )
     def failure_detector(ctx: OnlineRLContext) -> None:

@@ -101,7 +101,8 @@ def _pooled(game: str, count: int, frames: int, screens: Preprocessing, kwargs: 
     steps = -(-frames // screens.frame_skip) if frames < ENDLESS else ENDLESS
     own = {"frame_skip": screens.frame_skip, "max_episode_steps": steps}
     kwargs |= {"noop_max": max(screens.noop_max, 1)}  # it plays from 1 to this many
-    return make_pool(f"{game.title().replace('_', '')}-v5", count, **own, **kwargs)
+    name = "".join(word.capitalize() for word in game.split("_"))
+    return make_pool(f"{name}-v5", count, **own, **kwargs)
 
 
 def _fire_action(game: Any) -> Any:

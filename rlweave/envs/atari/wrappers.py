@@ -51,7 +51,7 @@ class QuickReset(gym.Wrapper, RecordConstructorArgs):
             game.ale.setFloat(_STICKY, 0.0)
         if own or game.ale.getFrameNumber():
             game.load_game()
-        self._loaded = game.ale.cloneState(include_rng=True)
+        self._loaded, self._is_continuous = game.ale.cloneState(include_rng=True), game.continuous
         game.ale = self._emulator = _StickyEmulator(game.ale, repeat_action_probability or own)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -60,6 +60,11 @@ class QuickReset(gym.Wrapper, RecordConstructorArgs):
         self._emulator.restoreState(self._loaded)
         self._emulator.begin(self.np_random)
         return self.env.reset(options=options)
+
+    def step(self, action: Any) -> Any:
+        # `AtariPreprocessing` plays its no-ops as the number 0, even on a continuous joystick.
+        is_noop = self._is_continuous and type(action) is int and action == 0
+        return self.env.step(np.zeros(3, np.float32) if is_noop else action)
 
 
 class AutoFire(gym.Wrapper, RecordConstructorArgs):

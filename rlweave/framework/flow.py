@@ -1,7 +1,7 @@
 """Checks that each write reaches a reader: it is not late, not overwritten, and not used up."""
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations
+from itertools import combinations_with_replacement
 
 from rlweave.framework.context import Context, optional_fields, transient_fields
 from rlweave.framework.declare import Middleware
@@ -228,27 +228,28 @@ class _Field:
             for x in self.accesses
             if self.paths(x.reads) and self.paths(x.step.consumes) and x.step.body is None
         ]
-        for access in consumers:
-            for loop in access.loops:
-                inside = [x for x in self.accesses if loop in x.scopes]
-                sources = [x for x in inside if self.renews(x) or not x.step.declared]
-                if not self.is_renewed(sources, access):
-                    yield (
-                        f"{access.step.name} would take the same {' or '.join(self.roots)} in "
-                        f"several passes of {loop.owner.name}; move it out, or next to what "
-                        "writes them"
-                    )
-        for first, second in combinations(consumers, 2):
-            shared = {*map(id, first.step.uses.values())} & {*map(id, second.step.uses.values())}
-            if first.excludes(second) or not (shared or first.step is second.step):
+        what = " or ".join(self.roots)
+        for first, last in combinations_with_replacement(consumers, 2):
+            shared = {*map(id, first.step.uses.values())} & {*map(id, last.step.uses.values())}
+            if not (shared or first.step is last.step):
                 continue
-            span = self.between(first, second)
-            sources = [x for x in span if x in self.writers or not x.step.declared]
-            if not self.is_renewed(sources, first, second):
-                yield (
-                    f"{second.step.name} would take the same {' or '.join(self.roots)} a second "
-                    "time; leave it out, or put it next to what writes them"
-                )
+            span = self.accesses[self.accesses.index(first) : self.accesses.index(last) + 1]
+            for loop in (loop for loop in first.loops if loop in last.scopes):
+                around = [x for x in self.accesses if loop in x.scopes and x not in span]
+                sources = [x for x in around if self.renews(x) or not x.step.declared]
+                if not self.is_renewed(sources, first, last):
+                    yield (
+                        f"{first.step.name} would take the same {what} in several passes of "
+                        f"{loop.owner.name}; move it out, or next to what writes them"
+                    )
+            if first is not last and not first.excludes(last):
+                span = self.between(first, last)
+                sources = [x for x in span if x in self.writers or not x.step.declared]
+                if not self.is_renewed(sources, first, last):
+                    yield (
+                        f"{last.step.name} would take the same {what} a second time; leave it "
+                        "out, or put it next to what writes them"
+                    )
 
     def is_renewed(self, sources: list[Access], *consumers: Access) -> bool:
         if any(source.runs_with(*consumers) for source in sources):

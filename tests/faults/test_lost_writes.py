@@ -166,6 +166,7 @@ USED_UP = [
     ("several passes of repeat", lambda p: [twice(every(p.collect, iterations=2), p.push)]),
     ("several passes of repeat", lambda p: [twice(when(odd, p.collect), p.clip, p.push)]),
     ("several passes of repeat", lambda p: [p.collect, twice(reward_normalizer(0.9)), p.push]),
+    ("several passes of repeat", lambda p: [p.collect, twice(p.push, p.collect, p.push)]),
     ("several passes of epochs", lambda p: [p.collect, epochs(p.push, p.learn, batch_size=2)]),
     ("a second time", lambda p: [p.collect, p.push, data_pusher(p.buffer)]),
     ("a second time", lambda p: [p.collect, p.push, when(odd, p.play), p.push]),
@@ -192,6 +193,7 @@ def test_row_38_a_lost_write_is_refused_before_the_first_step(words, build):
         lambda p: [p.collect, when(odd, p.push), when(even, p.push)],
         lambda p: [twice(phases(phase(p.collect, iterations=1), phase(p.collect)), p.push)],
         lambda p: [own_loop(p.collect, p.push)],
+        lambda p: [twice(p.collect, p.push, p.collect, p.push)],
         lambda p: [p.collect, lambda ctx: p.buffer.push(ctx.trajectories), p.collect, p.push],
     ],
 )

@@ -11,6 +11,7 @@ from rlweave.middleware import data_fetcher, trainer
 from rlweave.policies import BCOptions, BCPolicy
 from rlweave.recipes.common import reporting
 from rlweave.recipes.offline import OfflineConfig
+from rlweave.recipes.run_options import SomeUpdates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,7 @@ class BCConfig(OfflineConfig):
     """Learn from only this share of the episodes, those of the highest ranks."""
     batch_size: Count = 256
     """Transitions in each update."""
-    updates: Count = 10
+    updates: SomeUpdates = 10
     """Updates in each iteration."""
     policy: BCOptions = field(default_factory=BCOptions)
 

@@ -11,7 +11,7 @@ from rlweave import Task, every, phase, phases, repeat, when
 from rlweave.data import ReplayBuffer, WeightedMix
 from rlweave.envs.design import design_wrapper
 from rlweave.framework import ConfigError, Middleware
-from rlweave.framework.options import Count, Fraction, Natural
+from rlweave.framework.options import Count, Fraction, Natural, Size, Updates
 from rlweave.middleware import (
     DesignContext,
     buffer_clearer,
@@ -62,9 +62,9 @@ class CoadaptConfig(RunConfig):
     """How many of a design's episodes the population plays first, with no updates."""
     collect_steps: Count = 1_000
     """Steps in each environment between two rounds of updates; in the paper, one episode."""
-    updates: Natural = 1_000
+    updates: Updates = 1_000
     """Updates of the individual in each round; 0 turns them off."""
-    population_updates: Natural = 250
+    population_updates: Updates = 250
     """Updates of the population in each round; 0 turns them off."""
     population_delay: Natural = 3
     """Designs that pass before the population's updates begin."""
@@ -80,7 +80,7 @@ class CoadaptConfig(RunConfig):
     """Transitions that the population's buffer holds."""
     n_step: Count = 1
     """Rewards in each target."""
-    search_states: Count = 32
+    search_states: Size = 32
     """First states over which a design's value is averaged."""
     swarm: SwarmOptions = field(default_factory=SwarmOptions)
     policy: SACOptions = field(default_factory=lambda: _PAPERS_SAC)

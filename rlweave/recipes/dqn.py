@@ -8,12 +8,12 @@ from rlweave.framework.options import Count, Fraction
 from rlweave.middleware import epsilon_greedy
 from rlweave.policies import DQNOptions, DQNPolicy
 from rlweave.recipes.common import collecting, replay_updates, reporting
-from rlweave.recipes.run_options import OffPolicyConfig
+from rlweave.recipes.run_options import OffPolicyConfig, SomeUpdates
 
 
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(OffPolicyConfig, runs_on_ray=True):
-    updates: Count = 2
+    updates: SomeUpdates = 2
     """Updates in each round."""
     batch_size: Count = 64
     """Transitions in each update."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlweave import OnlineRLContext, Task, chain, every, linear, phase, phases
-from rlweave.framework.options import Count, Natural, NonNegative
+from rlweave.framework.options import Count, Natural, NonNegative, Size
 from rlweave.middleware import collect_schedule, collector, data_pusher
 from rlweave.recipes.common import reporting
 from rlweave.recipes.latent import (
@@ -16,6 +16,7 @@ from rlweave.recipes.latent import (
     vae_updates,
     vae_warm_up,
 )
+from rlweave.recipes.run_options import SomeUpdates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +27,9 @@ class HyARConfig(LatentConfig):
     """Steps of random actions, for the VAE's warm-up."""
     vae_warmup_updates: Count = 5_000
     """Updates of the VAE before TD3 starts."""
-    vae_batch_size: Count = 64
+    vae_batch_size: Size = 64
     """Transitions in each update of the VAE."""
-    vae_updates: Count = 1
+    vae_updates: SomeUpdates = 1
     """Updates of the VAE each time that its turn comes."""
     vae_episodes: Count = 10
     """Episodes between two turns of the VAE."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from rlweave.data import ReplayBuffer, WeightedMix
 from rlweave.envs import EnvManager
 from rlweave.framework import Middleware, Phase, chain, phase, repeat
-from rlweave.framework.options import Count
+from rlweave.framework.options import Count, Size
 from rlweave.middleware import data_fetcher, latent_bounds_fitter, latent_relabeler, trainer
 from rlweave.policies import (
     LatentActionOptions,
@@ -16,7 +16,7 @@ from rlweave.policies import (
     latent_space,
 )
 from rlweave.recipes.common import replay_buffer, replay_fetcher
-from rlweave.recipes.run_options import OffPolicyConfig
+from rlweave.recipes.run_options import OffPolicyConfig, SomeUpdates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +27,11 @@ class LatentConfig(OffPolicyConfig):
     """Steps of random actions, for the VAE's warm-up."""
     vae_warmup_updates: Count = 10_000
     """Updates of the VAE before TD3 starts."""
-    vae_updates: Count = 10
+    vae_updates: SomeUpdates = 10
     """Updates of the VAE each time that its turn comes."""
-    vae_batch_size: Count = 128
+    vae_batch_size: Size = 128
     """Transitions in each update of the VAE."""
-    bounds_samples: Count = 5_000
+    bounds_samples: Size = 5_000
     """Transitions that are encoded to find the latent bounds."""
     policy: TD3Options = field(default_factory=lambda: TD3Options(target_noise=0.1))
     vae: LatentActionOptions = field(default_factory=LatentActionOptions)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlweave import OnlineRLContext, Task
-from rlweave.framework.options import Count
+from rlweave.framework.options import Count, Size
 from rlweave.middleware import epochs, monte_carlo_estimator, trainer
 from rlweave.policies import PGOptions, PGPolicy
 from rlweave.recipes.common import collecting, reporting
@@ -13,7 +13,7 @@ from rlweave.recipes.run_options import RunConfig
 
 @dataclass(frozen=True, kw_only=True)
 class PGConfig(RunConfig, runs_on_ray=True):
-    collect_episodes: Count = 8
+    collect_episodes: Size = 8
     """Whole episodes in each collection."""
     batch_size: Count = 64
     """Transitions in each update."""

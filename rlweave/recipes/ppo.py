@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from rlweave import OnlineRLContext, Task
 from rlweave.framework import Middleware
-from rlweave.framework.options import Count, Fraction
+from rlweave.framework.options import Count, Epochs, Fraction
 from rlweave.middleware import epochs, gae_estimator, reward_normalizer, trainer
 from rlweave.policies import PPOOptions, PPOPolicy
 from rlweave.recipes.common import collecting, reporting
@@ -22,7 +22,7 @@ class PPOConfig(RunConfig, runs_on_ray=True):
     """Steps in each environment for one rollout."""
     batch_size: Count = 128
     """Transitions in each update."""
-    epochs: Count = 10
+    epochs: Epochs = 10
     """Passes through each rollout."""
     gae_lambda: Fraction = 0.95
     """From one-step targets (0) to Monte Carlo returns (1)."""

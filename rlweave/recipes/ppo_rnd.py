@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlweave import OnlineRLContext, Task, linear
-from rlweave.framework.options import Count, NonNegative
+from rlweave.framework.options import Count, Epochs, NonNegative
 from rlweave.middleware import curiosity_rewarder, epochs, trainer
 from rlweave.policies import PPOPolicy, RNDModel, RNDOptions
 from rlweave.recipes.common import collecting, reporting
@@ -17,7 +17,7 @@ class PPORNDConfig(PPOConfig, runs_on_ray=True):
     """Multiplies the bonus, whose discounted return has a deviation of 1. With 0 this is PPO."""
     bonus_env_steps: Count | None = None
     """Lower that weight to 0 in a straight line over this many steps."""
-    rnd_epochs: Count = 1
+    rnd_epochs: Epochs = 1
     """The predictor's passes through each rollout."""
     rnd: RNDOptions = field(default_factory=RNDOptions)
 

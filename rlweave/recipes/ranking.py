@@ -8,7 +8,7 @@ from rlweave import OfflineRLContext, Task, phase, repeat, when
 from rlweave.data import Demonstrations, SnippetPairs
 from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, Middleware, Phase
-from rlweave.framework.options import Count, Fraction
+from rlweave.framework.options import Count, Fraction, Size
 from rlweave.middleware import (
     data_fetcher,
     pair_evaluator,
@@ -40,7 +40,7 @@ class RankingConfig(DatasetOptions, RunConfig):
     """Updates of the reward, before the policy starts."""
     reward_updates: Count = 100
     """Those in one iteration, after which the reward is scored."""
-    reward_batch_size: Count = 64
+    reward_batch_size: Size = 64
     """Pairs in each of them, for each member."""
     pairs: Count = 10_000
     """Pairs of snippets that are drawn for each member."""

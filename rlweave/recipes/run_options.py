@@ -1,15 +1,25 @@
 """The settings of a run: small groups, put together into flat configs."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, Middleware, linear
-from rlweave.framework.options import Count, Fraction, Natural, NonNegative, Options, Positive
+from rlweave.framework.options import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Options,
+    Positive,
+    Range,
+)
 from rlweave.middleware import reward_clipper, train_schedule
 from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
 from rlweave.policies import PolicyOptions
 from rlweave.recipes.env_options import EnvOptions
+
+SomeUpdates = Annotated[int, Range("at least 1 and at most 10,000,000 updates", 1, 10**7)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,7 +188,7 @@ class OffPolicyConfig(RunConfig):
     _fixed: ClassVar[tuple[str, ...]] = ("buffer_size", "n_step", "prioritized", "priority_alpha")
     collect_steps: Count = 8
     """Steps in each environment between two rounds of updates."""
-    updates: Count = 8
+    updates: SomeUpdates = 8
     """Updates in each round."""
     batch_size: Count = 256
     """Transitions in each update."""

@@ -7,7 +7,7 @@ from typing import ClassVar
 from rlweave import OnlineRLContext, Task, every, repeat, when
 from rlweave.data import DangerBuffer
 from rlweave.data.danger import Label
-from rlweave.framework.options import Count, Natural
+from rlweave.framework.options import Count, Size, Updates
 from rlweave.middleware import (
     action_guard,
     collector,
@@ -35,9 +35,9 @@ class SafeSACConfig(OffPolicyConfig):
     """The danger of the first of them. It rises to 1 at the failure."""
     holdout_period: Count = 5
     """One episode in this many is kept from the shield, to measure its critic's AUC."""
-    shield_updates: Natural = 8
+    shield_updates: Updates = 8
     """The shield's updates in each round. With 0 this is plain SAC, with failures counted."""
-    shield_batch_size: Count = 512
+    shield_batch_size: Size = 512
     """Steps in each of them: half safe, and half dangerous."""
     policy: SACOptions = field(default_factory=SACOptions)
     shield: ShieldOptions = field(default_factory=ShieldOptions)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlweave import OnlineRLContext, Task, chain, every, phase, phases
 from rlweave.data import ReplayBuffer, WeightedMix
-from rlweave.framework.options import Count
+from rlweave.framework.options import Count, Size
 from rlweave.middleware import collector, data_pusher
 from rlweave.policies import LatentActionOptions, TD3Options
 from rlweave.recipes.common import reporting
@@ -18,6 +18,7 @@ from rlweave.recipes.latent import (
     vae_updates,
     vae_warm_up,
 )
+from rlweave.recipes.run_options import SomeUpdates
 
 _TD3 = TD3Options(target_noise=0.1, exploration_noise=0.0)
 _VAE = LatentActionOptions(
@@ -29,9 +30,9 @@ _VAE = LatentActionOptions(
 class TD3VAEConfig(LatentConfig):
     collect_steps: Count = 256
     """Steps in each environment between two rounds of updates."""
-    updates: Count = 256
+    updates: SomeUpdates = 256
     """Updates of TD3 in each round."""
-    vae_period: Count = 1
+    vae_period: Size = 1
     """Rounds between two turns of the VAE."""
     policy: TD3Options = field(default_factory=lambda: _TD3)
     vae: LatentActionOptions = field(default_factory=lambda: _VAE)

@@ -145,6 +145,8 @@ BAD_INPUT = {
     "train dqn --env CartPole-v1 --buffer-size 1e14": "buffer_size",
     f"{PPO} --policy.lerning-rate 1": "--policy.learning-rate",
     f"{PPO} --num-envs -1": "num_envs must be at least 1",
+    "train dqn --env CartPole-v1 --updates 1e9": "updates must be at least 1 and at most",
+    f"{PPO} --epochs 1e9": "epochs must be at least 1 and at most",
     f"{PPO} --policy.hidden-sizes -4": "hidden_sizes must be at least 1",
     f"{PPO} --max-env-steps 1.5": "'1.5' is not a whole number",
     f"{PPO} --policy.gamma high": "'high' is not a number",

@@ -16,7 +16,7 @@ from rlweave.recipes.configs import presets
 
 LIST = Path(__file__).parent / "stored" / "api.txt"
 PACKAGES = ["", ".framework", ".envs", ".envs.failures", ".data", ".policies", ".middleware"]
-PACKAGES += [".recipes", ".testing"]
+PACKAGES += [".policies.nn", ".recipes", ".testing"]
 # Members that the package's own modules share, and that are not promised.
 INTERNAL = {
     "EnvManager.__init__", "forget", "blueprint", "snapshot", "usual_writers", "checksum",

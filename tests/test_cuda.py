@@ -8,8 +8,7 @@ from rlweave import load_policy
 from rlweave.cli import main
 from rlweave.framework.batch import as_dict
 from rlweave.recipes import RECIPES
-from tests.policies.cases import KINDS, make_batch, make_policy
-from tests.policies.test_compiling import Encoder, stay_near_zero
+from tests.policies.cases import KINDS, Encoder, make_batch, make_policy, stay_near_zero
 from tests.runs import assert_same_run, tiny_config, train
 
 pytestmark = [

@@ -22,7 +22,8 @@ from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware import evaluator
 from rlweave.middleware.design import design_of
 from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
-from rlweave.policies.core.loading import policy_from, read_snapshot
+from rlweave.policies.core.loading import read_snapshot
+from rlweave.policies.stock import policy_from
 from rlweave.recipes import RecipeConfig
 
 

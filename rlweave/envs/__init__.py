@@ -3,10 +3,12 @@
 from rlweave.envs.design import Designable, WithDesign
 from rlweave.envs.make import env_factory, make_env
 from rlweave.envs.manager import EnvManager, Step
+from rlweave.envs.spaces import Codec, space_from_data, space_to_data
 from rlweave.envs.tasks import register_tasks
 from rlweave.envs.wrappers import SelectObservation
 
 __all__ = [
+    "Codec",
     "Designable",
     "EnvManager",
     "SelectObservation",
@@ -14,6 +16,8 @@ __all__ = [
     "WithDesign",
     "env_factory",
     "make_env",
+    "space_from_data",
+    "space_to_data",
 ]
 
 register_tasks()

@@ -10,6 +10,7 @@ import numpy as np
 from rlweave.data.rollout import EpisodeStorage, RolloutStorage
 from rlweave.envs import EnvManager
 from rlweave.envs.fit import require_fitting_spaces
+from rlweave.envs.spaces import BoxToNormalize
 from rlweave.framework import (
     ConfigError,
     Middleware,
@@ -17,12 +18,14 @@ from rlweave.framework import (
     RlweaveWarning,
     combinator,
     middleware,
+    require_room,
 )
 from rlweave.framework.batch import as_batch
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.options import Natural, check
 from rlweave.framework.schedules import one_unit
 from rlweave.policies import Policy
+from rlweave.policies.nn import Normalizer
 
 TRANSITION_FIELDS = (
     *("obs.*", "action.*", "reward", "next_obs.*", "terminated", "truncated", "valid"),
@@ -44,10 +47,20 @@ def require_same_spaces(policy: Any, env: EnvManager) -> None:
     require_manager(env)
     mend = "build the policy from this environment's spaces"
     require_fitting_spaces("the policy", policy, env, mend)
+    if isinstance(env.observation_space, BoxToNormalize) and not normalizers_of(policy):
+        raise ConfigError(
+            "NormalizeObservation's job goes to the policy, so that its statistics are saved, but "
+            f"this {type(policy).__name__} has no normaliser; build a Policy from this "
+            "environment's spaces, or keep the wrapper where it is with make_env(…, as_is=True)"
+        )
+
+
+def normalizers_of(policy: Any) -> list[Normalizer]:
+    return [each for _, each in policy.prepare.normalizers()] if isinstance(policy, Policy) else []
 
 
 def forget_collection(ctx: OnlineRLContext) -> None:
-    """Or a pusher would take an earlier collector's data of the other kind a second time."""
+    """Clear old data, so that it is not pushed twice."""
     for name in ("trajectories", "episodes"):
         object.__setattr__(ctx, name, None)  # it gives nothing, so it is no declared write
 
@@ -55,8 +68,7 @@ def forget_collection(ctx: OnlineRLContext) -> None:
 def choose(policy: Any, env: EnvManager, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
     """The current observations, and the policy's action and output for them."""
     obs, mask, collect = env.obs, env.action_mask, policy.collect
-    # The stock method takes arrays, which spares making tensors. Any other gets what users expect.
-    if getattr(collect, "__func__", None) is not Policy.collect:
+    if not getattr(collect, "takes_arrays", False):
         obs, mask = as_batch(obs), None if mask is None else as_batch(mask)
     if mask is not None:
         keywords = {**keywords, "action_mask": mask}
@@ -79,9 +91,7 @@ def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middle
         )
         warnings.warn(message, RlweaveWarning, stacklevel=2)
     reset = getattr(policy, "reset", None)
-    memory = (
-        policy._players["collect"] if isinstance(policy, Policy) and policy.state_size else None
-    )
+    bind_env = getattr(policy, "bind_env", None) if getattr(policy, "state_size", 0) else None
 
     @middleware(
         reads="collect_kwargs",
@@ -91,8 +101,8 @@ def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middle
     def inferencer(ctx: OnlineRLContext) -> None:
         if reset and not env.steps_taken:  # the manager has just begun new episodes
             reset(np.ones(env.num_envs, bool))
-        if memory:
-            memory.lend_to(env, is_new=not env.steps_taken)
+        if bind_env:
+            bind_env(env, is_new=not env.steps_taken)
         ctx.obs, action, ctx.inference_output = choose(policy, env, ctx.collect_kwargs)
         ctx.action = env.random_action() if ctx.env_step < random_steps else action
 
@@ -111,6 +121,7 @@ def rolloutor(
     @middleware(
         reads=("obs", "action", "inference_output"),
         writes=("env_step", "env_episode", "metrics"),
+        consumes=("obs", "action"),
         uses={"policy": policy, "env": env, "transitions": transitions},
     )
     def rolloutor(ctx: OnlineRLContext) -> None:
@@ -133,7 +144,7 @@ def rolloutor(
             ctx.metrics.add("episode/return", step.returns)
             ctx.metrics.add("episode/length", step.lengths)
         if reset and (ended is not None or not all_real):
-            # A phantom step belongs to no episode, so it must leave no memory either.
+            # An autoreset step belongs to no episode, so it must leave no memory either.
             reset(transition["terminated"] | transition["truncated"] | ~transition["valid"])
 
     return rolloutor
@@ -163,6 +174,12 @@ def collector(
         transitions: Storage of your own, for `after_step` to read with `transitions.last()`.
     """
     unit, count = one_unit("collector", steps=steps, episodes=episodes)
+    require_manager(env)
+    if episodes:
+        require_room(count * 4096, "a collection", {"episodes (collect_episodes)": count})
+    else:
+        sizes = {"steps (collect_steps)": count, "num_envs": env.num_envs}
+        require_room(count * env.num_envs * 64, "a rollout", sizes)
     storage = RolloutStorage(steps or 128) if transitions is None else transitions
     one_step = (
         inferencer(policy, env, random_steps=random_steps),

@@ -15,14 +15,18 @@ from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Natural, Range, check, check_flag
 from rlweave.framework.schedules import one_unit
 from rlweave.framework.tree import first_leaf, map_leaves
-from rlweave.middleware.collect import TRANSITION_FIELDS, collector, forget_collection
+from rlweave.middleware.collect import (
+    TRANSITION_FIELDS,
+    collector,
+    forget_collection,
+    normalizers_of,
+)
 from rlweave.middleware.replica import (
     EnvFactory,
     PolicyFactory,
     Replica,
     factories,
     merge_report,
-    normalizers_of,
     weights_to_send,
 )
 from rlweave.policies import Policy

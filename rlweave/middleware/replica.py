@@ -10,10 +10,10 @@ import torch
 from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, Metrics, Middleware, OnlineRLContext, Task
 from rlweave.framework.batch import as_arrays
-from rlweave.middleware.collect import require_manager
+from rlweave.middleware.collect import normalizers_of, require_manager
 from rlweave.policies import Policy
-from rlweave.policies.core.loading import build_policy
-from rlweave.policies.nn.moments import Moments, Normalizer
+from rlweave.policies.nn.moments import Moments
+from rlweave.policies.stock import build_policy, can_build
 
 EnvFactory = Callable[..., EnvManager]  # (num_envs, seed=…)
 PolicyFactory = Callable[..., Any]  # (observation_space, action_space, seed=…)
@@ -30,9 +30,9 @@ def factories(
         )
     if make_policy is None:
         blueprint = policy.blueprint() if isinstance(policy, Policy) else {"policy": None}
-        if blueprint["policy"] is None:
+        if not can_build(blueprint):
             raise ConfigError(
-                "workers cannot rebuild a policy with a class or networks of your own; pass "
+                "workers cannot rebuild a policy with a class, networks or hooks of your own; pass "
                 "make_policy=lambda observation_space, action_space, seed: …"
             )
         make_policy = functools.partial(_from_blueprint, blueprint)
@@ -72,10 +72,6 @@ def load_sent_weights(policy: Any, weights: dict[str, Any]) -> None:
         policy.load_state_dict(copy.deepcopy(weights))
 
 
-def normalizers_of(policy: Any) -> list[Normalizer]:
-    return [each for _, each in policy.prepare.normalizers()] if isinstance(policy, Policy) else []
-
-
 class Replica:
     """One middleware on a context of its own, with a policy that follows the learner's."""
 
@@ -88,9 +84,6 @@ class Replica:
         context: type[OnlineRLContext] = OnlineRLContext,
     ) -> None:
         self._policy, self._env = build(num_envs, seed)
-        self._normalizers = normalizers_of(self._policy)
-        for normalizer in self._normalizers:
-            normalizer.is_frozen = True  # or the learner would see other inputs than we acted on
         self._task = Task(context()).use(make_step(self._policy, self._env))
 
     def obs(self) -> Any:
@@ -99,7 +92,9 @@ class Replica:
     def run(self, weights: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
         """Run one iteration with these weights and context fields, and report what it did."""
         load_sent_weights(self._policy, weights)
-        for normalizer in self._normalizers:
+        normalizers = normalizers_of(self._policy)
+        for normalizer in normalizers:
+            normalizer.is_frozen = True  # or the learner would see other inputs than we acted on
             normalizer.moments = Moments(normalizer.mean.shape)
         ctx = self._task.ctx
         ctx.reset()
@@ -117,7 +112,7 @@ class Replica:
             "env_steps": ctx.env_step - before[0],
             "env_episodes": ctx.env_episode - before[1],
             "metrics": ctx.metrics.state_dict(),
-            "moments": [normalizer.moments.state_dict() for normalizer in self._normalizers],
+            "moments": [normalizer.moments.state_dict() for normalizer in normalizers],
             "is_stopping": ctx.is_stopping,
         }
 
@@ -126,7 +121,7 @@ class Replica:
         state = self._task.state_dict(copy=False)
         if isinstance(self._policy, Policy):
             own = state["objects"]["policy"]
-            state["objects"]["policy"] = {k: x for k, x in own.items() if "saved_progress" in k}
+            state["objects"]["policy"] = {k: x for k, x in own.items() if "progress." in k}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

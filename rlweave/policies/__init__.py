@@ -1,38 +1,68 @@
-"""One file for each algorithm, and the networks, maths and update step that they share."""
+"""Algorithms, and what they are built from. `rlweave.policies.nn` has more networks and losses."""
 
-from rlweave.policies.algorithms.bc import BCOptions, BCPolicy
-from rlweave.policies.algorithms.design_search import SwarmOptions
-from rlweave.policies.algorithms.dqn import DQNOptions, DQNPolicy
-from rlweave.policies.algorithms.latent import LatentActionOptions, LatentActionPolicy, latent_space
-from rlweave.policies.algorithms.pg import PGOptions, PGPolicy
-from rlweave.policies.algorithms.ppo import PPOOptions, PPOPolicy
-from rlweave.policies.algorithms.reward_ensemble import RewardEnsemble, RewardOptions, load_reward
-from rlweave.policies.algorithms.rnd import RNDModel, RNDOptions
-from rlweave.policies.algorithms.sac import SACOptions, SACPolicy
-from rlweave.policies.algorithms.shield import ShieldedPolicy, ShieldOptions
-from rlweave.policies.algorithms.td3 import TD3Options, TD3Policy
-from rlweave.policies.core.export import export_onnx
-from rlweave.policies.core.learner import Learner
-from rlweave.policies.core.loading import load_policy
-from rlweave.policies.core.optimizer import Target
-from rlweave.policies.core.options import NetworkOptions, PolicyOptions
-from rlweave.policies.core.policy import Choice, Policy
-from rlweave.policies.core.wrapper import PolicyWrapper
-from rlweave.policies.nn.losses import td_loss
-from rlweave.policies.nn.moments import Moments
-from rlweave.policies.nn.returns import discounted_returns, gae, n_step_target
+from rlweave.policies.algorithms import (
+    BCOptions,
+    BCPolicy,
+    DQNOptions,
+    DQNPolicy,
+    LatentActionOptions,
+    LatentActionPolicy,
+    PGOptions,
+    PGPolicy,
+    PPOOptions,
+    PPOPolicy,
+    RewardEnsemble,
+    RewardOptions,
+    RNDModel,
+    RNDOptions,
+    SACOptions,
+    SACPolicy,
+    ShieldedPolicy,
+    ShieldOptions,
+    SwarmOptions,
+    TD3Options,
+    TD3Policy,
+    latent_space,
+    load_reward,
+)
+from rlweave.policies.core import (
+    ActorCritic,
+    ActorCriticOptions,
+    Choice,
+    Dial,
+    Learner,
+    NetworkOptions,
+    Optimizer,
+    OptimizerOptions,
+    Policy,
+    PolicyOptions,
+    PolicyWrapper,
+    Target,
+    TwinOptions,
+    TwinQ,
+    export_onnx,
+    ignores_padding,
+    takes_arrays,
+)
+from rlweave.policies.nn import Moments, discounted_returns, gae, n_step_target, td_loss
+from rlweave.policies.stock import load_policy
 
 __all__ = [
+    "ActorCritic",
+    "ActorCriticOptions",
     "BCOptions",
     "BCPolicy",
     "Choice",
     "DQNOptions",
     "DQNPolicy",
+    "Dial",
     "LatentActionOptions",
     "LatentActionPolicy",
     "Learner",
     "Moments",
     "NetworkOptions",
+    "Optimizer",
+    "OptimizerOptions",
     "PGOptions",
     "PGPolicy",
     "PPOOptions",
@@ -52,12 +82,16 @@ __all__ = [
     "TD3Options",
     "TD3Policy",
     "Target",
+    "TwinOptions",
+    "TwinQ",
     "discounted_returns",
     "export_onnx",
     "gae",
+    "ignores_padding",
     "latent_space",
     "load_policy",
     "load_reward",
     "n_step_target",
+    "takes_arrays",
     "td_loss",
 ]

@@ -1,7 +1,8 @@
 """`check_policy`: trains a policy on each probe, and says which ability it lacks."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -20,7 +21,8 @@ from rlweave.middleware import (
     monte_carlo_estimator,
     trainer,
 )
-from rlweave.testing.probes import PROBES, ActionKind, Memory, Probe
+from rlweave.testing.check_module import RULES, NotApplicable
+from rlweave.testing.probes import PROBES, ActionKind, Memory, ObservedAction, Probe
 from rlweave.testing.readings import Reading, first_values, read_actions, read_values
 from rlweave.testing.reports import CheckError, PolicyReport, ProbeResult
 
@@ -50,7 +52,8 @@ def check_policy(
         make_policy: Builds a policy from an observation space and an action space.
         actions: "discrete" or "box". By default both, less any for which `make_policy` raises
             a `ConfigError`.
-        probes: By default all of them, but `Memory` only for a policy with a `state_size`.
+        probes: By default all of them, but `Memory` only for a policy with a `state_size`;
+            and then the rules for a torch module: its modes, its parameters and its state.
         pipeline: "rollout" (GAE), "episodes" (Monte Carlo returns), "replay", or a function from
             the policy and the environments to a list of middleware. By default "rollout" for a
             policy with `values`, "episodes" for one that `reads` estimates, and else "replay".
@@ -82,7 +85,11 @@ def check_policy(
     )
     kinds = get_args(ActionKind) if actions is None else [check("actions", actions, ActionKind)]
     chosen = PROBES if probes is None else probes
-    report = PolicyReport(tuple(trial.run(probe, kind) for kind in kinds for probe in chosen))
+    results = [trial.run(probe, kind) for kind in kinds for probe in chosen]
+    taken = [result.actions for result in results if result.status != "skipped"]
+    if probes is None and taken:
+        results += [trial.check_rule(name, taken[-1]) for name in RULES]
+    report = PolicyReport(tuple(results))
     if report.failed:
         names = ", ".join(dict.fromkeys(result.probe for result in report.failed))
         raise CheckError(f"the policy failed {names}\n{report}", report)
@@ -122,6 +129,22 @@ class _Trial:
             return result("passed", detail + self.caveat(policy, probe))
         hint = "it has not settled; raise max_train_iters" if reading.is_right else probe.hint
         return result("failed", f"cannot {probe.ability}: {detail}; {hint}")
+
+    def check_rule(self, name: str, actions: Any) -> ProbeResult:
+        probe, result = ObservedAction(actions), functools.partial(ProbeResult, name, actions)
+
+        @contextmanager
+        def trial() -> Iterator[tuple[Any, Task[Any]]]:
+            policy = self.make_policy(probe.observation_space, probe.action_space)
+            env = make_env(functools.partial(ObservedAction, actions), _NUM_ENVS, seed=self.seed)
+            with env, Task(OnlineRLContext()) as task:
+                yield policy, task.use(*self.steps(policy, probe, env))
+
+        try:
+            fault = RULES[name](trial)
+        except (NotApplicable, NonFiniteError) as reason:  # a probe has failed on the latter
+            return result("skipped", str(reason))
+        return result("failed", fault) if fault else result("passed", str(RULES[name].__doc__))
 
     def discount(self, policy: Any) -> float:
         gamma = getattr(policy, "gamma", None) if self.gamma is None else self.gamma

@@ -29,9 +29,9 @@ OTHERS = {
     "method_names": Dict(keys=VECTOR, values=Discrete(3), shape=Dict(items=Box(0, 1, (1,)))),
 }
 IMAGES = {
-    "channels_first": Box(0, 255, (3, 10, 12), np.uint8),
-    "channels_last": Box(0, 255, (10, 12, 3), np.uint8),
-    "grey": Box(0, 255, (16, 16), np.uint8),
+    "channels_first": Box(0, 255, (3, 32, 34), np.uint8),
+    "channels_last": Box(0, 255, (32, 34, 3), np.uint8),
+    "grey": Box(0, 255, (32, 32), np.uint8),
 }
 
 

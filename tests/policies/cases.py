@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from torch import nn
 
 from rlweave import OnlineRLContext, chain
 from rlweave.data import ReplayBuffer
@@ -43,3 +44,18 @@ def differing(a, b):
     """The keys at which two state dicts are not the same, bit for bit."""
     assert a.keys() == b.keys()
     return [key for key in a if not torch.equal(a[key], b[key])]
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 5)
+        for weight in self.parameters():
+            weight.data = torch.linspace(-1, 1, weight.numel()).view_as(weight)
+
+    def forward(self, x):
+        return self.layer(x).sin()
+
+
+def stay_near_zero(policy, batch):
+    return policy.assess(batch)[0].mean.square().mean()

@@ -10,7 +10,6 @@ from torch import nn
 from rlweave.framework import ConfigError, StateError, as_batch
 from rlweave.policies import NetworkOptions, PolicyOptions, PolicyWrapper, RewardEnsemble
 from rlweave.policies.core.learner import Learner
-from rlweave.policies.core.optimizer import Optimizer
 from tests.policies.cases import differing, make_policy
 
 LINE = Box(-1000, 1000, (1,))
@@ -44,27 +43,16 @@ def test_it_fits_a_line_to_normalised_observations():
     assert [x.item() for x in learner.head.parameters()] == pytest.approx([2, 4], abs=0.01)
 
 
-def test_a_dead_weights_moments_end_at_zero_not_subnormal_and_the_weights_are_the_same(monkeypatch):
-    def trained():
-        learner, dead = Regression(), as_batch({"obs": torch.zeros(2, 1), "reward": BATCH.reward})
-        for batch in [BATCH, *[dead] * 1000]:
-            learner.learn(batch)
-        return learner.weights(), learner.optimizer.means[0].abs().item()
-
-    weights, mean = trained()
-    monkeypatch.setattr(Optimizer, "flush", lambda self: None)
-    unflushed_weights, unflushed_mean = trained()
-    assert mean == 0 < unflushed_mean < torch.finfo().tiny
-    assert not differing(weights, unflushed_weights)
-
-
 def test_its_state_holds_its_optimiser_and_generator_and_its_weights_do_not():
     first, second = Regression(), Regression(seed=1)
     first.learn(BATCH)
     second.load_state_dict(copy.deepcopy(first.state_dict()))
     assert first.learn(BATCH).loss == second.learn(BATCH).loss
     assert not differing(first.state_dict(), second.state_dict())
-    assert list(first.weights()) == ["head.0.weight", "head.0.bias"]
+    assert [key for key in first.weights() if not key.startswith("meaning.")] == [
+        "head.0.weight",
+        "head.0.bias",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 import pytest
-import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 from rlweave import load_policy
-from rlweave.framework import CheckpointError, ConfigError, RlweaveWarning, StateError
+from rlweave.framework import CheckpointError, ConfigError, StateError
 from rlweave.framework.files import write_file
 from rlweave.policies import PGPolicy, SACPolicy, ShieldedPolicy
 
@@ -54,15 +53,5 @@ def test_a_later_releases_policy_asks_for_an_upgrade(file):
 
 
 def test_a_critic_that_would_do_nothing_is_named():
-    class Bare(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(torch.randn(2, 1))
-
-        def forward(self, x):
-            return x @ self.weight
-
-    with pytest.warns(RlweaveWarning, match="reset_parameters"):
-        SACPolicy(LINE, LINE, critic=Bare())
     with pytest.raises(ConfigError, match="baseline=True"):
         PGPolicy(LINE, Discrete(2), critic=nn.Linear(1, 1), baseline=False)

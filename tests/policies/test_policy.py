@@ -92,7 +92,7 @@ def test_a_users_encoder_and_loss_term_are_trained(name):
         policy.learn(batch)
     assert pull.x > 0
     assert not torch.equal(encoder[0].weight, first)
-    assert encoder[1].num_batches_tracked > 0
+    assert (encoder[1].num_batches_tracked > 0) != policy.is_on_policy
     assert not encoder.training
 
 

@@ -2,12 +2,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rlweave.policies.nn.perceptrons import ReducedLinear
-from tests.policies.cases import KINDS, make_batch, make_policy
+from rlweave.framework import RlweaveWarning
+from tests.policies.cases import KINDS, differing, make_batch, make_policy
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_bfloat16_rounds_the_update_and_leaves_acting_in_float32(name):
+def test_bfloat16_rounds_the_update_and_leaves_acting_in_float32(name, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     batch, wide = make_batch(name), {"hidden_sizes": (16, 16)}
     full, half = make_policy(name, **wide), make_policy(name, precision="bfloat16", **wide)
     key = "critic_grad_norm" if name in ("td3", "sac") else "grad_norm"
@@ -18,14 +19,11 @@ def test_bfloat16_rounds_the_update_and_leaves_acting_in_float32(name):
     assert {weight.dtype for weight in half.parameters()} == {torch.float32}
 
 
-def test_a_processor_without_the_format_rounds_where_one_with_it_does():
-    """Whole numbers, so that sums are exact in any order, and too long for bfloat16's 8 bits."""
-    generator = torch.Generator().manual_seed(0)
-    x, weight, slope = torch.randint(-600, 600, (3, 16, 16), generator=generator).float()
-    layer = ReducedLinear(16, 16)
-    layer.weight.data, layer.is_reduced, results = weight, True, []
-    for layer.cpu_has_format in (True, False):
-        y = layer(x.requires_grad_())
-        results.append([y, *torch.autograd.grad(y, [x, layer.weight, layer.bias], slope)])
-    assert_close(*results, rtol=0, atol=0)
-    assert not torch.equal(y, x @ weight.t() + layer.bias)
+def test_a_processor_without_the_format_says_so_and_uses_float32(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    batch, full = make_batch("sac"), make_policy("sac", hidden_sizes=(16, 16))
+    with pytest.warns(RlweaveWarning, match="no bfloat16"):
+        half = make_policy("sac", hidden_sizes=(16, 16), precision="bfloat16")
+    for policy in (full, half):
+        policy.learn(batch)
+    assert not differing(full.state_dict(), half.state_dict())

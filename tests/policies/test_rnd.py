@@ -59,7 +59,7 @@ def test_each_pixel_is_standardised():
     brighter = frames * 2 + np.arange(8, dtype=np.uint8)
     novelties = []
     for obs in (frames, brighter):
-        model = RNDModel(IMAGE, hidden_sizes=())
+        model = RNDModel(IMAGE, hidden_sizes=(), read_as={"obs": "picture"})
         model.fit_normalizer(obs)
         novelties.append(model.novelty(obs))
     torch.testing.assert_close(*novelties, rtol=1e-3, atol=0)

@@ -9,7 +9,6 @@ from pytest import approx
 from torch import tensor
 
 from rlweave.policies import DQNPolicy, PGPolicy, PPOPolicy, SACPolicy, TD3Policy
-from rlweave.policies.nn.perceptrons import ThinLinear
 from tests.policies.cases import make_batch, make_policy
 
 STATES, PUSH = Box(-1, 1, (1,)), Box(0, 4, (1,))
@@ -141,12 +140,3 @@ def test_a_fixed_temperature_stays_and_can_be_scheduled():
     policy, batch = make_policy("sac", learn_temperature=False, temperature=0.25), make_batch("sac")
     seen = [policy.learn(batch, **kw).temperature.item() for kw in ({}, {"temperature": 2.0}, {})]
     assert seen == [0.25, 2.0, 0.25]
-
-
-def test_a_thin_layer_has_the_gradients_of_a_plain_one():
-    layer, x = ThinLinear(3, 256), torch.linspace(-1, 1, 768).view(256, 3).requires_grad_()
-    got, expected = (
-        torch.autograd.grad(y.square().mean(), [x, layer.weight, layer.bias])
-        for y in (layer(x), x @ layer.weight.T + layer.bias)
-    )
-    torch.testing.assert_close(got, expected)

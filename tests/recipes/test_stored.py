@@ -24,6 +24,26 @@ def folder(request, tmp_path, monkeypatch):
     return tmp_path / "run"
 
 
+def learners_in(state):
+    if "saved_progress._extra_state" in state:
+        return [state]
+    parts = (state[key] for key in sorted(state, key=str) if isinstance(state[key], dict))
+    return [learner for part in parts for learner in learners_in(part)]
+
+
+def as_format_1(state):
+    """It had Adam's moments under other names, and neither facts nor the layers' generator."""
+    for key in list(state):
+        name, _, part = key.partition("optimizer.state.state.")
+        value, (place, _, kind) = state.pop(key), part.partition(".")
+        if kind == "step":
+            assert value == state.get(f"{name}optimizer.step", value)
+        elif part:
+            state[f"{name}optimizer.{'mean' if kind == 'exp_avg' else 'square'}_{place}"] = value
+        elif not (" = " in key or "layer_rng" in key or key.endswith("outline")):
+            state[key] = value
+
+
 def test_every_recipe_has_a_stored_run():
     assert {path.name for path in (STORED / f"format-{FORMAT_VERSION}").iterdir()} == set(RUNS)
 
@@ -39,6 +59,10 @@ def test_a_stored_run_opens_whole(folder):
     again = read_last_checkpoint(folder)
     if not state["objects"]["checkpointer"]["settings"]:  # format 1 had none
         again["objects"]["checkpointer"]["settings"] = {}
+    for learner, later in zip(learners_in(state), learners_in(again), strict=True):
+        if not any(key.startswith("meaning.") for key in learner):
+            as_format_1(later)
+            later.update({k: x for k, x in learner.items() if k not in later and not x.any()})
     assert [d for d in differences(state, again) if not d.startswith("/objects/env/")] == []
     is_online = load_config(folder / "config.toml").unit == "env_steps"
     further = ["--max-env-steps", "450"] if is_online else ["--max-train-iters", "45"]

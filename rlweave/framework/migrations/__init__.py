@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from rlweave.framework.migrations import data, envs, policies, runs
+from rlweave.framework.migrations import data, envs, runs
 
 FORMAT_VERSION = 2
 
 # By the format that they start from. Each changes the content in place.
-_STEPS = {1: (policies.from_1, envs.from_1, data.from_1, runs.from_1)}
+_STEPS = {1: (envs.from_1, data.from_1, runs.from_1)}
 
 
 def upgraded(kind: str, version: int, content: Any) -> Any:

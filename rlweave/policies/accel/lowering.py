@@ -2,55 +2,55 @@
 
 Acting on a few observations is all dispatch, and a NumPy call costs a fraction of a torch call.
 So the function runs once under a recorder, and what it did is written out as straight-line
-NumPy. Anything that the table below lacks, such as a convolution, stays in torch.
+NumPy. Anything that the table below lacks, such as a convolution, stays in torch. The recording is
+used for as long as the Python state that the function could read stays the same.
 """
 
 import contextvars
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rlweave.framework.tree import Tree
+from rlweave.framework.tree import Tree, flatten
 from rlweave.policies.accel.native import Call, to_native
+from rlweave.policies.accel.primitives import COMPOSITES, SIGNATURES
+from rlweave.policies.accel.reads import watch_reads
+from rlweave.policies.watch import Watch
 
 _BINARY = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "=="}
 _BINARY |= {"ge": ">=", "gt": ">", "le": "<=", "lt": "<", "__and__": "&", "__or__": "|"}
+_UNARY = ("exp", "tanh", "sqrt", "sin", "cos", "abs", "log", "log1p", "expm1")
 
 # By torch's name for a call. Each entry takes the call's arguments, as source text.
 _TABLE: dict[str, Callable[..., str]] = {
     **{name: (lambda a, b, sign=sign: f"{a} {sign} {b}") for name, sign in _BINARY.items()},
+    **{name: (lambda x, name=name: f"np.{name}({x})") for name in _UNARY},
     "clone": lambda x: f"{x}.copy()",
     "neg": lambda x: f"-{x}",
-    "exp": lambda x: f"np.exp({x})",
-    "tanh": lambda x: f"np.tanh({x})",
+    "erf": lambda x: f"torch.from_numpy({x}).erf().numpy()",
     "sigmoid": lambda x: f"0.5 * np.tanh(0.5 * {x}) + 0.5",
     "relu": lambda x, inplace: f"np.maximum({x}, zero)",
-    "relu_": lambda x: f"np.maximum({x}, zero)",
-    "silu": lambda x, inplace: f"{x} / (1 + np.exp(-{x}))",
-    "elu": lambda x, alpha, inplace: f"np.where({x} > 0, {x}, {alpha} * np.expm1({x}))",
     "clamp": lambda x, low, high: f"np.minimum(np.maximum({x}, {low}), {high})",
     "where": lambda test, a, b: f"np.where({test}, {a}, {b})",
     "linear": lambda x, w, b: f"{x}.dot({w}.T)" + ("" if b == "None" else f" + {b}"),
     "float": lambda x: f"{x}.astype(np.float32)",
-    "sum": lambda x, axis: f"np.add.reduce({x}, {axis})",
-    "mean": lambda x, axis, keepdim: f"{x}.mean({axis}, keepdims={keepdim})",
-    "argmax": lambda x, axis, keepdim="False": f"{x}.argmax({axis}, keepdims={keepdim})",
+    "sum": lambda x, axis, keep: f"np.add.reduce({x}, {axis}, keepdims={keep})",
+    "mean": lambda x, axis, keep: f"{x}.mean({axis}, keepdims={keep})",
+    "argmax": lambda x, axis, keep: f"{x}.argmax({axis}, keepdims={keep})",
     "log_softmax": lambda x, axis: f"{x} - np.logaddexp.reduce({x}, {axis}, keepdims=True)",
     "gather": lambda x, axis, index: f"gather({x}, {axis}, {index})",
     "index_select": lambda x, axis, index: f"{x}.take({index}, {axis})",
     "cat": lambda parts, axis: f"np.concatenate({parts}, {axis})",
+    "reshape": lambda x, shape: f"{x}.reshape({shape})",
     "__getitem__": lambda x, index: f"{x}[{index}]",
 }
-_RESHAPES = frozenset({"reshape", "flatten", "squeeze", "unsqueeze"})
+_RESHAPES = frozenset({"reshape", "view", "flatten", "unflatten", "squeeze", "unsqueeze"})
 _SHAPE_QUERIES = frozenset({"__get__", "dim", "size", "numel", "__len__"})
-
-
-class _NotInTable(Exception):
-    pass
 
 
 def _gather(x: np.ndarray, axis: int, index: np.ndarray) -> np.ndarray:
@@ -65,8 +65,9 @@ class _Recorder(TorchFunctionMode):
         self.lines: list[str] = []
         self.names: dict[int, tuple[str, Tensor]] = {}  # holding the tensor keeps its id unique
         self.weights: list[Tensor] = []
+        self.is_whole = True  # until a call has no form here
         self.calls: list[Call] = []
-        self.scope: dict[str, Any] = {"np": np, "gather": _gather, "inf": np.inf}
+        self.scope: dict[str, Any] = {"np": np, "torch": torch, "gather": _gather, "inf": np.inf}
         self.scope["zero"] = np.zeros((), np.float32)  # a Python 0 is converted at every call
 
     def bind(self, value: Tree, source: str) -> None:
@@ -89,7 +90,7 @@ class _Recorder(TorchFunctionMode):
             return f"{{{', '.join(f'{k!r}: {self.source(v)}' for k, v in value.items())}}}"
         if isinstance(value, list | tuple):
             return f"({''.join(f'{self.source(item)}, ' for item in value)})"
-        return repr(value)
+        return repr(value.item() if isinstance(value, np.generic) else value)
 
     def _operands(self, name: str, args: Sequence[Any], result: Any) -> list[str]:
         """NumPy is quickest on arrays of one rank, so numbers and vectors become such, once."""
@@ -107,43 +108,64 @@ class _Recorder(TorchFunctionMode):
         return sources
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        is_tensor = isinstance(result, Tensor)
-        if (name in _SHAPE_QUERIES and not is_tensor) or (name == "float" and result is args[0]):
-            return result
-        if is_tensor and name in _RESHAPES:
-            line = f"{self.source(args[0])}.reshape({tuple(result.shape)})"
-        else:
-            try:
-                keywords = {key: self.source(value) for key, value in (kwargs or {}).items()}
-                line = _TABLE[name](*self._operands(name, args, result), **keywords)
-            except (KeyError, TypeError):
-                raise _NotInTable from None
-            # Where integers meet floats, NumPy would widen to float64.
-            operands = [arg for arg in args if isinstance(arg, Tensor)]
-            mixed = name in _BINARY and any(arg.dtype != result.dtype for arg in operands)
-            if mixed and result.dtype == torch.float32:
-                line = f"({line}).astype(np.float32)"
-        self.bind(result, line)
-        self.calls.append(Call(func, args, kwargs or {}, result))
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        result, is_in_place = NotImplemented, kwargs.get("inplace") or name == "relu_"
+        was_computed = is_in_place and any(call.result is args[0] for call in self.calls)
+        if self.is_whole and name in COMPOSITES:
+            with self, suppress(TypeError):
+                result = COMPOSITES[name](*args, **kwargs)
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+            self.is_whole = self.is_whole and self._add(
+                name.replace("relu_", "relu"), args, kwargs, result
+            )
+        elif is_in_place and result is not args[0]:
+            self.is_whole &= self._add("clone", [result], {}, args[0].copy_(result))
+            result = args[0]
+        if is_in_place:
+            self.is_whole &= was_computed and self._is_alone(args[0])
         return result
 
+    def _is_alone(self, x: Tensor) -> bool:
+        """Whether no other tensor here shares its memory, which a recording would not change."""
+        memory, others = x.untyped_storage().data_ptr(), (t for _, t in self.names.values())
+        return all(t is x or t.untyped_storage().data_ptr() != memory for t in others)
 
-class Lowered:
-    """A recorded function, in NumPy or C, for inputs of one shape."""
+    def _add(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
+        """False if the call has no form here."""
+        if not isinstance(result, Tensor):
+            return name in _SHAPE_QUERIES
+        if name == "float" and result is args[0]:
+            return True
+        if name in _RESHAPES and result.dtype == args[0].dtype:
+            name, args, kwargs = "reshape", (args[0], tuple(result.shape)), {}
+        names, defaults = SIGNATURES.get(name, ((), {}))
+        given = defaults | {key: x for key, x in kwargs.items() if x is not None}
+        try:
+            args = (*args, *(given.pop(key) for key in names[len(args) :]))
+            if kwargs.keys() - set(names) or (name == "clamp" and any(x is None for x in args)):
+                return False
+            line = _TABLE[name](*self._operands(name, args, result))
+        except (KeyError, TypeError):
+            return False
+        # Where integers meet floats, NumPy would widen to float64.
+        is_mixed = any(isinstance(arg, Tensor) and arg.dtype != result.dtype for arg in args)
+        if is_mixed and result.dtype == torch.float32 and name in (*_BINARY, *_UNARY):
+            line = f"({line}).astype(np.float32)"
+        self.bind(result, line)
+        self.calls.append(Call(name, args, result))
+        return True
+
+
+class Recording:
+    """A function in NumPy or C, for inputs of one shape. It is true while `is_current()`."""
 
     def __init__(
-        self, recorder: _Recorder, inputs: Sequence[Tree], output: Any, in_c: bool
+        self, recorder: _Recorder, inputs: Sequence[Tree], output: Any, in_c: bool, watch: Watch
     ) -> None:
         native = to_native(recorder.calls, inputs, output) if in_c else None
-        self.is_native = native is not None
+        self.is_native, self.is_current = native is not None, watch.holds
         self.run = native or _in_numpy(recorder, output)
-        self._weights = recorder.weights
-        self._addresses = [*map(Tensor.data_ptr, self._weights)]
-
-    def is_current(self) -> bool:
-        """False once a weight has been given new memory, as by `weight.data = …`."""
-        return [*map(Tensor.data_ptr, self._weights)] == self._addresses
 
 
 def _in_numpy(recorder: _Recorder, output: Any) -> Callable[..., Any]:
@@ -156,30 +178,20 @@ def _in_numpy(recorder: _Recorder, output: Any) -> Callable[..., Any]:
     return lambda *inputs: quiet.copy().run(scope["run"], *inputs)
 
 
-def lower(
+def record(
     function: Callable[..., Any], inputs: Sequence[Tree], *, in_c: bool = False
-) -> Lowered | None:
-    """Record `function(*inputs)`. `None` if it uses a call that has no NumPy form here."""
+) -> tuple[Any, Recording | None]:
+    """Call `function(*inputs)` once. There is no recording if it could not stand for every call."""
+    if (watch := watch_reads(function)) is None:
+        return function(*inputs), None
     recorder = _Recorder()
     for place, value in enumerate(inputs):
         recorder.bind(value, f"inputs[{place}]")
-    try:
-        with torch.no_grad(), recorder:
-            output = function(*inputs)
-    except _NotInTable:
-        return None
-    return Lowered(recorder, inputs, output, in_c)
-
-
-def is_stock(module: nn.Module) -> bool:
-    """Whether a recording stays true. Users' classes and hooks may read Python state."""
-    return type(module).__module__.startswith(("torch.nn.", "rlweave.")) and not (
-        module._forward_hooks or module._forward_pre_hooks
-    )
-
-
-def stock_parts(*networks: Any) -> tuple[Any, ...] | None:
-    """Their modules and tensors, to tell when one is replaced. `None` unless all are stock."""
-    modules = [module for network in networks for module in network.modules()]
-    tensors = [id(x) for m in modules for x in (*m._parameters.values(), *m._buffers.values())]
-    return (*modules, *tensors) if all(map(is_stock, modules)) else None
+    with torch.no_grad(), recorder:
+        output = function(*inputs)
+    results = flatten(dict(enumerate(output))).values()
+    are_tensors = all(x is None or isinstance(x, Tensor) for x in results)
+    # A watch that has failed already shows that the function changes Python state itself.
+    if recorder.is_whole and are_tensors and watch.holds():
+        return output, Recording(recorder, inputs, output, in_c, watch)
+    return output, None

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from rlweave.framework.tree import Tree, flatten
 from rlweave.policies.accel.cxx import build
-from rlweave.policies.accel.products import as_statement, bound_product
+from rlweave.policies.accel.products import bound_product
 from rlweave.policies.accel.rewrites import TANH_P, TANH_Q
 
 _MOST_SLOW_STEPS = 200_000  # of products and moves in plain loops; past this, NumPy wins
@@ -30,9 +29,11 @@ _ELEMENTWISE = {
     **{"eq": "{0} == {1}", "neg": "-{0}", "float": "{0}", "clone": "{0}", "exp": "expf({0})"},
     **{"ge": "{0} >= {1}", "gt": "{0} > {1}", "le": "{0} <= {1}", "lt": "{0} < {1}"},
     **{"__and__": "{0} & {1}", "__or__": "{0} | {1}"},
+    **{"sqrt": "sqrtf({0})", "sin": "sinf({0})", "cos": "cosf({0})", "erf": "erff({0})"},
+    **{"abs": "fabsf({0})", "log1p": "log1pf({0})", "expm1": "expm1f({0})", "log": "logf({0})"},
     "tanh": "rational_tanh({0})",
     "sigmoid": "1 / (1 + expf(-{0}))",
-    **dict.fromkeys(["relu", "relu_"], "{0} < 0 ? 0 : {0}"),
+    "relu": "{0} < 0 ? 0 : {0}",
     "clamp": "{0} < {1} ? {1} : {0} > {2} ? {2} : {0}",
     "where": "{0} ? {1} : {2}",
 }
@@ -45,9 +46,7 @@ _BY_ROW = {
     "FOR(j, n) s += expf(x[j] - m); s = logf(s); FOR(j, n) y[i * n + j] = x[j] - m - s;",
     "gather": "y[i] = x[{2}[i]];",
 }
-_MOVES = frozenset(
-    {"reshape", "flatten", "squeeze", "unsqueeze", "__getitem__", "index_select", "cat"}
-)
+_MOVES = frozenset({"reshape", "__getitem__", "index_select", "cat"})
 _HEADER = f"""#include <math.h>
 #define FOR(i, n) for (long i = 0; i < (n); i++)
 static inline float rational_tanh(float x) {{
@@ -61,10 +60,17 @@ static inline float rational_tanh(float x) {{
 
 
 class Call(NamedTuple):
-    function: Callable[..., Any]
+    name: str
     args: Sequence[Any]
-    kwargs: dict[str, Any]
     result: Tensor
+
+
+def leaves_in(value: Any) -> list[Any]:
+    return (
+        [x for part in value for x in leaves_in(part)]
+        if isinstance(value, list | tuple)
+        else [value]
+    )
 
 
 class _Writer:
@@ -95,7 +101,8 @@ class _Writer:
     def _element(self, value: Any, shape: Sequence[int]) -> str:
         """`value`, broadcast to `shape`, at the flat place `i`."""
         if not isinstance(value, Tensor):
-            return f"((float) {value!r})".replace("inf", "INFINITY")
+            # Not in the source, so that another number needs no other build.
+            value = torch.tensor(value, dtype=torch.float32 if isinstance(value, float) else None)
         sizes = [1] * (len(shape) - value.dim()) + list(value.shape)
         terms = [
             f"i / {math.prod(shape[k + 1 :])} % {size} * {math.prod(sizes[k + 1 :])}"
@@ -105,7 +112,7 @@ class _Writer:
         return f"{self.name(value)}[{'i' if sizes == list(shape) else ' + '.join(terms) or 0}]"
 
     def add(self, call: Call) -> None:
-        name, args, result = call.function.__name__, call.args, call.result
+        name, args, result = call.name, call.args, call.result
         y, count = self.name(result, is_constant=False), result.numel()
         if name in _ELEMENTWISE:
             value = _ELEMENTWISE[name].format(*[self._element(x, result.shape) for x in args])
@@ -119,7 +126,9 @@ class _Writer:
         elif name == "linear":
             code = self._linear(args[0], args[1], args[2], result)
         else:
-            axes = np.atleast_1d(args[1]).tolist() if name in _BY_ROW else [-1]
+            if name not in _BY_ROW:
+                raise NotImplementedError
+            axes = (np.atleast_1d(args[1]) % args[0].dim()).tolist()
             n = math.prod(args[0].shape[axes[0] :])
             picks_one = name != "gather" or count * n == args[0].numel()
             if axes != list(range(args[0].dim()))[axes[0] :] or not picks_one:
@@ -141,7 +150,10 @@ class _Writer:
         rows, out = self._over(x).view(-1, deep), self._over(result).view(-1, wide)
         if product := bound_product(self._over(bias), rows, self._over(weight).t(), out):
             self.products.append(product)
-            return as_statement(product)
+            parts: Any = product.func, *product.args
+            pointers = [ctypes.cast(x, ctypes.c_void_p).value for x in parts]
+            where = self.name(torch.tensor(pointers))
+            return f"((void (*)(void *)) {where}[0])((void *) {where}[1]);"
         self.slow_steps += count * deep
         simd = '_Pragma("omp simd reduction(+:s)")' * (deep > 8)
         return (
@@ -152,13 +164,15 @@ class _Writer:
 
     def _move(self, call: Call, y: str) -> str:
         """Moving elements: make the same call on their numbers, to see where each one goes."""
-        if self._varying.intersection(map(id, tree_leaves((call.args[1:], call.kwargs)))):
+        if self._varying.intersection(map(id, leaves_in(call.args[1:]))):
             raise NotImplementedError  # where the elements go would change from call to call
         is_cat = isinstance(call.args[0], list | tuple)
         parts, numbered, first = call.args[0] if is_cat else [call.args[0]], [], 0
         for part in parts:
             numbered.append(torch.arange(first, first := first + part.numel()).view(part.shape))
-        moved = call.function(numbered if is_cat else numbered[0], *call.args[1:], **call.kwargs)
+        moved = getattr(torch if is_cat else Tensor, call.name)(
+            numbered if is_cat else numbered[0], *call.args[1:]
+        )
         loops, sources = [], moved.flatten()
         for part, numbers in zip(parts, numbered, strict=True):
             places = torch.isin(sources, numbers).nonzero().flatten()
@@ -176,7 +190,9 @@ def to_native(
         writer = _Writer(list(leaves.values()))
         for call in calls:
             writer.add(call)
-    except NotImplementedError:
+        for result in flatten(dict(enumerate(output))).values():
+            _ = result is None or writer.name(result)
+    except (NotImplementedError, KeyError):
         return None
     if writer.slow_steps > _MOST_SLOW_STEPS:
         return None

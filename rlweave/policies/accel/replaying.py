@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlweave.policies.accel.joining import NativeStep, Step, address, joined
 from rlweave.policies.accel.products import bound_product
+
+Step = Callable[[], Any]
 
 _KERNEL_PREFIX = "cpp_fused"
 # Operations that write into a given buffer: seeds for dropout, and the gradient of `gather`.
@@ -92,29 +93,20 @@ def _runs_only_kernels(call: Any) -> bool:
 
 def _recorded(call: Any, arguments: list[Tensor]) -> tuple[list[Step], tuple[Tensor, ...]]:
     """Run `call` with its kernels noted, not run. Gives them, and the buffers of its results."""
-    steps: list[Step | NativeStep] = []
+    steps: list[Step] = []
 
     def note(kernel: Callable[..., Any], *operands: Any, **options: Any) -> None:
         steps.append(partial(kernel, *operands, **options))
 
-    def fused(kernel: Any, *operands: Tensor) -> None:
-        function = address(ctypes.CDLL(kernel.__self__.__file__).kernel)  # behind its binding
-        pointers = [*map(Tensor.data_ptr, operands)]
-        steps.append(NativeStep(partial(kernel, *operands), function, pointers))
-
-    def product(bias: Tensor | None, a: Tensor, b: Tensor, out: Tensor) -> NativeStep | None:
-        own = bound_product(bias, a, b, out)
-        return NativeStep(own, address(own.func), [*map(address, own.args)]) if own else None
-
     def mm(a: Tensor, b: Tensor, *, out: Tensor) -> None:
-        steps.append(product(None, a, b, out) or partial(torch.mm, a, b, out=out))
+        steps.append(bound_product(None, a, b, out) or partial(torch.mm, a, b, out=out))
 
     def addmm(bias: Tensor, a: Tensor, b: Tensor, *, out: Tensor, **scales: Any) -> None:
-        own = product(bias, a, b, out) if set(scales.values()) <= {1} else None
+        own = bound_product(bias, a, b, out) if set(scales.values()) <= {1} else None
         steps.append(own or partial(torch.addmm, bias, a, b, out=out, **scales))
 
     scope = {
-        name: partial(fused, value) if name.startswith(_KERNEL_PREFIX) else value
+        name: partial(note, value) if name.startswith(_KERNEL_PREFIX) else value
         for name, value in call.__globals__.items()
     }
     scope["extern_kernels"] = SimpleNamespace(mm=mm, addmm=addmm, bmm=partial(note, torch.bmm))
@@ -123,7 +115,7 @@ def _recorded(call: Any, arguments: list[Tensor]) -> tuple[list[Step], tuple[Ten
         operation = getattr(getattr(torch.ops.aten, name), overload)
         setattr(aten, name, SimpleNamespace(**{overload: partial(note, operation)}))
     results = FunctionType(call.__code__, scope)(call.__self__, arguments)
-    return joined(steps), results
+    return steps, results
 
 
 def _is_dense(x: Tensor) -> bool:

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlweave.policies.accel.processor import THIN
-
+# MKL takes up to six times as long over a product with fewer columns than this, and many rows,
+# as over its transpose.
+THIN = 32
 # tanh x ≈ x·P(x²) / Q(x²), a minimax fit on [0, 9]. Past 9, tanh is 1 in float32.
 TANH_P = (1.34196405e-08, 2.06611329e-05, 0.00349898824, 0.133839737, 1.0)
 TANH_Q = (7.80465551e-07, 0.000329102553, 0.0258901766, 0.467172952, 1.0)

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework.options import Count, NonNegative
-from rlweave.policies.core.actor_critic import ActorCritic, ActorCriticOptions
-from rlweave.policies.nn.losses import ExtraLoss, shares, weighted_mean, with_extra
+from rlweave.framework import Count, NonNegative
+from rlweave.policies.core import ActorCritic, ActorCriticOptions, ignores_padding
+from rlweave.policies.nn import ExtraLoss, shares, weighted_mean, with_extra
 
 # Actions that never vary would drive a deviation to 0, and the loss without bound.
 _LEAST_LOG_STD = -5.0
@@ -49,6 +49,7 @@ class BCPolicy(ActorCritic[BCOptions]):
         super().__init__(observation_space, action_space, BCOptions(), **options)
         self.build(encoder, actor, None, extra_loss, has_critic=False)
 
+    @ignores_padding
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         layout, share = self.layout, shares(batch.get("weight"))
         shown = {"choice": layout.choice_of(batch["action"])} if layout.choices else {}

@@ -2,21 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlweave.framework.errors import NonFiniteError
-from rlweave.framework.options import Count, Fraction, Natural, NonNegative, Options
+from rlweave.framework import (
+    Count,
+    Fraction,
+    NonFiniteError,
+    NonNegative,
+    Options,
+    Range,
+    require_room,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SwarmOptions(Options):
     particles: Count = 700
     """Candidates that move together."""
-    rounds: Natural = 250
+    rounds: Annotated[int, Range("between 0 and 100,000", 0, 100_000)] = 250
     """Moves that each makes."""
     inertia: Fraction = 0.9
     """The share of its velocity that a particle keeps."""
@@ -38,6 +45,7 @@ def particle_swarm(
     `score` takes the whole swarm, [particles, size], once a round. Each particle moves by
     v ← inertia·v + personal·r₁·(its best − x) + social·r₂·(the best − x), r uniform in [0, 1].
     """
+    require_room(64 * options.particles * len(low), "the swarm", {"particles": options.particles})
     places = rng.uniform(low, high, (options.particles, len(low)))
     velocities, bests, scores = np.zeros_like(places), places.copy(), np.array(score(places))
     for _ in range(options.rounds):
@@ -61,6 +69,9 @@ def design_values(policy: Any, obs: Tensor, designs: np.ndarray) -> np.ndarray:
     Each observation ends with a design, which ξ replaces. π is the deterministic policy.
     """
     count, size = designs.shape
+    width = obs.shape[1] + 2 * max(policy.options.hidden_sizes, default=0)
+    settings = {"particles": count, "states (search_states)": len(obs)}
+    require_room(4 * count * len(obs) * width, "valuing the designs", settings)
     rows = obs.float().repeat(count, 1, 1)
     rows[:, :, -size:] = torch.from_numpy(designs).unsqueeze(1)
     rows = policy.on_device(rows.flatten(0, 1))

@@ -8,15 +8,16 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework.options import Count, Fraction, Positive
-from rlweave.framework.tree import Tree
-from rlweave.policies.core.optimizer import Target
-from rlweave.policies.core.options import PolicyOptions
-from rlweave.policies.core.policy import Choice, Policy
-from rlweave.policies.nn.actions import require_one_discrete
-from rlweave.policies.nn.losses import ExtraLoss, td_loss, with_extra
-from rlweave.policies.nn.networks import Dueling
-from rlweave.policies.nn.returns import n_step_target
+from rlweave.framework import Count, Fraction, Positive, Tree
+from rlweave.policies.core import Choice, Policy, PolicyOptions, Target
+from rlweave.policies.nn import (
+    Dueling,
+    ExtraLoss,
+    n_step_target,
+    require_one_discrete,
+    td_loss,
+    with_extra,
+)
 
 _DROWNING = 1e30  # noise of this size leaves nothing of the Q-values
 
@@ -83,8 +84,7 @@ class DQNPolicy(Policy[DQNOptions]):
         return self.layout.to_action(_best(self.q_values(obs) + noise, mask)), {}, None
 
     def update_inputs(self, rows: int) -> tuple[Any, ...]:
-        is_due = (self.progress.updates + 1) % self.options.target_period == 0
-        self.target.rate.set(self.options.tau * is_due)
+        self.target.rate.set(self.options.tau * self.is_due(self.options.target_period))
         return ()
 
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:

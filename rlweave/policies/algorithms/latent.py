@@ -13,16 +13,21 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from rlweave.envs.spaces import Codec
-from rlweave.framework.batch import Batch, as_arrays, as_dict
-from rlweave.framework.errors import ConfigError
-from rlweave.framework.options import Count, NonNegative, Positive, Range
-from rlweave.framework.tree import Tree, first_leaf
-from rlweave.policies.accel.compiling import CompiledUpdate
-from rlweave.policies.core.options import NetworkOptions
-from rlweave.policies.core.policy import Choice, Policy
-from rlweave.policies.core.wrapper import PolicyWrapper
-from rlweave.policies.nn.action_vae import ActionVAE, ChoiceTable, kl_from_standard_normal
+from rlweave.envs import Codec
+from rlweave.framework import (
+    Batch,
+    ConfigError,
+    Count,
+    NonNegative,
+    Positive,
+    Range,
+    Tree,
+    as_dict,
+    first_leaf,
+    require_room,
+)
+from rlweave.policies.core import Choice, NetworkOptions, Policy, PolicyWrapper
+from rlweave.policies.nn import ActionVAE, ChoiceTable, kl_from_standard_normal
 
 _LOSS_MEMORY = 100  # updates that the running losses average over
 
@@ -30,6 +35,8 @@ _LOSS_MEMORY = 100  # updates that the running losses average over
 @dataclass(frozen=True, kw_only=True)
 class LatentActionOptions(NetworkOptions):
     """The keywords of `LatentActionPolicy`."""
+
+    meaningful = ("activation", "squash")
 
     learning_rate: NonNegative = 1e-4
     """The step size of the VAE and the table."""
@@ -79,7 +86,10 @@ def latent_space(
                 f"latent actions are decoded to their bounds, but {leaf.name} is unbounded "
                 f"({leaf.space}); give the space its real bounds, or use ppo"
             )
-    return spaces.Box(-1.0, 1.0, (embedding_size * len(others) + latent_size,))
+    size = embedding_size * len(others) + latent_size
+    sizes = {"latent_size": latent_size, "embedding_size": embedding_size}
+    require_room(1024 * size, "a latent action", sizes)
+    return spaces.Box(-1.0, 1.0, (size,))
 
 
 class LatentActionPolicy(PolicyWrapper[LatentActionOptions]):
@@ -118,9 +128,7 @@ class LatentActionPolicy(PolicyWrapper[LatentActionOptions]):
             self.register_buffer("high", torch.ones(size))
             self.register_buffer("running_losses", torch.zeros(2))
         self.optimizer = self.make_optimizer(self.vae, self.table)
-        self._relabel: Any = self._relabelled
-        if options.get("compile"):
-            self._relabel = CompiledUpdate(self._relabel, self.device, self._learns_by_stock_code)
+        self._relabel = self.compiled(self._relabelled)
 
     # Acting
 
@@ -170,8 +178,7 @@ class LatentActionPolicy(PolicyWrapper[LatentActionOptions]):
             raise ConfigError("the VAE predicts single steps; give it a buffer with n_step=1")
         if not self.progress.updates:
             # Or the warm-up would see the statistics of the run's very first observations.
-            self.inner.progress.refreshed_at = -1
-            self._refresh_normalizers(as_arrays(batch["obs"]))
+            self.refresh_normalizer(batch["obs"])
         return super().learn(batch, **scheduled)
 
     def update_inputs(self, rows: int) -> tuple[Any, ...]:

@@ -6,10 +6,9 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework.errors import ConfigError
-from rlweave.framework.options import NonNegative, Positive
-from rlweave.policies.core.actor_critic import ActorCritic, ActorCriticOptions
-from rlweave.policies.nn.losses import (
+from rlweave.framework import ConfigError, NonNegative, Positive
+from rlweave.policies.core import ActorCritic, ActorCriticOptions, ignores_padding
+from rlweave.policies.nn import (
     ExtraLoss,
     policy_gradient_loss,
     shares,
@@ -58,6 +57,7 @@ class PGPolicy(ActorCritic[PGOptions]):
             raise ConfigError("the critic would go unused; set baseline=True, or leave it out")
         self.build(encoder, actor, critic, extra_loss, has_critic=self.options.baseline)
 
+    @ignores_padding
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         share, advantage = shares(batch.get("weight")), batch["advantage"]
         if self.options.normalize_advantage:

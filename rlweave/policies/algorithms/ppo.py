@@ -6,9 +6,9 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework.options import Count, NonNegative, Positive
-from rlweave.policies.core.actor_critic import ActorCritic, ActorCriticOptions
-from rlweave.policies.nn.losses import (
+from rlweave.framework import Count, NonNegative, Positive
+from rlweave.policies.core import ActorCritic, ActorCriticOptions, ignores_padding
+from rlweave.policies.nn import (
     ExtraLoss,
     ppo_loss,
     shares,
@@ -55,6 +55,7 @@ class PPOPolicy(ActorCritic[PPOOptions]):
         self.clip_range = self.dial("clip_range", self.options.clip_range)
         self.build(encoder, actor, critic, extra_loss, lstm_size=self.options.lstm_size)
 
+    @ignores_padding
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         share, advantage = shares(batch.get("weight")), batch["advantage"]
         if self.options.normalize_advantage:
@@ -68,7 +69,7 @@ class PPOPolicy(ActorCritic[PPOOptions]):
         critic_loss = value_loss(value, batch["returns"], share)
         entropy = weighted_mean(distribution.entropy(), share)
         loss = policy_loss.add(critic_loss, alpha=self.options.value_weight)
-        if self.entropy_weight.may_count():
+        if self.entropy_weight.may_be_nonzero():
             loss = loss - self.entropy_weight.tensor * entropy
         loss = with_extra(loss, self.extra_loss, self, batch)
         grad_norm = self.optimizer.minimize(loss)

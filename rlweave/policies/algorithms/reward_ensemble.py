@@ -3,22 +3,30 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlweave.envs.spaces import Codec, space_from_data, space_to_data
-from rlweave.framework.batch import Batch, as_batch, as_dict
-from rlweave.framework.errors import CheckpointError, ConfigError
-from rlweave.framework.files import read_file, write_file
-from rlweave.framework.options import Count, NonNegative, Positive, check
-from rlweave.framework.tree import leaf_at, map_leaves
-from rlweave.policies.core.learner import Learner
-from rlweave.policies.core.options import NetworkOptions
-from rlweave.policies.nn.observations import Preprocessor
+from rlweave.envs import Codec, space_from_data, space_to_data
+from rlweave.framework import (
+    Batch,
+    CheckpointError,
+    ConfigError,
+    NonNegative,
+    Positive,
+    Range,
+    as_batch,
+    as_dict,
+    check,
+    leaf_at,
+    map_leaves,
+    read_file,
+    write_file,
+)
+from rlweave.policies.core import Learner, NetworkOptions
 
 REWARD_FILE = "reward.pt"
 _ROWS_AT_ONCE = 2048  # bounds the memory that a long run of images takes
@@ -35,7 +43,9 @@ def ranking_loss(rewards: Tensor, magnitude_weight: float = 0.0) -> Tensor:
 class RewardOptions(NetworkOptions):
     """The keywords of `RewardEnsemble`."""
 
-    members: Count = 5
+    normalize_observations: ClassVar[bool] = True
+
+    members: Annotated[int, Range("between 1 and 100", 1, 100)] = 5
     """Networks in the ensemble."""
     learning_rate: NonNegative = 1e-4
     """The optimiser's step size."""
@@ -47,6 +57,10 @@ class RewardOptions(NetworkOptions):
     """The largest reward of one member, in units of its deviation."""
     action_cost: NonNegative = 0.1
     """Subtract this much of the squared norm of a Box action."""
+
+    def optimizer_keywords(self) -> dict[str, Any]:
+        """Less `weight_decay`, which is in the loss."""
+        return {k: x for k, x in super().optimizer_keywords().items() if k != "weight_decay"}
 
 
 class RewardEnsemble(Learner[RewardOptions]):
@@ -81,9 +95,6 @@ class RewardEnsemble(Learner[RewardOptions]):
             self.register_buffer("deviation", torch.ones(self.options.members))
         self.optimizer = self.make_optimizer(self.members)
 
-    def _make_preprocessor(self) -> Preprocessor:
-        return Preprocessor(self.observations, normalize=True)
-
     def _member(self) -> nn.Module:
         encoder, width = self.make_encoder(None)
         return nn.Sequential(encoder, self.make_head("head", None, width, 1), nn.Flatten(0))
@@ -100,7 +111,7 @@ class RewardEnsemble(Learner[RewardOptions]):
     def state_rewards(self, obs: Any) -> Tensor:
         """[rows]: the mean of the members, each standardised and clipped."""
         clip, parts = self.options.clip, []
-        for prepared in map(self.prepare, self._chunks(obs, _ROWS_AT_ONCE)):
+        for prepared in map(self.prepare, self.chunks(obs, _ROWS_AT_ONCE)):
             raw = torch.stack([member(prepared) for member in self.members], 1) - self.mean
             parts.append((raw / self.deviation.clamp(min=1e-8)).clamp(-clip, clip).mean(1))
         return torch.cat(parts).float().cpu()
@@ -109,7 +120,7 @@ class RewardEnsemble(Learner[RewardOptions]):
         """Update every member once, each on its own pairs."""
         return super().learn(as_batch(batch), **scheduled)
 
-    def _require_ready(self, batch: dict[str, Any]) -> None:
+    def check_batch(self, batch: dict[str, Any]) -> None:
         valid = batch.get("valid")
         if valid is None or valid.dim() != 4 or len(valid) != len(self.members):
             raise ConfigError(

@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al., ICML 2018; the learned temperature, arXiv:1812.05905)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,9 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework.errors import ConfigError
-from rlweave.framework.options import Count, NonNegative
-from rlweave.framework.tree import Tree
-from rlweave.policies.core.policy import Choice
-from rlweave.policies.core.twin import TwinOptions, TwinQ
-from rlweave.policies.nn.distributions import squashed_normal
-from rlweave.policies.nn.losses import ExtraLoss, soft_actor_loss, temperature_loss
+from rlweave.framework import ConfigError, Count, NonNegative, Tree
+from rlweave.policies.core import Choice, TwinOptions, TwinQ
+from rlweave.policies.nn import ExtraLoss, soft_actor_loss, squashed_normal, temperature_loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +32,10 @@ class SACOptions(TwinOptions):
 class _FixedTemperature(nn.Module):
     def __init__(self, policy: "SACPolicy") -> None:
         super().__init__()
-        self.dial = policy.dial("temperature", policy.options.temperature)
+        self.fixed = policy.dial("temperature", policy.options.temperature)
 
     def forward(self) -> Tensor:
-        return self.dial.tensor.clone()
+        return self.fixed.tensor.clone()
 
     def update(self, log_prob: Tensor) -> None:
         pass
@@ -77,7 +74,7 @@ class SACPolicy(TwinQ[SACOptions]):
         *,
         encoder: nn.Module | None = None,
         actor: nn.Module | None = None,
-        critic: nn.Module | None = None,
+        critic: nn.Module | Sequence[nn.Module] | None = None,
         extra_loss: ExtraLoss | None = None,
         extra_critic_loss: ExtraLoss | None = None,
         **options: Any,
@@ -99,8 +96,7 @@ class SACPolicy(TwinQ[SACOptions]):
         return self.layout.to_action(real=(mean + log_std.exp() * noise).tanh()), {}, None
 
     def update_inputs(self, rows: int) -> tuple[Any, ...]:
-        is_due = (self.progress.updates + 1) % self.options.target_period == 0
-        self.target_critic.rate.set(self.options.tau * is_due)
+        self.target_critic.rate.set(self.options.tau * self.is_due(self.options.target_period))
         return self.normal(rows, self.noise_size), self.normal(rows, self.noise_size)
 
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:

@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlweave.framework.options import Fraction, NonNegative
-from rlweave.framework.tree import Tree, map_leaves
-from rlweave.policies.core.options import NetworkOptions
-from rlweave.policies.core.policy import Choice, Policy
-from rlweave.policies.core.wrapper import PolicyWrapper
-from rlweave.policies.nn.actions import require_bounded_boxes
+from rlweave.framework import Fraction, NonNegative, Tree, map_leaves
+from rlweave.policies.core import Choice, NetworkOptions, Policy, PolicyWrapper
+from rlweave.policies.nn import require_bounded_boxes
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShieldOptions(NetworkOptions):
     """The keywords of `ShieldedPolicy`."""
+
+    meaningful = ("activation", "threshold")
 
     learning_rate: NonNegative = 1e-3
     """The step size of the danger critic and of the rescue policy."""

@@ -1,5 +1,6 @@
 """Twin delayed DDPG (Fujimoto et al., ICML 2018)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,9 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework.options import Count, NonNegative
-from rlweave.framework.tree import Tree
-from rlweave.policies.core.optimizer import Target
-from rlweave.policies.core.policy import Choice
-from rlweave.policies.core.twin import TwinOptions, TwinQ
-from rlweave.policies.nn.losses import ExtraLoss
+from rlweave.framework import Count, NonNegative, Tree
+from rlweave.policies.core import Choice, Target, TwinOptions, TwinQ
+from rlweave.policies.nn import ExtraLoss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +41,7 @@ class TD3Policy(TwinQ[TD3Options]):
         *,
         encoder: nn.Module | None = None,
         actor: nn.Module | None = None,
-        critic: nn.Module | None = None,
+        critic: nn.Module | Sequence[nn.Module] | None = None,
         extra_loss: ExtraLoss | None = None,
         extra_critic_loss: ExtraLoss | None = None,
         **options: Any,
@@ -51,8 +49,6 @@ class TD3Policy(TwinQ[TD3Options]):
         super().__init__(observation_space, action_space, TD3Options(), **options)
         self.build(encoder, actor, critic, extra_loss, extra_critic_loss, outputs_per_action=1)
         self.target_actor = Target(self.actor, self.device)
-        for target in (self.target_actor, self.target_critic):
-            target.rate.set(self.options.tau)
 
     def draw_noise(
         self, rng: np.random.Generator, rows: int, exploration_noise: float | None = None
@@ -64,8 +60,10 @@ class TD3Policy(TwinQ[TD3Options]):
         return self.layout.to_action(real=self.actor(self.prepare(obs)).tanh() + noise), {}, None
 
     def update_inputs(self, rows: int) -> tuple[Any, ...]:
-        is_actors_turn = (self.progress.updates + 1) % self.options.actor_period == 0
-        return self.normal(rows, self.noise_size), is_actors_turn
+        period = self.options.actor_period
+        for target in (self.target_actor, self.target_critic):
+            target.rate.set(self.options.tau * self.is_due(1))
+        return self.normal(rows, self.noise_size), self.is_due(period, throughout=True)
 
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         noise, is_actors_turn = inputs

@@ -1,4 +1,4 @@
-"""What a policy needs in order to act: a generator, a recurrent state, and a fast way to run."""
+"""What a policy needs in order to act: generators, a recurrent state, and a fast way to run."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Tree, map_leaves
-from rlweave.policies.accel.lowering import Lowered, lower
+from rlweave.policies.core import speed
 
 
 class Player:
@@ -18,10 +18,30 @@ class Player:
 
     def __init__(self, seed: int, stream: int) -> None:
         self.rng = np.random.default_rng([seed, stream])
+        # What torch's global generator is set to while our layers run, as dropout draws on it.
+        (layer_seed,) = np.random.SeedSequence([seed, stream, 1]).generate_state(1).tolist()
+        self.layer_rng = torch.Generator().manual_seed(layer_seed).get_state()
         self.state: np.ndarray | None = None  # [env, state_size]
         self._manager: int | None = None  # the id of the one whose episodes `state` is of
 
-    def lend_to(self, manager: object, *, is_new: bool) -> None:
+    def run(self, device: torch.device, function: Callable[..., Any], *inputs: Any) -> Any:
+        """Call the function with this player's random state in place of torch's global one."""
+        generator = torch.default_generator
+        outside = generator.get_state()
+        generator.set_state(self.layer_rng)
+        try:
+            if device.type == "cpu":
+                return function(*inputs)
+            with torch.random.fork_rng([device], device_type=device.type):
+                # Seeded from the CPU's generator, so that one stored state serves any device.
+                seeded = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
+                torch.get_device_module(device).set_rng_state(seeded.get_state(), device)
+                return function(*inputs)
+        finally:
+            self.layer_rng = generator.get_state()
+            generator.set_state(outside)
+
+    def bind_env(self, manager: object, *, is_new: bool) -> None:
         if not is_new and self._manager not in (None, id(manager)):
             raise ConfigError(
                 "this recurrent policy has since collected from other environments, and has lost "
@@ -49,6 +69,14 @@ class Progress(Player):
 
     updates = 0
     refreshed_at = -1  # the value of `updates` when the normaliser last changed
+    most_rows = 0  # of any weighted batch so far
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `SavedProgress` leaves out."""
+        return {"layer_rng": self.layer_rng, "most_rows": self.most_rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.layer_rng, self.most_rows = state["layer_rng"].cpu(), state["most_rows"]
 
 
 class SavedProgress(nn.Module):
@@ -82,43 +110,36 @@ class SavedProgress(nn.Module):
 
 
 class ArrayFunction:
-    """Calls a torch function on trees of arrays, through its recorded form where it has one."""
+    """Calls a learner's method on trees of arrays, through its recorded form where it has one."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        device: torch.device,
-        may_lower: Callable[[], bool],
-        in_c: bool,
-    ) -> None:
-        self._function, self._device, self._may_lower = function, device, may_lower
-        self._in_c = in_c
-        self._lowered: dict[Any, Lowered | None] = {}
+    def __init__(self, learner: Any, method: str, in_c: bool) -> None:
+        self._learner, self._method, self._in_c = learner, method, in_c
+        self._recordings: dict[Any, Any] = {}
+        self._refused: dict[Any, int] = {}  # the structure's version that could not be recorded
 
-    def __call__(self, signature: Any, *inputs: Tree) -> Any:
+    def __call__(self, player: Player, signature: Any, *inputs: Tree) -> Any:
         """Inputs with the same `signature` must have the same shapes and dtypes."""
-        lowered = self._lowered.get(signature)
-        if lowered and lowered.is_current():
-            return lowered.run(*inputs)
+        recording = self._recordings.get(signature)
+        if recording and recording.is_current():
+            return recording.run(*inputs)
+        learner, structure = self._learner, self._learner._structure
+        structure.refresh()
+        function = getattr(learner, self._method)
         tensors = [x if x is None else map_leaves(self._tensor, x) for x in inputs]
-        if lowered or signature not in self._lowered:
-            may = self._device.type == "cpu" and self._may_lower()
-            lowered = self._lowered[signature] = (
-                lower(self._function, tensors, in_c=self._in_c) if may else None
-            )
-            if lowered:  # the first call too, or a resumed run would round differently
-                return lowered.run(*inputs)
         with torch.no_grad():
-            return [x if x is None else as_arrays(x) for x in self._function(*tensors)]
-
-    def in_blocks(self, signature: Any, rows: np.ndarray, size: int) -> np.ndarray:
-        """The first result for any number of rows, by a single recording for `size` of them."""
-        blocks = np.resize(rows, (-(-len(rows) // size), size, *rows.shape[1:]))  # repeats rows
-        signature = signature, blocks.shape[1:], blocks.dtype
-        return np.concatenate([self(signature, block)[0] for block in blocks])[: len(rows)]
+            if learner.device.type != "cpu" or self._refused.get(signature) == structure.version:
+                results = player.run(learner.device, function, *tensors)
+            else:
+                arguments = function, tensors, self._in_c
+                results, recording = player.run(learner.device, speed.record, *arguments)
+                self._recordings[signature] = recording
+                if recording:  # the first call too, or a resumed run would round differently
+                    return recording.run(*inputs)
+                self._refused[signature] = structure.version
+        return [x if x is None else as_arrays(x) for x in results]
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return torch.from_numpy(array).to(self._learner.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lowered": {}}  # a copy records over its own weights
+        return {**vars(self), "_recordings": {}}  # a copy records over its own weights

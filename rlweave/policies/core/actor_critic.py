@@ -12,16 +12,14 @@ from rlweave.framework.batch import as_arrays, as_dict
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, NonNegative
 from rlweave.framework.tree import Tree, first_leaf, flatten, leaf_at, map_leaves
-from rlweave.policies.accel.lowering import is_stock, stock_parts
-from rlweave.policies.core.acting import ArrayFunction
-from rlweave.policies.core.options import Activation, PolicyOptions
+from rlweave.policies.core.options import PolicyOptions
 from rlweave.policies.core.policy import Choice, Policy
 from rlweave.policies.nn.distributions import ActionDistribution
 from rlweave.policies.nn.losses import ExtraLoss
-from rlweave.policies.nn.networks import LSTM, orthogonal
+from rlweave.policies.nn.networks import LSTM, Activation, orthogonal
+from rlweave.policies.watch import untraced
 
 _ROWS_AT_ONCE = 2048  # bounds the memory that valuing a long rollout of images takes
-_ROWS_IN_C = 256
 # NumPy would convert a type and a number at each step.
 _FLOAT32, _FLOOR = np.dtype(np.float32), np.array(1e-30, np.float32)
 
@@ -76,11 +74,6 @@ class ActorCritic(Policy[Opts]):
             self.extra_loss = extra_loss
         self.entropy_weight = self.dial("entropy_weight", self.options.entropy_weight)
         self.optimizer = self.make_optimizer(self)
-        self._value_in_c = ArrayFunction(
-            self._value, self.device, self._has_stock_modules, in_c=True
-        )
-        is_vector = self.observations.is_plain and not self.observations.leaves[0].is_image
-        self._may_value_in_c = self._may_compile and self._is_on_cpu and is_vector and not lstm_size
 
     def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         logits, parts = self._logits, []
@@ -128,11 +121,16 @@ class ActorCritic(Policy[Opts]):
         value = None if self.critic is None else self.critic(features).squeeze(1)
         return self._distribution(features, batch.get("action_mask")), value
 
-    @torch.no_grad()
+    @untraced
     def values(self, transitions: Any) -> tuple[Tensor, Tensor] | None:
         """V(obs) and V(next_obs), shaped like `reward`; `None` without a critic."""
         if self.critic is None:
             return None
+        self._structure.refresh()
+        with torch.no_grad():
+            return self._players["collect"].run(self.device, self._both_values, transitions)
+
+    def _both_values(self, transitions: Any) -> tuple[Tensor, Tensor]:
         data = self.on_device(transitions)
         reward, state = data["reward"], data.get("inference_output", {}).get("state")
         shape = reward.shape
@@ -146,14 +144,7 @@ class ActorCritic(Policy[Opts]):
         next_value[rows] = self._values(map_leaves(lambda x: x[rows], next_obs), None)[0]
         return value.view(shape), next_value.view(shape)
 
-    def _value(self, obs: Tree) -> tuple[Tensor]:
-        return (self.critic(self._features(obs, None)[0])[:, 0],)  # type: ignore[misc]
-
     def _values(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        may_record = self._may_value_in_c and is_stock(self)
-        if may_record and (parts := stock_parts(self.prepare, self.encoder, self.critic)):
-            rows = obs.numpy(force=True)
-            return torch.from_numpy(self._value_in_c.in_blocks(parts, rows, _ROWS_IN_C)), None
         values, states = [], []
         for start in range(0, len(first_leaf(obs)), _ROWS_AT_ONCE):
             part = itemgetter(slice(start, start + _ROWS_AT_ONCE))

@@ -34,6 +34,7 @@ def export_onnx(
         raise ConfigError(f"only a subclass of Policy can be exported, not {type(policy).__name__}")
     for module in ("onnx", "onnxscript"):
         import_extra(module, "onnx", "exporting to ONNX")
+    policy._structure.refresh()
     actor = _Actor(policy, mask_key)
     examples, batch = actor.examples(), torch.export.Dim("batch")
     outputs = [*_names("action", policy.actions.leaves), *["next_state"] * bool(policy.state_size)]

@@ -1,55 +1,64 @@
 """What anything that trains networks shares: building them, the update step and saving."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from operator import itemgetter
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.envs.spaces import Codec
+from rlweave.envs.spaces import BoxToNormalize, Codec
 from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
-from rlweave.framework.errors import ConfigError, suggest
+from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Natural, check
 from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
-from rlweave.policies.accel.compiling import CompiledUpdate
-from rlweave.policies.accel.lowering import is_stock
-from rlweave.policies.accel.waking import KeepAwake
+from rlweave.policies.core import saving, speed
 from rlweave.policies.core.acting import Progress, SavedProgress
-from rlweave.policies.core.device import usable_device
-from rlweave.policies.core.modes import UpdateMode
-from rlweave.policies.core.optimizer import FLUSH_PERIOD, Dial, Optimizer, optimizers_of
+from rlweave.policies.core.device import may_use_bfloat16, usable_device
+from rlweave.policies.core.dial import Dial
+from rlweave.policies.core.held import reset
+from rlweave.policies.core.marks import ignores_padding
+from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.options import NetworkOptions
-from rlweave.policies.core.weights import (
-    EXTRA_LOSSES,
-    is_extra,
-    require_fitting_weights,
-    weights_of,
-)
-from rlweave.policies.nn.networks import output_width
+from rlweave.policies.core.structure import EXTRA_LOSSES, Structure
+from rlweave.policies.core.updating import Updater
+from rlweave.policies.nn.networks import mlp, output_width
 from rlweave.policies.nn.observations import Encoder, Preprocessor
-from rlweave.policies.nn.perceptrons import mlp
 
 Opts = TypeVar("Opts", bound=NetworkOptions)
 
 
-def _rows(batch: dict[str, Any]) -> int:
-    return first_leaf(batch.get("obs", batch)).shape[0]
+def _then_taking_stock(init: Callable[..., None]) -> Callable[..., None]:
+    """Later changes to a learner are measured against what its last constructor left."""
+
+    @functools.wraps(init)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if type(self).__init__ is wrapped:
+            self._structure.mark_built()
+
+    return wrapped
 
 
 class Learner(nn.Module, Generic[Opts]):
     """A base for what `trainer` trains. A subclass builds networks and writes `update`.
 
-    That is plain PyTorch on nested dicts of tensors, and draws no random numbers itself. Further
-    keywords replace fields of `defaults`. The `state_dict` holds optimisers and generator too.
+    That is plain PyTorch on nested dicts of tensors. Further keywords replace fields of `defaults`;
+    `optimizer` may also be a factory. The `state_dict` holds optimisers and generators too.
     """
 
     reads: ClassVar[tuple[str, ...]] = ()  # estimated fields of a batch, for the wiring check
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "__init__" in vars(cls):
+            cls.__init__ = _then_taking_stock(cls.__init__)  # type: ignore[method-assign]
+
+    @_then_taking_stock
     def __init__(
         self,
         observation_space: Space,
@@ -61,29 +70,29 @@ class Learner(nn.Module, Generic[Opts]):
         **options: Any,
     ) -> None:
         super().__init__()
+        self._factory = options.pop("optimizer") if callable(options.get("optimizer")) else None
+        if isinstance(observation_space, BoxToNormalize):
+            options |= {k: True for k in ["normalize_observations"] if k in defaults.to_dict()}
         self.options: Opts = defaults.merged(options)
         self.seed = check("seed", seed, Natural)
         self.device = usable_device(device)
-        self._is_on_cpu, self._may_compile = self.device.type == "cpu", compile
+        self._is_on_cpu, self._compiles = self.device.type == "cpu", compile and speed.may_compile()
         self.observation_space, self.observations = observation_space, Codec(observation_space)
         self.prepare = self._make_preprocessor()
         self.progress = Progress(seed, stream=3)
         self.saved_progress, self.rng = SavedProgress(self.progress), self.progress.rng
-        self._is_checked, self._keep_awake = False, KeepAwake(self.device, terms=0)
-        self._dials: dict[str, Dial] = {}
-        self._defaults: dict[str, float] = {}
         self._normalizers = self.prepare.normalizers()
-        self._is_reduced = self.options.precision == "bfloat16"
-        self._users_modules: list[nn.Module] = []
-        self._update: Callable[..., dict[str, Tensor]] = self.update
-        if compile:
-            self._update = CompiledUpdate(self.update, self.device, self._learns_by_stock_code)
+        self._is_reduced = self.options.precision == "bfloat16" and may_use_bfloat16(self.device)
+        self._was_given_modules = False
+        self._structure = Structure(self)
+        self._updater = Updater(self, self._compiles)
+        saving.install(self)
 
     # Building
 
     def _make_preprocessor(self) -> Preprocessor:
         normalize = getattr(self.options, "normalize_observations", False)
-        return Preprocessor(self.observations, normalize)
+        return Preprocessor(self.observations, normalize, self.options.read_as)
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -98,7 +107,8 @@ class Learner(nn.Module, Generic[Opts]):
 
     def make_encoder(self, given: nn.Module | None) -> tuple[nn.Module, int]:
         """The user's encoder or the default one, and the width of its features."""
-        encoder = Encoder(self.prepare) if given is None else self._adopt(given)
+        self._was_given_modules |= given is not None
+        encoder = Encoder(self.prepare) if given is None else given
         return encoder, output_width("encoder", encoder, self.prepare.dummy())
 
     def make_head(self, name: str, given: nn.Module | None, inputs: int, outputs: int) -> Any:
@@ -107,38 +117,34 @@ class Learner(nn.Module, Generic[Opts]):
             hidden, activation = self.options.hidden_sizes, self.options.activation
             return mlp(inputs, hidden, outputs, activation, reduced=self._is_reduced)
         output_width(name, given, torch.zeros(2, inputs), outputs)
-        return self._adopt(given)
-
-    def _adopt(self, module: nn.Module) -> nn.Module:
-        self._users_modules.append(module)
-        return module
+        self._was_given_modules = True
+        return given
 
     def dial(self, name: str, default: float) -> Dial:
         """A number in the update that `learn(batch, name=…)` may set, as schedules do."""
-        self._defaults[name] = default
-        return self._dials.setdefault(name, Dial(default, self.device))
+        return self._updater.dial(name, default)
 
     def make_optimizer(self, *parts: Any, rate: str = "learning_rate") -> Optimizer:
         """An optimiser for the modules and parameters among `parts`, at the option `rate`."""
         rate = "learning_rate" if getattr(self.options, rate) is None else rate
-        modules = [part for part in parts if isinstance(part, nn.Module)]
-        loose = [part for part in parts if isinstance(part, Tensor)]
-        weights = [*(p for module in modules for p in module.parameters()), *loose]
-        return Optimizer(weights, self.options, self.dial(rate, getattr(self.options, rate)))
+        how: Any = {"rate_name": rate, "factory": self._factory, "compile": self._compiles}
+        return Optimizer(parts, self.options, self.device, **how)
 
-    def _own_modules(self) -> list[nn.Module]:
-        return [module for name, module in self.named_modules() if not is_extra(name)]
+    def compiled(self, method: Callable[..., dict[str, Tensor]]) -> Callable[..., Any]:
+        """Another method of the form of `update`, compiled if this learner compiles."""
+        return speed.compiled(method, self.device) if self._compiles else method
 
-    def _has_stock_modules(self) -> bool:
-        return all(map(is_stock, self._own_modules()))
+    def train(self, mode: bool = True) -> Self:
+        """Stays in eval mode: modules are in training mode only inside `update`."""
+        return super().train(mode and "_structure" in vars(self) and self._structure.is_busy)
 
-    def _learns_by_stock_code(self) -> bool:
-        extras = (getattr(self, name, None) for name in EXTRA_LOSSES)
-        return self._has_stock_modules() and all(extra is None for extra in extras)
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if hasattr(value, "load_state_dict") and "_structure" in vars(self):
+            self._structure.expire()  # it may be an optimiser in place of another
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        # Behind `to`, `cuda`, `half` and the rest. Optimisers and targets hold on to the tensors
-        # that they were built with.
+        # Behind `to`, `cuda`, `half` and the rest. Dials and optimisers would be left behind.
         before = torch.zeros(1, device=self.device)
         if ((after := fn(before)).device, after.dtype) != (before.device, before.dtype):
             raise ConfigError(
@@ -155,14 +161,16 @@ class Learner(nn.Module, Generic[Opts]):
             normalizer.moments.add(rows := leaf_at(as_arrays(obs), path))
             normalizer.refresh(rows)
 
-    def _chunks(self, obs: Any, size: int) -> Iterator[Tree]:
+    def chunks(self, obs: Any, size: int) -> Iterator[Tree]:
         """Rows of observations on the device, `size` at a time, to bound what images take."""
-        self._require_rows(given := as_arrays(obs))
+        self._structure.refresh()
+        self.require_rows(given := as_arrays(obs))
         for first in range(0, len(first_leaf(given)), size):
             rows = map_leaves(itemgetter(slice(first, first + size)), given)
             yield self.on_device(as_batch(rows))
 
-    def _require_rows(self, obs: Tree) -> None:
+    def require_rows(self, obs: Tree) -> None:
+        """Refuse anything but a flat batch of this learner's observations."""
         for leaf in self.observations.leaves:
             if (shape := leaf_at(obs, leaf.path).shape)[1:] != leaf.shape:
                 raise ConfigError(
@@ -173,6 +181,31 @@ class Learner(nn.Module, Generic[Opts]):
 
     # Learning
 
+    @property
+    def is_on_policy(self) -> bool:
+        """If so, its modules stay in eval mode in updates too, to give what they gave in acting."""
+        return "advantage" in self.reads
+
+    @property
+    def takes_padding(self) -> bool:
+        """Whether all that would see a minibatch's padding leaves it out."""
+        self._structure.refresh()
+        kind, own = type(self), vars(self)
+        if not (hasattr(kind.update, "ignores_padding") and hasattr(kind.learn, "ignores_padding")):
+            return False
+        has_extra = any(
+            own.get(x) is not None or x in self._structure.modules for x in EXTRA_LOSSES
+        )
+        return not (has_extra or self._structure.mode.has_batch_statistics)
+
+    def is_due(self, period: int, *, throughout: bool = False) -> bool:
+        """Whether the next update ends a `period` of optimiser steps.
+
+        With `accumulate`, `throughout` makes that hold for all the updates of that step.
+        """
+        steps, done = divmod(self.progress.updates, self.options.accumulate)
+        return (steps + 1) % period == 0 and (throughout or done + 1 == self.options.accumulate)
+
     def update_inputs(self, rows: int) -> tuple[Any, ...]:
         """Draw noise and set dials for the next update. Returns its arguments after the batch."""
         return ()
@@ -181,56 +214,19 @@ class Learner(nn.Module, Generic[Opts]):
         """One update. Returns numbers to log and, for prioritised replay, `priority` [batch]."""
         raise NotImplementedError
 
+    @ignores_padding
     def learn(self, batch: Any, **scheduled: float) -> Batch:
         """Update once. Keywords, such as `learning_rate`, hold for this call only."""
-        self._keep_awake()
-        for name in scheduled:
-            if name not in self._dials:
-                raise ConfigError(f"{name!r} cannot be scheduled; {suggest(name, self._dials)}")
-        for name, dial in self._dials.items():
-            dial.set(scheduled.get(name, self._defaults[name]))
-        batch = self.on_device(batch)
-        if not self._is_checked:
-            self._require_ready(batch)
-            self._expect_batches(_rows(batch))
-            self._is_checked = True
-        inputs = self.update_inputs(_rows(batch))
-        if self._users_modules or self._is_reduced:
-            with self._update_mode:
-                output = self._update(batch, *inputs)
-        else:
-            output = self._update(batch, *inputs)
-        self.progress.updates += 1
-        if not self.progress.updates % FLUSH_PERIOD:
-            for optimizer in optimizers_of(self):
-                optimizer.flush()
-        return as_batch(output)
+        return as_batch(self._updater(self.on_device(batch), scheduled))
 
-    def _expect_batches(self, rows: int) -> None:
-        """For speed alone. A compiled update has no long pause inside it, only one before."""
-        terms = rows * max(self.options.hidden_sizes, default=0) ** 2
-        if self._may_compile:
-            self._keep_awake = KeepAwake(self.device, terms, in_c=True)
-        for optimizer in optimizers_of(self):
-            optimizer.keep_awake = KeepAwake(self.device, terms)
-
-    def _require_ready(self, batch: dict[str, Any]) -> None:
+    def check_batch(self, batch: dict[str, Any]) -> None:
         """Before the first update, refuse mistakes that would be silent or cryptic in it."""
-        name = type(self).__name__
         self._require_fields(batch)
         if any(not normalizer.moments.count for _, normalizer in self._normalizers):
             raise ConfigError(
-                f"{name} normalises observations but has collected none; call its "
+                f"{type(self).__name__} normalises observations but has collected none; call its "
                 "fit_normalizer(obs) first or, around a policy, use a PolicyWrapper"
             )
-        optimizers = optimizers_of(self)
-        trained = {weight for optimizer in optimizers for weight in optimizer.trained}
-        for key, weight in self.named_parameters() if optimizers else ():
-            if weight.requires_grad and weight not in trained:
-                raise ConfigError(
-                    f"no optimiser trains {key}, which was added after {name} was built; pass it "
-                    "as encoder=, actor=, critic= or extra_loss=, or freeze it"
-                )
 
     def _require_fields(self, batch: dict[str, Any], *more: str) -> None:
         if missing := [field for field in (*more, *self.reads) if field not in batch]:
@@ -239,14 +235,6 @@ class Learner(nn.Module, Generic[Opts]):
                 "advantages and returns come from gae_estimator or monte_carlo_estimator, "
                 "followed by epochs"
             )
-
-    @cached_property
-    def _update_mode(self) -> UpdateMode:
-        is_plain = not self._users_modules and self._learns_by_stock_code()
-        return UpdateMode(self._trained_modules(), trains=not is_plain)
-
-    def _trained_modules(self) -> list[nn.Module]:
-        return self._own_modules()
 
     def on_device(self, batch: Any) -> Tree:
         """A Batch or tensor as a plain tree on the learner's device."""
@@ -259,16 +247,21 @@ class Learner(nn.Module, Generic[Opts]):
         return noise if self._is_on_cpu else noise.to(self.device)
 
     def reset_optimizers(self) -> None:
-        for optimizer in optimizers_of(self):
-            optimizer.reset()
+        """Put every optimiser and scheduler that it holds back to its beginning."""
+        self._structure.expire()
+        self._structure.refresh()
+        for held in self._structure.held.values():
+            beginnings = self._structure.beginnings.items()
+            reset(held, next((first for each, first in beginnings if each is held), None))
+        for inner in self._structure.learners.values():
+            inner.reset_optimizers()
 
     # Saving
 
     def weights(self) -> dict[str, Tensor]:
         """The `state_dict` without optimisers and generators: networks, targets, normaliser."""
-        return weights_of(self)
+        return saving.weights_of(self)
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         """Load `weights` in place. Nothing changes if they do not fit."""
-        require_fitting_weights(weights, self.weights())
-        self.load_state_dict(weights, strict=False)
+        saving.load_weights(self, weights)

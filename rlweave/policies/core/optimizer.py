@@ -1,189 +1,236 @@
-"""The parts of an update that change weights, in a form that compiles with the rest of it."""
+"""One step down a loss: gradients, accumulation, clipping and any of torch's optimisers."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
+from itertools import zip_longest
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlweave.policies.accel.waking import KeepAwake
-from rlweave.policies.core.options import NetworkOptions
+from rlweave.framework.errors import ConfigError
+from rlweave.policies.core import speed
+from rlweave.policies.core.dial import Dial
+from rlweave.policies.core.options import OptimizerOptions
+from rlweave.policies.core.torch_optimizers import (
+    BareAdam,
+    OptimizerFactory,
+    kind_of,
+    repoint,
+    settings_of,
+    torch_optimizer,
+)
+from rlweave.policies.watch import untraced
 
-_BETA1, _BETA2 = 0.9, 0.999
-# Moments above these floors take more than this many steps to become subnormal.
-FLUSH_PERIOD, _LEAST_MEAN, _LEAST_SQUARE = 256, 1e-22, 1e-34
-
-
-class Dial:
-    """A number that may change between updates. As a tensor it causes no recompiling."""
-
-    def __init__(self, value: float, device: torch.device) -> None:
-        self.value, self.tensor = value, torch.tensor(float(value), device=device)
-
-    def set(self, value: float) -> None:
-        if value != self.value:
-            self.value = value
-            self.tensor.fill_(value)
-
-    def may_count(self) -> bool:
-        """False if a term with this weight can be skipped. A compiled graph must keep it."""
-        return torch.compiler.is_compiling() or self.value != 0
+_GRAD = attrgetter("grad")
 
 
 class Optimizer(nn.Module):
-    """Adam (Kingma and Ba, 2015) or RAdam (Liu et al., 2020), with gradients and clipping."""
+    """Trains the modules and parameters among `parts`, at the rate that `rate_name` schedules.
+
+    Attributes:
+        trained: The parameters that are not frozen. After an update each has its `.grad`.
+        step: A tensor that counts the calls of `minimize`.
+        rate: A dial that shows the learning rate.
+    """
 
     step: Tensor
-    factors: Tensor
+    pending: Tensor
 
-    def __init__(self, parameters: Iterable[Tensor], options: NetworkOptions, rate: Dial) -> None:
+    def __init__(
+        self,
+        parts: Iterable[Any],
+        options: OptimizerOptions,
+        device: torch.device,
+        *,
+        rate_name: str = "learning_rate",
+        factory: OptimizerFactory | None = None,
+        compile: bool = False,
+    ) -> None:
         super().__init__()
-        self.trained = [p for p in dict.fromkeys(parameters) if p.requires_grad]
-        self.options, self.rate = options, rate
-        self.means = [torch.zeros_like(p) for p in self.trained]
-        self.squares = [torch.zeros_like(p) for p in self.trained]
-        self.register_buffer("step", torch.zeros_like(rate.tensor))
-        for k in range(len(self.trained)):
-            self.register_buffer(f"mean_{k}", self.means[k])
-            self.register_buffer(f"square_{k}", self.squares[k])
-        self.register_buffer("factors", rate.tensor.new_zeros(3), persistent=False)
-        self.prepare_step()
-        self.register_load_state_dict_post_hook(Optimizer.prepare_step)
-        # For eager updates: one vector for the whole gradient, and a view of it per parameter.
-        sizes = [p.numel() for p in self.trained]
-        self._flat = rate.tensor.new_zeros(sum(sizes))
-        self._views = [
-            v.view(p.shape) for v, p in zip(self._flat.split(sizes), self.trained, strict=True)
+        self._parts = [part for part in parts if isinstance(part, nn.Module | Tensor)]
+        self.options, self.rate_name, self._compiles = options, rate_name, compile
+        self.rate = Dial(getattr(options, rate_name), device)
+        self.register_buffer("step", torch.zeros((), device=device))
+        # The gradients that are summed so far, and whether this update ends their step.
+        self.register_buffer("pending", torch.zeros((), device=device), persistent=False)
+        self.is_stepping = True
+        self._inner = torch_optimizer(self._all_parameters(), options, self.rate.number, factory)
+        self._initial = settings_of(self._inner)
+        self._first_state = {p: copy.deepcopy(x) for p, x in self._inner.state.items()}
+        self._traced_step: Any = None
+        self.trained: list[Tensor] = []
+        self._grads: list[Tensor] = []
+        self._make_gradients()
+
+    @property
+    def torch_optimizer(self) -> torch.optim.Optimizer:
+        """torch's own object, for a scheduler or a hook."""
+        if isinstance(self._inner, BareAdam):
+            self._inner, self._traced_step = self._inner.whole(), None
+            now = settings_of(self._inner)
+            self._initial = [now[0] | self._initial[0]]
+        return self._inner
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._inner.param_groups
+
+    def _all_parameters(self) -> list[Tensor]:
+        lists = (x.parameters() if isinstance(x, nn.Module) else [x] for x in self._parts)
+        return list(dict.fromkeys(weight for each in lists for weight in each))
+
+    def _make_gradients(self) -> None:
+        before = dict(zip(self.trained, self._grads, strict=True))
+        self.trained = [
+            p for group in self.param_groups for p in group["params"] if p.requires_grad
         ]
-        self._one = torch.ones_like(self.step)  # a Python 1 would be made a tensor at each step
-        self.keep_awake = KeepAwake(self.step.device, terms=0)  # until a learner knows its batches
-        self._can_fuse = options.optimizer == "adam" and all(
-            p.is_contiguous() for p in self.trained
-        )
+        for weight in self.trained:
+            if weight.dtype != torch.float32 or weight.device != self.step.device:
+                raise ConfigError(
+                    f"a trained parameter is {weight.dtype} on {weight.device}; make it float32 "
+                    f"on {self.step.device}, or freeze it"
+                )
+        for weight in before.keys() - set(self.trained):
+            weight.grad = None
+        if self._compiles or not all(p.is_contiguous() for p in self.trained):
+            self._grads = self._stretches = [torch.zeros_like(p) for p in self.trained]
+        else:  # one vector is clipped in fewer calls; a compiled graph takes no such views
+            sizes = [p.numel() for p in self.trained]
+            self._stretches = [self.step.new_zeros(sum(sizes))]
+            views = zip(self._stretches[0].split(sizes), self.trained, strict=True)
+            self._grads = [view.view(p.shape) for view, p in views]
+        for weight, grad in zip(self.trained, self._grads, strict=True):
+            if weight in before:
+                grad.copy_(before[weight])
+        self._traced_step = None
+
+    # Stepping
+
+    def prepare(self, is_stepping: bool) -> None:
+        """Called before each update."""
+        vars(self)["is_stepping"] = is_stepping  # a module's own setattr is slow
+        self.rate.set(float(self._inner.param_groups[0]["lr"]))
+
+    def prepare_graph(self) -> bool:
+        """Called before each compiled update. False if that one must run eagerly."""
+        self._attach_gradients()
+        if self._traced_step is None or not self._traced_step.is_current():
+            self._traced_step = speed.traced_step(self._inner, kind_of(self._inner), self.trained)
+        return self._traced_step.prepare()
 
     def minimize(self, loss: Tensor) -> Tensor:
-        """Take one step down the loss. Returns the gradient's norm, before it is scaled down."""
-        self.keep_awake()
-        grads = self._gradients(loss)
+        """Take one step down the loss. Returns the gradient's norm, before it is scaled down.
+
+        With `accumulate`, only the last of that many updates steps, down their mean gradient.
+        """
+        accumulates = self.options.accumulate > 1
+        if not self.trained:
+            return torch.zeros_like(self.step)
+        if torch.compiler.is_compiling():
+            grads = torch.autograd.grad(loss, self.trained, materialize_grads=True)
+            for kept, grad in zip(self._grads, grads, strict=True):
+                kept.copy_(grad + torch.where(self.pending > 0, kept, 0) if accumulates else grad)
+        else:
+            self._backward(loss, accumulates)
         with torch.no_grad():
-            self.step.add_(self._one)
-            if self._can_fuse and not torch.compiler.is_compiling():
-                return self._fused_step(grads)
-            return self._plain_step(grads)
+            self.step.add_(1)
+            if accumulates:
+                self.pending.add_(1)
+                if not self.is_stepping:
+                    return self._norm() / self.pending
+                for stretch in self._stretches:
+                    stretch.div_(self.pending)
+                self.pending.zero_()
+            norm = self._clip()
+            if torch.compiler.is_compiling():
+                self._traced_step(self._grads)
+            else:
+                self._eager_step()
+        return norm
 
-    def _gradients(self, loss: Tensor) -> Sequence[Tensor]:
-        if torch.compiler.is_compiling() or type(loss) is not Tensor or loss.dim():
-            return torch.autograd.grad(loss, self.trained, materialize_grads=True)
-        # The call that `grad` ends in. Its checks take a tenth of a small network's backward pass.
-        seed, weights = torch.ones_like(loss), tuple(self.trained)
-        grads = torch.autograd.graph._engine_run_backward(
-            (loss,), (seed,), False, False, weights, True, accumulate_grad=False
-        )
-        return [torch.zeros_like(weights[k]) if x is None else x for k, x in enumerate(grads)]
+    @untraced
+    def _backward(self, loss: Tensor, accumulates: bool) -> None:
+        self._attach_gradients()
+        for stretch in self._stretches:
+            stretch.masked_fill_(self.pending == 0, 0) if accumulates else stretch.zero_()
+        torch.autograd.backward(loss, inputs=self.trained)
 
-    def _plain_step(self, grads: Sequence[Tensor]) -> Tensor:
+    @untraced
+    def _eager_step(self) -> None:
+        self._inner.step()
+
+    def _attach_gradients(self) -> None:
+        if not all(map(is_, map(_GRAD, self.trained), self._grads)):  # as after `zero_grad`
+            for weight, grad in zip(self.trained, self._grads, strict=True):
+                weight.grad = grad
+
+    def _norm(self) -> Tensor:
+        if len(self._stretches) == 1:
+            return torch.linalg.vector_norm(self._stretches[0])
+        return torch.stack([(x * x).sum() for x in self._stretches]).sum().sqrt()
+
+    def _clip(self) -> Tensor:
         if (limit := self.options.max_grad_value) is not None:
-            grads = [grad.clamp(-limit, limit) for grad in grads]
-        norm = torch.stack([(grad * grad).sum() for grad in grads]).sum().sqrt()
+            for stretch in self._stretches:
+                stretch.clamp_(-limit, limit)
+        norm = self._norm()
         if (limit := self.options.max_grad_norm) is not None:
-            shrink = (limit / norm).clamp(max=1.0)
-            grads = [grad * shrink for grad in grads]
-        adaptive, plain, epsilon = self.factors.unbind()
-        adaptive, plain = adaptive * self.rate.tensor, plain * self.rate.tensor
-        for k, weight in enumerate(self.trained):
-            mean, square = self.means[k], self.squares[k]
-            mean.add_((grads[k] - mean) * (1 - _BETA1))
-            square.add_((grads[k] * grads[k] - square) * (1 - _BETA2))
-            weight.sub_(mean * (adaptive / (square.sqrt() + epsilon) + plain))
-        self.prepare_step()
+            shrink = torch.div(limit, norm).clamp_(max=1.0)
+            for stretch in self._stretches:
+                stretch.mul_(shrink)
         return norm
 
-    def prepare_step(self, *_: Any) -> None:
-        """Set a, b and ε for the next step, Δ = −rate·m·(a / (√v + ε) + b).
+    # Changing and saving
 
-        This is done a step ahead, or the compiler would move it into the loops over the weights.
-        It is in float64, because 1 − β^t nearly cancels.
-        """
-        t = self.step.double() + 1
-        unbias, fill = 1 / (1 - _BETA1**t), 1 - _BETA2**t
-        adaptive, plain, epsilon = unbias * fill.sqrt(), 0 * t, fill.sqrt()
-        if self.options.optimizer == "radam":
-            most = 2 / (1 - _BETA2) - 1
-            rho = most - 2 * t * (1 - fill) / fill
-            squared = (rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho)
-            # Until the variance estimate can be trusted, RAdam is SGD with momentum.
-            adaptive = torch.where(rho > 5, adaptive * squared.abs().sqrt(), 0.0)
-            plain, epsilon = torch.where(rho > 5, 0.0, unbias), torch.ones_like(t)
-        self.factors.copy_(torch.stack([adaptive, plain, epsilon * self.options.adam_epsilon]))
-
-    def _fused_step(self, grads: Sequence[Tensor]) -> Tensor:
-        """The same step in a handful of calls: an eager update's cost is mostly dispatch."""
-        flat, options = self._flat, self.options
-        torch._foreach_copy_(self._views, list(grads))
-        if options.max_grad_value is not None:
-            flat.clamp_(-options.max_grad_value, options.max_grad_value)
-        norm = flat.dot(flat).sqrt_()
-        if options.max_grad_norm and (size := norm.item()) > options.max_grad_norm:
-            flat.mul_(options.max_grad_norm / size)
-        torch._fused_adam_(
-            self.trained,
-            self._views,
-            self.means,
-            self.squares,
-            [],
-            [self.step] * len(grads),
-            lr=self.rate.value,
-            beta1=_BETA1,
-            beta2=_BETA2,
-            weight_decay=0.0,
-            eps=options.adam_epsilon,
-            amsgrad=False,
-            maximize=False,
-        )
-        self.keep_awake()
-        return norm
-
-    def flush(self) -> None:
-        """Zero the moments that are too small to move a weight.
-
-        Those of a dead unit would decay to subnormal numbers and stay there, and each operation
-        on one takes an Intel processor over a hundred cycles.
-        """
-        for moments, least in ((self.means, _LEAST_MEAN), (self.squares, _LEAST_SQUARE)):
-            for moment in moments:
-                moment.masked_fill_(moment.abs() < least, 0.0)
+    def rebind(self, successor: Callable[[Any], Any], *, keep_state: bool) -> None:
+        """Train the parts as they are built now. A new parameter joins the first group."""
+        self._parts = [x for x in map(successor, self._parts) if x is not None]
+        repoint(self._inner, successor, keep_state=keep_state)
+        groups, wanted = self.param_groups, self._all_parameters()
+        others = {p for group in groups[1:] for p in group["params"]}
+        firsts = [*(p for p in wanted if p not in others), *groups[0]["params"]]
+        groups[0]["params"][:] = dict.fromkeys(firsts)
+        if groups[0].get("fused") and not all(p.is_contiguous() for p in wanted):
+            self.torch_optimizer.param_groups[0]["fused"] = None  # it would misread their memory
+        self._make_gradients()
 
     def reset(self) -> None:
-        for buffer in self.buffers():
-            buffer.zero_()
-        self.prepare_step()
+        self.load({"state": {}})
+        self._inner.state.update({p: copy.deepcopy(x) for p, x in self._first_state.items()})
+        self.step.zero_()
 
+    def saved(self) -> dict[str, Any]:
+        """Of the settings, only those that have changed: the others follow the options."""
+        pairs: Any = zip_longest(settings_of(self._inner), self._initial, fillvalue={})
+        changes = [
+            {key: x for key, x in now.items() if key not in first or x != first[key]}
+            for now, first in pairs
+        ]
+        states = self._inner.state_dict()["state"].items()
+        # A compiled update makes Adam's moments before their first step, and an eager one at it.
+        begun = {k: x for k, x in states if "exp_avg" not in x or x.get("step", 1)}
+        saved = {"state": begun, "changes": changes}
+        if self.options.accumulate > 1 and self.pending:
+            saved |= {"pending": self.pending, "gradients": self._grads}
+        return saved
 
-def optimizers_of(learner: nn.Module) -> list[Optimizer]:
-    return [module for module in learner.modules() if isinstance(module, Optimizer)]
+    def load(self, saved: dict[str, Any]) -> None:
+        inner, weights = self._inner, [p for group in self.param_groups for p in group["params"]]
+        for k, state in saved["state"].items():
+            moment = state.get("exp_avg")
+            if k >= len(weights) or (moment is not None and moment.shape != weights[k].shape):
+                raise ValueError("it trained other parameters")
+        for group, first in zip(self.param_groups, self._initial, strict=False):
+            group.update(first)
+        inner.load_state_dict(inner.state_dict() | {"state": saved["state"]})
+        for group, changes in zip(self.param_groups, saved.get("changes", ()), strict=False):
+            group.update(changes)
+        self.pending.fill_(float(saved.get("pending", 0)))
+        for kept, grad in zip(self._grads, saved.get("gradients", ()), strict=False):
+            kept.copy_(grad)
+        self._traced_step = None
 
-
-class Target(nn.Module):
-    """A copy of a network that follows it slowly. Call it like the network."""
-
-    def __init__(self, source: nn.Module, device: torch.device) -> None:
-        super().__init__()
-        self.network = copy.deepcopy(source).requires_grad_(False).eval()
-        self.rate = Dial(0.0, device)  # the share of the gap that `follow` closes
-        self._sources, self._copies = _float_state(source), _float_state(self.network)
-
-    def forward(self, *inputs: Any) -> Any:
-        return self.network(*inputs)
-
-    def follow(self) -> None:
-        if torch.compiler.is_compiling():
-            for k, weight in enumerate(self._copies):
-                weight.lerp_(self._sources[k].detach(), self.rate.tensor)
-        elif self.rate.value:
-            with torch.no_grad():
-                torch._foreach_lerp_(self._copies, self._sources, self.rate.value)
-
-
-def _float_state(network: nn.Module) -> list[Tensor]:
-    return [t for t in (*network.parameters(), *network.buffers()) if t.is_floating_point()]
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_traced_step": None}

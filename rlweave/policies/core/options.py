@@ -1,33 +1,57 @@
 """The options that every stock policy has."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
 from rlweave.framework.options import Count, Fraction, NonNegative, Options, Positive
-
-Activation = Literal["relu", "tanh", "elu", "silu"]
+from rlweave.policies.nn.networks import Activation
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetworkOptions(Options):
-    """For anything that trains networks, such as a policy's wrapper."""
-
+class OptimizerOptions(Options):
     learning_rate: NonNegative = 3e-4
     """The optimiser's step size, unless a schedule gives one."""
-    hidden_sizes: tuple[Count, ...] = (256, 256)
-    """Widths of the hidden layers."""
-    activation: Activation = "relu"
-    """What follows each hidden layer."""
-    optimizer: Literal["adam", "radam"] = "adam"
-    """Adam, or its rectified form."""
+    optimizer: str = "adam"
+    """An optimiser of torch.optim, by name: adam, adamw, radam, sgd, rmsprop…"""
+    weight_decay: NonNegative | None = None
+    """For the optimiser; by default its own."""
+    betas: tuple[Fraction, ...] | None = None
+    """For an optimiser of Adam's family, such as 0.9 0.999."""
+    momentum: NonNegative | None = None
+    """For sgd or rmsprop."""
+    eps: Positive | None = None
+    """Added to the optimiser's denominator; by default adam_epsilon, or the optimiser's own."""
     adam_epsilon: Positive = 1e-8
-    """Added to the optimiser's denominator."""
+    """The default of eps for adam, adamw and radam."""
     max_grad_norm: Positive | None = None
     """Scale the gradient down to this norm."""
     max_grad_value: Positive | None = None
     """Clip each element of the gradient to this size, before the norm is clipped."""
+    accumulate: Count = 1
+    """Updates whose gradients are averaged for one step of the optimiser."""
+
+    def optimizer_keywords(self) -> dict[str, Any]:
+        """Those for torch's optimiser that are set, other than the rate."""
+        names = ("weight_decay", "betas", "momentum", "eps")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkOptions(OptimizerOptions):
+    """For anything that trains networks, such as a policy's wrapper."""
+
+    # The options that change what the weights compute, but not their shapes. They are stored with
+    # the weights, which then load only where these are the same.
+    meaningful: ClassVar[tuple[str, ...]] = ("activation",)
+
+    hidden_sizes: tuple[Count, ...] = (256, 256)
+    """Widths of the hidden layers."""
+    activation: Activation = "relu"
+    """What follows each hidden layer."""
     precision: Literal["float32", "bfloat16"] = "float32"
-    """For products between hidden layers, in updates. Not all processors gain by bfloat16."""
+    """For products between hidden layers, in updates, on hardware that has bfloat16."""
+    read_as: dict[str, str] = field(default_factory=dict)
+    """How to read leaves of the observation, as values, picture or grid: obs=grid obs.map=values"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,4 +61,4 @@ class PolicyOptions(NetworkOptions):
     gamma: Fraction = 0.99
     """The discount."""
     normalize_observations: bool = False
-    """Standardise Box observations, other than images, by their running moments."""
+    """Standardise Box observations, other than pictures and grids, by their running moments."""

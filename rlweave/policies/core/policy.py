@@ -17,6 +17,8 @@ from rlweave.framework.errors import ConfigError, RlweaveWarning
 from rlweave.framework.tree import Tree, first_leaf, leaf_at
 from rlweave.policies.core.acting import ArrayFunction, Player, Progress
 from rlweave.policies.core.learner import Learner, Opts
+from rlweave.policies.core.loading import class_path
+from rlweave.policies.core.marks import takes_arrays
 from rlweave.policies.nn.actions import ActionLayout
 
 Choice: TypeAlias = tuple[Tree, dict[str, Tensor], Tensor | None]
@@ -51,7 +53,7 @@ class Policy(Learner[Opts]):
         self.register_buffer("masked", torch.tensor(False))  # whether it has been given masks
         self._explores_by = set(inspect.signature(self.draw_noise).parameters)
         self._players: dict[str, Player] = {"collect": self.progress, "act": Player(seed, stream=4)}
-        self._choose = ArrayFunction(self.choose, self.device, self._has_stock_modules, compile)
+        self._choose = ArrayFunction(self, "choose", in_c=self._compiles)
 
     @property
     def gamma(self) -> float:
@@ -67,6 +69,7 @@ class Policy(Learner[Opts]):
         """The action, what else to store, and the next state. Zero noise gives the best action."""
         raise NotImplementedError
 
+    @takes_arrays
     def collect(
         self, obs: Any, *, action_mask: Any = None, deterministic: bool = False, **exploration: Any
     ) -> tuple[Any, Any]:
@@ -125,7 +128,7 @@ class Policy(Learner[Opts]):
             noise = self.draw_noise(player.rng, rows, **exploration)
         state = player.state_for(rows, self.state_size) if self.state_size else None
         signature = first.shape, first.dtype, mask is None
-        action, output, player.state = self._choose(signature, obs, noise, mask, state)
+        action, output, player.state = self._choose(player, signature, obs, noise, mask, state)
         return action, output
 
     def reset(self, finished: Any = None) -> None:
@@ -134,6 +137,10 @@ class Policy(Learner[Opts]):
             self._players["act"].state = None
         else:
             self._players["collect"].clear(np.asarray(finished))
+
+    def bind_env(self, env: object, *, is_new: bool) -> None:
+        """Say whose episodes the recurrent state is of, so that two managers cannot mix it up."""
+        self._players["collect"].bind_env(env, is_new=is_new)
 
     def observe(self, obs: Tree, valid: np.ndarray | None = None) -> None:
         """Count training observations, as arrays, towards the normaliser's next statistics."""
@@ -144,9 +151,13 @@ class Policy(Learner[Opts]):
 
     def fit_normalizer(self, obs: Any) -> None:
         """Normalise by these observations too, for a policy that does not collect its own."""
-        self.observe(arrays := as_arrays(obs))
+        self.observe(as_arrays(obs))
+        self.refresh_normalizer(obs)
+
+    def refresh_normalizer(self, obs: Any) -> None:
+        """Adopt the statistics so far at once. If there are none, centre on these observations."""
         self.progress.refreshed_at = -1
-        self._refresh_normalizers(arrays)
+        self._refresh_normalizers(as_arrays(obs))
 
     def _refresh_normalizers(self, obs: Tree) -> None:
         # They change only at the first training step after an update. So a collection and the
@@ -167,20 +178,20 @@ class Policy(Learner[Opts]):
 
     # Learning and saving
 
-    def _require_ready(self, batch: dict[str, Any]) -> None:
+    def check_batch(self, batch: dict[str, Any]) -> None:
         self._require_fields(batch, "obs")
-        self._require_rows(batch["obs"])
-        super()._require_ready(batch)
+        self.require_rows(batch["obs"])
+        super().check_batch(batch)
 
     def copy_from(self, other: "Policy[Any]") -> None:
         """Take another policy's weights, in place. Optimisers and generators stay."""
         self.load_weights(other.weights())
 
     def blueprint(self) -> dict[str, Any]:
-        """How to build it again, as plain data. `policy` is `None` if that takes a user's code."""
-        is_custom = bool(self._users_modules) or not type(self).__module__.startswith("rlweave.")
+        """How to build it again, as plain data. `policy` is `None` if its class cannot do that."""
+        is_plain = not self._was_given_modules and self._structure.is_as_built()
         return {
-            "policy": None if is_custom else type(self).__name__,
+            "policy": class_path(type(self)) if is_plain else None,
             "options": self.options.to_dict(),
             "seed": self.seed,
             "observation_space": space_to_data(self.observation_space),

@@ -1,19 +1,21 @@
 """An actor and twin Q-functions over bounded Box actions: the network behind TD3 and SAC."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Fraction, NonNegative, Positive
 from rlweave.framework.tree import Tree
-from rlweave.policies.core.optimizer import Target
 from rlweave.policies.core.options import PolicyOptions
 from rlweave.policies.core.policy import Policy
+from rlweave.policies.core.target import Target
 from rlweave.policies.nn.actions import require_bounded_boxes
 from rlweave.policies.nn.losses import ExtraLoss, td_loss, with_extra
-from rlweave.policies.nn.networks import TwinCritic, reinitialized
+from rlweave.policies.nn.networks import TwinCritic, copied, reinitialized
 from rlweave.policies.nn.returns import n_step_target
 
 
@@ -30,6 +32,11 @@ class TwinOptions(PolicyOptions):
 Opts = TypeVar("Opts", bound=TwinOptions)
 
 
+def _are_doubles(first: nn.Module, second: nn.Module) -> bool:
+    ones, others = list(first.parameters()), list(second.parameters())
+    return len(ones) == len(others) and all(map(torch.equal, ones, others))
+
+
 class TwinQ(Policy[Opts]):
     """The actor and the critics have separate encoders. Inside, actions lie in [-1, 1]."""
 
@@ -37,7 +44,7 @@ class TwinQ(Policy[Opts]):
         self,
         encoder: nn.Module | None,
         actor: nn.Module | None,
-        critic: nn.Module | None,
+        critic: nn.Module | Sequence[nn.Module] | None,
         extra_loss: ExtraLoss | None,
         extra_critic_loss: ExtraLoss | None,
         *,
@@ -46,11 +53,18 @@ class TwinQ(Policy[Opts]):
         require_bounded_boxes(self.actions, type(self).__name__.removesuffix("Policy"))
         reals = self.noise_size = self.layout.reals
         with self.building():
-            encoder, width = self.make_encoder(encoder)
+            made, width = self.make_encoder(encoder)
             head = self.make_head("actor", actor, width, outputs_per_action * reals)
-            self.actor = nn.Sequential(encoder, head)
-            head = self.make_head("critic", critic, width + reals, 1)
-            self.critic = TwinCritic(reinitialized(encoder), head)
+            self.actor = nn.Sequential(made, head)
+            given: Any = list(critic) if isinstance(critic, list | tuple) else [critic]
+            if len(given) not in (1, 2):
+                raise ConfigError(f"critic takes one module or a pair, not {len(given)}")
+            heads = [self.make_head("critic", each, width + reals, 1) for each in given]
+            critics_encoder = reinitialized(made) if encoder is None else copied(made)
+            if len(heads) == 1 or heads[0] is heads[1]:
+                heads[1:] = [reinitialized(heads[0]) if critic is None else copied(heads[0])]
+            self.critic = TwinCritic(critics_encoder, *heads)
+            self._starts_as_doubles = _are_doubles(*heads)
             self.extra_loss, self.extra_critic_loss = extra_loss, extra_critic_loss
         self.target_critic = Target(self.critic, self.device)
         self.actor_optimizer = self.make_optimizer(self.actor, extra_loss)
@@ -71,7 +85,10 @@ class TwinQ(Policy[Opts]):
             reward, next_value, batch["terminated"], gamma=self.gamma, steps=batch.get("steps")
         )
         first, second = self.critic(obs, self.layout.real_of(batch["action"]))
-        loss = td_loss(first, target, weight=weight) + td_loss(second, target, weight=weight)
+        weights = self._halves(target, weight) if self._starts_as_doubles else (weight, weight)
+        loss = td_loss(first, target, weight=weights[0]) + td_loss(
+            second, target, weight=weights[1]
+        )
         loss = with_extra(loss, self.extra_critic_loss, self, batch)
         grad_norm = self.critic_optimizer.minimize(loss)
         first, second = first.detach(), second.detach()
@@ -81,6 +98,12 @@ class TwinQ(Policy[Opts]):
             "critic_grad_norm": grad_norm,
             "priority": ((first - target).abs() + (second - target).abs()) / 2,
         }
+
+    def _halves(self, target: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Equal critics would stay equal on equal data, so each learns from every other row."""
+        rows = torch.arange(len(target), device=target.device)
+        first = 2 * ((rows + self.critic_optimizer.step % 2) % 2)
+        return (first, 2 - first) if weight is None else (first * weight, (2 - first) * weight)
 
     def update_actor(self, batch: dict[str, Any], loss: Tensor) -> dict[str, Tensor]:
         loss = with_extra(loss, self.extra_loss, self, batch)

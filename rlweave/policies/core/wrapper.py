@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlweave.framework.batch import Batch
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Tree
 from rlweave.policies.core.learner import Opts
+from rlweave.policies.core.marks import ignores_padding
 from rlweave.policies.core.options import NetworkOptions
 from rlweave.policies.core.policy import Choice, Policy
 from rlweave.policies.nn.observations import Preprocessor
@@ -43,6 +44,10 @@ class PolicyWrapper(Policy[Opts]):
             defaults or NetworkOptions(),  # type: ignore[arg-type]
             **{"seed": inner.seed, "device": inner.device, **options},
         )
+        if self.options.read_as:
+            raise ConfigError(
+                "a wrapper reads observations as its inner policy does; give that read_as"
+            )
         self.inner = inner
         self.noise_size, self.state_size = inner.noise_size, inner.state_size
         self._explores_by |= inner._explores_by
@@ -83,16 +88,22 @@ class PolicyWrapper(Policy[Opts]):
     def fit_normalizer(self, obs: Any) -> None:
         self.inner.fit_normalizer(obs)
 
+    def refresh_normalizer(self, obs: Any) -> None:
+        self.inner.refresh_normalizer(obs)
+
+    @property
+    def takes_padding(self) -> bool:
+        if self._learns_itself() or type(self).learn is not PolicyWrapper.learn:
+            return super().takes_padding
+        return self.inner.takes_padding
+
     def _learns_itself(self) -> bool:
         return type(self).update is not Policy.update
 
+    @ignores_padding
     def learn(self, batch: Any, **scheduled: float) -> Batch:
         learn = super().learn if self._learns_itself() else self.inner.learn
         return learn(batch, **scheduled)
-
-    def _trained_modules(self) -> list[nn.Module]:
-        inners = set(self.inner.modules())
-        return [module for module in super()._trained_modules() if module not in inners]
 
     def blueprint(self) -> dict[str, Any]:
         inner = self.inner.blueprint()

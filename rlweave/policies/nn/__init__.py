@@ -1,1 +1,51 @@
 """Networks, distributions, losses and returns. They hold no state but weights."""
+
+from rlweave.policies.nn.action_vae import ActionVAE, ChoiceTable, kl_from_standard_normal
+from rlweave.policies.nn.actions import require_bounded_boxes, require_one_discrete
+from rlweave.policies.nn.distributions import ActionDistribution, squashed_normal
+from rlweave.policies.nn.losses import (
+    ExtraLoss,
+    policy_gradient_loss,
+    ppo_loss,
+    shares,
+    soft_actor_loss,
+    standardized,
+    td_loss,
+    temperature_loss,
+    value_loss,
+    weighted_mean,
+    with_extra,
+)
+from rlweave.policies.nn.moments import Moments, Normalizer
+from rlweave.policies.nn.networks import Activation, Dueling, TwinCritic, mlp
+from rlweave.policies.nn.returns import discounted_returns, gae, n_step_target
+
+__all__ = [
+    "ActionDistribution",
+    "ActionVAE",
+    "Activation",
+    "ChoiceTable",
+    "Dueling",
+    "ExtraLoss",
+    "Moments",
+    "Normalizer",
+    "TwinCritic",
+    "discounted_returns",
+    "gae",
+    "kl_from_standard_normal",
+    "mlp",
+    "n_step_target",
+    "policy_gradient_loss",
+    "ppo_loss",
+    "require_bounded_boxes",
+    "require_one_discrete",
+    "shares",
+    "soft_actor_loss",
+    "squashed_normal",
+    "standardized",
+    "td_loss",
+    "temperature_loss",
+    "value_loss",
+    "weighted_mean",
+    "with_extra",
+]

@@ -1,16 +1,17 @@
 """The networks of a conditional VAE over actions (HyAR: Li et al., ICLR 2022)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from rlweave.policies.core.options import NetworkOptions
-from rlweave.policies.nn.perceptrons import mlp
+from rlweave.policies.nn.networks import mlp, require_room_to_train
 
 
 class Gated(nn.Module):
     """An MLP whose first layer is the product of two: one of its input, one of the condition."""
 
-    def __init__(self, inputs: int, conditions: int, options: NetworkOptions) -> None:
+    def __init__(self, inputs: int, conditions: int, options: Any) -> None:
         super().__init__()
         sizes, activation = options.hidden_sizes, options.activation
         self.of_input = mlp(inputs, sizes[:1], 1, activation)[:-1]
@@ -23,13 +24,17 @@ class Gated(nn.Module):
 
 
 class ActionVAE(nn.Module):
-    """Encodes an action's parameters as z, and decodes z to them and to the change of state."""
+    """Encodes an action's parameters as z, and decodes z to them and to the change of state.
+
+    `options` has `hidden_sizes`, `activation` and `precision`.
+    """
 
     def __init__(
-        self, parameters: int, latents: int, conditions: int, states: int, options: NetworkOptions
+        self, parameters: int, latents: int, conditions: int, states: int, options: Any
     ) -> None:
         super().__init__()
         width = options.hidden_sizes[-1]
+        require_room_to_train(2 * width * latents, {"latent_size": latents})
         self.encoder = Gated(parameters, conditions, options)
         self.posterior = nn.Linear(width, 2 * latents)
         self.decoder = Gated(latents, conditions, options)

@@ -2,22 +2,66 @@
 
 import copy
 import math
-import warnings
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from rlweave.framework.errors import ConfigError, RlweaveWarning
+from rlweave.framework.errors import ConfigError
+from rlweave.framework.limits import require_room
 from rlweave.framework.tree import Tree
 
-# Networks that were pickled under 0.1.0 look for their layers' classes here.
-from rlweave.policies.nn.perceptrons import ReducedLinear, ThinLinear, side_by_side  # noqa: F401
+Activation = Literal["relu", "tanh", "elu", "silu"]
+
+_ACTIVATIONS: dict[str, Any] = {"tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+_ACTIVATIONS["relu"] = partial(nn.ReLU, inplace=True)
+_MOST_LAYERS = 1_000
+_BYTES_TO_TRAIN = 16  # a float32 weight, its gradient and Adam's two moments
+
+
+class ReducedLinear(nn.Linear):
+    """Multiplies in bfloat16 while `is_reduced`. Weights, bias and output stay float32."""
+
+    is_reduced = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.is_reduced:
+            return super().forward(input)
+        return nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float() + self.bias
+
+
+def require_room_to_train(weights: int, settings: dict[str, Any]) -> None:
+    require_room(weights * _BYTES_TO_TRAIN, f"a network of {weights:,} weights", settings)
+
+
+def mlp(
+    inputs: int, hidden: Sequence[int], outputs: int, activation: str, *, reduced: bool = False
+) -> nn.Sequential:
+    """A multilayer perceptron. With `reduced`, updates use bfloat16 between its hidden layers.
+
+    The first and last layers are spared: they are cheap, and their precision matters.
+    """
+    if len(hidden) > _MOST_LAYERS:
+        raise ConfigError(f"hidden_sizes has {len(hidden):,} layers; the limit is {_MOST_LAYERS:,}")
+    sizes = list(pairwise([inputs, *hidden, outputs]))
+    settings = {
+        "hidden_sizes": tuple(hidden),
+        "the width of its input or output": (inputs, outputs),
+    }
+    require_room_to_train(sum(before * after for before, after in sizes), settings)
+    layers: list[nn.Module] = []
+    for k, (before, after) in enumerate(sizes):
+        kind = ReducedLinear if reduced and 0 < k < len(hidden) else nn.Linear
+        layers += [kind(before, after), _ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers[:-1])
 
 
 def cnn(channels: int, size: tuple[int, int]) -> nn.Sequential:
     """The network of Mnih et al. (2015), or a smaller one for images under 36 pixels."""
-    is_large = min(size) >= 36
+    given, is_large = size, min(size) >= 36
     shapes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large else [(16, 4, 2), (32, 3, 2)]
     layers: list[nn.Module] = []
     for width, kernel, stride in shapes:
@@ -25,6 +69,7 @@ def cnn(channels: int, size: tuple[int, int]) -> nn.Sequential:
         layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU()]
         height, breadth = ((side + 2 * padding - kernel) // stride + 1 for side in size)
         channels, size = width, (height, breadth)
+    require_room_to_train(512 * channels * math.prod(size), {"the picture's size": given})
     last = nn.Linear(channels * math.prod(size), 512 if is_large else 128)
     return orthogonal(nn.Sequential(*layers, nn.Flatten(), last, nn.ReLU()), math.sqrt(2))
 
@@ -57,9 +102,22 @@ def output_width(name: str, network: Any, example: Tree, wanted: int | None = No
     return output.shape[1]
 
 
+def copied(network: nn.Module) -> nn.Module:
+    """A deep copy, of a pruned network too. It shares the hooks that are not its own methods."""
+    modules, memo = list(network.modules()), {}
+    for module in modules:
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and not value.is_leaf:  # which torch refuses to copy
+                memo[id(value)] = value.detach().clone()
+            for hook in value.values() if "hooks" in name and isinstance(value, dict) else ():
+                if hasattr(hook, "__self__") and hook.__self__ not in modules:
+                    memo[id(hook)] = hook
+    return copy.deepcopy(network, memo)
+
+
 def reinitialized(network: nn.Module) -> nn.Module:
     """A copy with new random weights wherever they are trained."""
-    twin = copy.deepcopy(network)
+    twin = copied(network)
     for layer in twin.modules():
         is_trained = any(p.requires_grad for p in layer.parameters(recurse=False))
         if is_trained and hasattr(layer, "reset_parameters"):
@@ -78,19 +136,13 @@ class Dueling(nn.Module):
 class TwinCritic(nn.Module):
     """Two Q-functions over one encoder. Actions are in [-1, 1]."""
 
-    def __init__(self, encoder: nn.Module, head: nn.Module) -> None:
+    def __init__(self, encoder: nn.Module, first: nn.Module, second: nn.Module) -> None:
         super().__init__()
-        self.encoder, self.first, self.second = encoder, head, reinitialized(head)
-        if all(map(torch.equal, self.first.parameters(), self.second.parameters())):
-            message = (
-                "the second critic is the first one's double, and will stay so; give the critic's "
-                "class a reset_parameters() that draws new weights"
-            )
-            warnings.warn(message, RlweaveWarning, stacklevel=2)
+        self.encoder, self.first, self.second = encoder, first, second
 
     def forward(self, prepared: Tree, action: Tensor) -> tuple[Tensor, Tensor]:
         x = torch.cat([self.encoder(prepared), action], 1)
-        return side_by_side(self.first, self.second, x)
+        return self.first(x).squeeze(1), self.second(x).squeeze(1)
 
     def first_only(self, prepared: Tree, action: Tensor) -> Tensor:
         return self.first(torch.cat([self.encoder(prepared), action], 1)).squeeze(1)
@@ -104,6 +156,7 @@ class LSTM(nn.Module):
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
+        require_room_to_train(4 * size * (inputs + size), {"lstm_size": size})
         self.size = size
         self.from_input = nn.Linear(inputs, 4 * size)
         self.from_hidden = nn.Linear(size, 4 * size, bias=False)

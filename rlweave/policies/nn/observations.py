@@ -1,6 +1,7 @@
 """From a tree of raw observations to a vector of features."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 
 from rlweave.envs.spaces import Codec, Leaf
 from rlweave.framework.errors import ConfigError
-from rlweave.framework.tree import Tree, leaf_at, unflatten
+from rlweave.framework.tree import Path, Tree, leaf_at, map_leaves, unflatten
 from rlweave.policies.nn.moments import Normalizer
 from rlweave.policies.nn.networks import cnn
+from rlweave.policies.nn.readings import Reading, choose_readings, leaf_name
 
 _MOST_ONE_HOT_VALUES = 1_000_000
 
@@ -38,32 +40,69 @@ class _OneHot(nn.Module):
         return (x if self.size == 1 else x.index_select(1, self.element)).eq(self.value).float()
 
 
-class _Image(nn.Module):
-    """Gives [batch, channels, height, width], scaled to at most 1. A stack joins the channels."""
+class _Planes(nn.Module):
+    """Gives a picture or a grid as [batch, channels, height, width]. A stack joins the channels."""
 
-    def __init__(self, leaf: Leaf) -> None:
+    def __init__(self, leaf: Leaf, reading: Reading) -> None:
         super().__init__()
+        self.channels_last, self.is_picture = reading.channels_last, reading.kind == "picture"
         a, b, c = (1, *leaf.shape)[-3:]
-        self.channels_last = b != c and (a == b or c < a)
         self.size = (a, b) if self.channels_last else (b, c)
         self.channels = leaf.size // math.prod(self.size)
-        top = float(leaf.bounds()[1].max())
-        self.scale = 1 / top if 1 < top < math.inf else 1.0
+        self.is_large = leaf.is_image or min(self.size) >= 8
+        top = reading.top(leaf)
+        # Declared bounds are often far too wide, so a grid's small codes must stay well apart.
+        self.is_logarithmic = not self.is_picture and top > 1
+        span = math.log1p(top) if self.is_logarithmic else top
+        self.scale = 1 / span if 1 < top < math.inf else 1.0
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(-1, -3) if self.channels_last else x
-        return x.reshape(-1, self.channels, *self.size).float() * self.scale
+        x = x.reshape(-1, self.channels, *self.size).float()
+        return (x.sign() * x.abs().log1p() if self.is_logarithmic else x) * self.scale
 
 
 class Preprocessor(nn.Module):
-    """Gives each leaf as float32: one-hot, image-shaped, or as it is. It has no parameters."""
+    """Gives each leaf as float32: one-hot, in planes, or as it is. It has no parameters."""
 
-    def __init__(self, codec: Codec, normalize: bool) -> None:
+    def __init__(self, codec: Codec, normalize: bool, read_as: Mapping[str, str]) -> None:
         super().__init__()
+        self.leaves, self._normalize, self._asked = codec.leaves, normalize, set(read_as)
         self.paths = [leaf.path for leaf in codec.leaves]
-        self.steps = nn.ModuleList(_step_for(leaf, normalize) for leaf in codec.leaves)
-        self.is_plain_box = codec.is_plain and isinstance(self.steps[0], _Float)
-        self.example = [np.zeros((2, *leaf.shape), leaf.dtype) for leaf in codec.leaves]
+        self.readings = choose_readings(codec.leaves, read_as)
+        self.steps = nn.ModuleList(map(self._step_for, self.leaves, self.readings))
+        self._normalizers: list[tuple[Path, Normalizer]] = []
+        self._take_stock()
+
+    def _step_for(self, leaf: Leaf, reading: Reading) -> nn.Module:
+        if reading.kind != "values":
+            return _Planes(leaf, reading)
+        if leaf.is_box:
+            return Normalizer(leaf.shape) if self._normalize else _Float()
+        return _Float() if type(leaf.space).__name__ == "MultiBinary" else _OneHot(leaf)
+
+    def _take_stock(self) -> None:
+        pairs = zip(self.paths, self.steps, strict=True)
+        self._normalizers[:] = [(p, step) for p, step in pairs if isinstance(step, Normalizer)]
+        self.is_plain_box = self.paths == [()] and isinstance(self.steps[0], _Float)
+
+    def adoptable(self, wanted: Sequence[Reading]) -> list[Reading]:
+        """The `wanted` readings, except where `read_as` says otherwise."""
+        triples = zip(self.leaves, self.readings, wanted, strict=True)
+        return [own if leaf_name(leaf) in self._asked else other for leaf, own, other in triples]
+
+    def adopt(self, wanted: Sequence[Reading], device: torch.device) -> None:
+        """Read the leaves as stored weights expect."""
+        for k, reading in enumerate(self.adoptable(wanted)):
+            if reading != self.readings[k]:
+                self.readings[k] = reading
+                self.steps[k] = self._step_for(self.leaves[k], reading).to(device).eval()
+        self._take_stock()
+
+    def restore(self, steps: Sequence[nn.Module], readings: Sequence[Reading]) -> None:
+        """Undo an `adopt`."""
+        self.steps, self.readings = nn.ModuleList(steps).eval(), list(readings)
+        self._take_stock()
 
     def forward(self, obs: Tree) -> Tree:
         if self.is_plain_box:  # the usual case, spared two calls through modules
@@ -73,11 +112,14 @@ class Preprocessor(nn.Module):
 
     def dummy(self) -> Tree:
         """Two prepared observations, to measure a network's output with."""
-        return self(unflatten(zip(self.paths, map(torch.from_numpy, self.example), strict=True)))
+        zeros = [torch.from_numpy(np.zeros((2, *x.shape), x.dtype)) for x in self.leaves]
+        device = next((x.device for x in self.buffers()), "cpu")
+        prepared = self(unflatten(zip(self.paths, [x.to(device) for x in zeros], strict=True)))
+        return map_leaves(Tensor.cpu, prepared)
 
-    def normalizers(self) -> list[tuple[tuple[str, ...], Normalizer]]:
-        pairs = zip(self.paths, self.steps, strict=True)
-        return [(path, step) for path, step in pairs if isinstance(step, Normalizer)]
+    def normalizers(self) -> list[tuple[Path, Normalizer]]:
+        """Always the same list, which `adopt` keeps up to date."""
+        return self._normalizers
 
 
 class _Float(nn.Module):
@@ -85,16 +127,8 @@ class _Float(nn.Module):
         return x.float()
 
 
-def _step_for(leaf: Leaf, normalize: bool) -> nn.Module:
-    if leaf.is_image:
-        return _Image(leaf)
-    if leaf.is_box:
-        return Normalizer(leaf.shape) if normalize else _Float()
-    return _Float() if type(leaf.space).__name__ == "MultiBinary" else _OneHot(leaf)
-
-
 class Encoder(nn.Module):
-    """The default encoder: a CNN for each image, and all the leaves side by side."""
+    """The default encoder: a CNN for each picture or large grid, then all leaves side by side."""
 
     def __init__(self, preprocessor: Preprocessor) -> None:
         super().__init__()
@@ -103,7 +137,7 @@ class Encoder(nn.Module):
             {
                 str(k): cnn(step.channels, step.size)
                 for k, step in enumerate(preprocessor.steps)
-                if isinstance(step, _Image)
+                if isinstance(step, _Planes) and step.is_large
             }
         )
         self.is_plain = self.paths == [()]

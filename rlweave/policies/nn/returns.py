@@ -51,7 +51,8 @@ def gae(
     2018). But what follows it is another episode, so the sum stops there. Rows that are not
     `valid` get 0 and pass nothing on.
     """
-    valid = torch.ones_like(terminated) if valid is None else valid
+    terminated, truncated = terminated.bool(), truncated.bool()
+    valid = torch.ones_like(terminated) if valid is None else valid.bool()
     require_same_shape(
         reward=reward,
         value=value,

@@ -1,10 +1,6 @@
-// Products with float32 sums. The file that includes this one defines `Number`, which b holds, and
-// `add_term`.
+// Products that take every term.
 #pragma once
 #include "matrices.h"
-
-using Operand = Strided<Number>;
-using Sums = Product<float, Number>;
 
 // A part of b, copied so that it is contiguous, padded, and small enough for the first cache.
 template <int VECTORS, int DEPTH>
@@ -18,7 +14,7 @@ struct Block {
       : depth(std::min<long>(DEPTH, p.depth - top)),
         width(std::min(WIDTH, p.columns - left)),
         is_first(top == 0) {
-    const Operand from = p.b.from(top, left);
+    const Matrix from = p.b.from(top, left);
     if (from.across == 1 && width == WIDTH) {
       FOR(k, depth) UNROLLED(v, VECTORS) b[k][v] = load<Vector>(from.at(k, v * LANES));
     } else if (from.across == 1) {
@@ -57,7 +53,7 @@ static void dense_rows(const DenseBlock<VECTORS> &block, Matrix a, Matrix out, l
   for (; rows >= ROWS; rows -= ROWS, a = a.from(ROWS, 0), out = out.from(ROWS, 0))
     block.template update<ROWS>([&](long i) { return &out.at(i, 0); }, [&](auto &sums) {
       FOR(k, block.depth) UNROLLED(i, ROWS) UNROLLED(v, VECTORS)
-        add_term(sums[i][v], a.at(i, k), block.b[k][v]);
+        sums[i][v] += a.at(i, k) * block.b[k][v];
     });
   if constexpr (ROWS > 1) dense_rows<ROWS == 6 ? 4 : ROWS / 2, VECTORS>(block, a, out, rows);
 }

@@ -1,9 +1,4 @@
 // Products of float32.
-#include "matrices.h"
-
-using Number = float;
-static inline void add_term(Vector &sum, float a, Vector b) { sum += a * b; }
-
 #include "sparse.h"
 
 // The dot products of the run `x` with four runs `y`.
@@ -41,36 +36,18 @@ static void dots(const Sums &p) {
   }
 }
 
-// After 0.7 ms without wide multiplications, an Intel core throttles the next ones for about as
-// long. So acting between updates does a few. Acting alone does not, as they lower the clock.
-static void keep_multipliers_awake(long rows) {
-#if LANES == 16 && defined __AVX512F__
-  thread_local double last_update = -INFINITY;
-  const double now = omp_get_wtime();
-  if (rows >= 16) last_update = now;
-  if (rows >= 16 || now - last_update > 2e-3) return;
-  Vector sums[12] = {};
-  FOR(k, 64) UNROLLED(i, 12) {
-    asm volatile("" : "+v"(sums[i]));  // or the compiler would drop them
-    sums[i] += sums[i] * sums[i];
-  }
-#endif
-}
-
 extern "C" void run(const Sums &p) {
   void (*method)(const Sums &) = dense;
   if (std::min(p.rows, p.columns) <= 8 && p.depth >= 32 && p.a.across == 1 && p.b.down == 1)
     method = dots;
-  else if (suits_sparse(p, p.a))
-    method = [](const Sums &p) { sparse(p, p.a, [](long, long, long) {}); };
+  else if (suits_sparse(p))
+    method = sparse;
   if (p.rows < 16)
     return share(p, p.columns, [&](long first, long columns) {
-      keep_multipliers_awake(p.rows);
       float *bias = p.bias ? p.bias + first : nullptr;
       method({p.a, p.b.from(0, first), p.out.from(0, first), bias, p.rows, p.depth, columns});
     });
   share(p, p.rows, [&](long first, long rows) {
-    keep_multipliers_awake(p.rows);
     method({p.a.from(first, 0), p.b, p.out.from(first, 0), p.bias, rows, p.depth, p.columns});
   });
 }

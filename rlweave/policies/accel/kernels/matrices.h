@@ -1,6 +1,6 @@
 // What every product shares: views of matrices, copies between them, and threads.
-// products.py builds one of the .cpp files here, with LANES as the floats in one of the processor's
-// vectors, and SPARSE_ROWS as the number of rows that skip their zeros together.
+// products.py builds float32.cpp, with LANES as the floats in one of the processor's vectors,
+// and SPARSE_ROWS as the number of rows that skip their zeros together.
 #pragma once
 #include <algorithm>
 #include <cmath>
@@ -16,13 +16,6 @@
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
-typedef uint32_t Bits __attribute__((vector_size(64)));
-
-// A bfloat16 is the upper half of a float.
-struct Half {
-  uint16_t bits;
-  operator float() const { return __builtin_bit_cast(float, uint32_t(bits) << 16); }
-};
 
 template <class V>
 static inline V load(const float &first) {
@@ -31,28 +24,16 @@ static inline V load(const float &first) {
   return vector;
 }
 
-template <class V>
-static inline V load(const Half &first) {
-#ifdef __AVX512F__
-  if constexpr (sizeof(V) == 64)
-    return V(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((__m256i *)&first)), 16));
-#endif
-  V vector;
-  UNROLLED(i, long(sizeof vector / 4)) vector[i] = (&first)[i];
-  return vector;
-}
-
 // A vector of the first `count` numbers, which may be none or all. Its other lanes are zero.
-template <class Number>
-static inline Vector load_first(const Number *from, long count) {
+static inline Vector load_first(const float *from, long count) {
 #if LANES == 16 && defined __AVX512F__
-  if constexpr (sizeof(Number) == 4)
-    return _mm512_maskz_loadu_ps((1 << std::clamp(count, 0L, 16L)) - 1, from);
-#endif
+  return _mm512_maskz_loadu_ps((1 << std::clamp(count, 0L, 16L)) - 1, from);
+#else
   if (count >= LANES) return load<Vector>(*from);
   Vector vector{};
   FOR(i, count) vector[i] = from[i];
   return vector;
+#endif
 }
 
 static inline void store_first(float *to, Vector vector, long count) {
@@ -66,31 +47,13 @@ static inline void store_first(float *to, Vector vector, long count) {
 #endif
 }
 
-// To the nearest bfloat16, and ties to even.
-static inline void narrow(const float *from, uint16_t *to, long count) {
-  long i = 0;
-#ifdef __AVX512F__  // g++ would take half-width vectors
-  for (; i + 16 <= count; i += 16) {
-    const __m512 x = _mm512_loadu_ps(from + i);
-    const Bits rounded = x != x ? 0x7FC0 : (Bits(x) + 0x7FFF + (Bits(x) >> 16 & 1)) >> 16;
-    _mm256_storeu_si256((__m256i *)(to + i), _mm512_cvtepi32_epi16(__m512i(rounded)));
-  }
-#endif
-  for (; i < count; i++) {
-    const uint32_t bits = __builtin_bit_cast(uint32_t, from[i]);
-    to[i] = from[i] != from[i] ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  }
-}
-
-template <class Number>
-struct Strided {
-  Number *data;
+struct Matrix {
+  float *data;
   long down, across;
-  Number &at(long row, long column) const { return data[row * down + column * across]; }
-  Strided from(long row, long column) const { return {&at(row, column), down, across}; }
-  Strided turned() const { return {data, across, down}; }
+  float &at(long row, long column) const { return data[row * down + column * across]; }
+  Matrix from(long row, long column) const { return {&at(row, column), down, across}; }
+  Matrix turned() const { return {data, across, down}; }
 };
-using Matrix = Strided<float>;
 
 struct alignas(64) Line {
   float numbers[16];
@@ -103,38 +66,27 @@ static float *space(std::vector<Line> &room, long floats) {
 
 // out = a·b + bias, laid out as `bound_product` fills it. Rows of `out` are contiguous, and `bias`
 // is a row or null.
-template <class A, class B = A, class Out = A>
-struct Product {
-  Strided<A> a;
-  Strided<B> b;
-  Strided<Out> out;
+struct Sums {
+  Matrix a, b, out;
   float *bias;
   long rows, depth, columns, threads;
 };
 
 #ifdef __AVX512F__
 // Copies a vector from each of 16 columns to rows, by interleaving the two halves four times.
-// A vector of bfloat16 makes 32 rows: they are turned in pairs, and widened afterwards.
-template <class Number>
-static inline void turn_16(Strided<Number> from, Matrix to) {
+static inline void turn_16(Matrix from, Matrix to) {
   const __m512i low = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
   const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
   __m512 x[5][16];
   UNROLLED(j, 16) x[0][j] = _mm512_loadu_ps(&from.at(0, j));
   UNROLLED(n, 4) UNROLLED(j, 16)
     x[n + 1][j] = _mm512_permutex2var_ps(x[n][j / 2], j % 2 ? high : low, x[n][j / 2 + 8]);
-  UNROLLED(i, 16) if (sizeof(Number) == 4) {
-    _mm512_storeu_ps(&to.at(i, 0), x[4][i]);
-  } else {
-    _mm512_storeu_ps(&to.at(2 * i, 0), __m512(Bits(x[4][i]) << 16));
-    _mm512_storeu_ps(&to.at(2 * i + 1, 0), __m512(Bits(x[4][i]) & 0xFFFF0000));
-  }
+  UNROLLED(i, 16) _mm512_storeu_ps(&to.at(i, 0), x[4][i]);
 }
 #endif
 
 // Into contiguous rows. A layer's weight lies by columns, and is turned a square at a time.
-template <class From>
-static void copy(From from, Matrix to, long rows, long columns) {
+static void copy(Matrix from, Matrix to, long rows, long columns) {
   if (from.across == 1) {
     FOR(i, rows) {
       long j = 0;
@@ -146,10 +98,9 @@ static void copy(From from, Matrix to, long rows, long columns) {
   }
   long turned = 0;
 #ifdef __AVX512F__
-  constexpr long TALL = 64 / sizeof *from.data;
-  if (from.down == 1 && rows % TALL == 0)
+  if (from.down == 1 && rows % 16 == 0)
     for (; turned + 16 <= columns; turned += 16)
-      for (long i = 0; i < rows; i += TALL) turn_16(from.from(i, turned), to.from(i, turned));
+      for (long i = 0; i < rows; i += 16) turn_16(from.from(i, turned), to.from(i, turned));
 #endif
   if (from.down == 1 && rows % 4 == 0)
     for (; turned + 4 <= columns; turned += 4)
@@ -163,8 +114,8 @@ static void copy(From from, Matrix to, long rows, long columns) {
 }
 
 // Calls `work(first, count)` for each thread's share of `all` rows or columns.
-template <class P, class Work>
-static void share(const P &p, long all, Work work) {
+template <class Work>
+static void share(const Sums &p, long all, Work work) {
   // torch's count may have been lowered since, as it must be after a fork.
   const long wanted = std::min<long>(p.threads, omp_get_max_threads());
   if (wanted == 1) return work(0, all);

@@ -34,7 +34,7 @@ static void bring_alike_together(std::vector<uint64_t> marks, std::vector<long> 
 }
 
 // Asks the second cache for four of the 512 lines in a SparseBlock's part of b.
-static inline void fetch(Operand b, long n) {
+static inline void fetch(Matrix b, long n) {
   UNROLLED(i, 4) {
     const auto *line = b.down == 1 ? &b.at(16 * i, n) : &b.at(n / 2, 64 * (n % 2) + 16 * i);
     asm volatile("prefetcht1 (%0)" ::"r"(line));  // g++ drops the builtin here
@@ -42,9 +42,7 @@ static inline void fetch(Operand b, long n) {
 }
 
 // The same sums in the same order as `dense`, less the terms that are zero in all of ROWS rows.
-// Reads `given` in place of p.a, and calls `finish(row, left, width)` on each part that is done.
-template <class From, class Finish>
-static void sparse(const Sums &p, From given, Finish finish) {
+static void sparse(const Sums &p) {
   constexpr int ROWS = SPARSE_ROWS;
   std::vector<uint64_t> marks(p.rows);
   std::vector<long> order(p.rows);
@@ -52,17 +50,17 @@ static void sparse(const Sums &p, From given, Finish finish) {
   thread_local std::vector<Line> room;
   for (long top = 0; top < p.depth; top += 64) {
     const long depth = std::min(64L, p.depth - top);
-    Matrix a{(float *)&given.at(0, top), given.down, 1};
-    if (given.across != 1 || !std::is_same_v<From, Matrix>) {
+    Matrix a{&p.a.at(0, top), p.a.down, 1};
+    if (p.a.across != 1) {
       a = {space(room, 64 * p.rows), 64, 1};
-      copy(given.from(0, top), a, p.rows, depth);
+      copy(p.a.from(0, top), a, p.rows, depth);
     }
     FOR(i, p.rows) marks[i] = mark(&a.at(i, 0), depth);
     if (ROWS > 1 && top == 0) bring_alike_together(marks, order);
     for (long left = 0; left < p.columns; left += SparseBlock::WIDTH) {
       const SparseBlock block(p, top, left);
       const long right = left + SparseBlock::WIDTH;
-      const Operand next = right < p.columns ? p.b.from(top, right) : p.b.from(top + 64, 0);
+      const Matrix next = right < p.columns ? p.b.from(top, right) : p.b.from(top + 64, 0);
       for (long n = 0; n < p.rows; n += ROWS) {
         if (ROWS > 1 && n + ROWS <= 128) UNROLLED(r, ROWS) fetch(next, n + r);
         long rows[ROWS];
@@ -75,20 +73,18 @@ static void sparse(const Sums &p, From given, Finish finish) {
         block.update<ROWS>([&](long r) { return &p.out.at(rows[r], left); }, [&](auto &sums) {
           for (; todo; todo &= todo - 1) {
             const long k = __builtin_ctzll(todo);
-            UNROLLED(v, 8) UNROLLED(r, ROWS) add_term(sums[r][v], x[r][k], block.b[k][v]);
+            UNROLLED(v, 8) UNROLLED(r, ROWS) sums[r][v] += x[r][k] * block.b[k][v];
           }
         });
-        if (top + depth == p.depth) UNROLLED(r, ROWS) finish(rows[r], left, block.width);
       }
     }
   }
 }
 
 // Judged by a sample. Below a quarter of zeros, skipping them costs more than it saves.
-template <class From>
-static bool suits_sparse(const Sums &p, From a) {
+static bool suits_sparse(const Sums &p) {
   if (std::min({p.rows, p.depth, p.columns}) < 64) return false;
   long zeros = 0;
-  FOR(n, 128) zeros += a.at(n * p.rows / 128, n * 61 % p.depth) == 0;
+  FOR(n, 128) zeros += p.a.at(n * p.rows / 128, n * 61 % p.depth) == 0;
   return zeros > 128 / 4;
 }

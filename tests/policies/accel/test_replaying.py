@@ -4,11 +4,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rlweave.policies.accel import joining, products
+from rlweave.policies.accel import products
 from rlweave.policies.accel.compiling import CompiledUpdate
-from rlweave.policies.accel.lowering import lower
+from rlweave.policies.accel.lowering import record
 from rlweave.policies.accel.replaying import Replay
 from rlweave.policies.accel.rewrites import rational_tanh
+
+
+@pytest.fixture(autouse=True, params=["shortcut", "guards"])
+def each_path(request, monkeypatch):
+    if request.param == "guards":
+        monkeypatch.setattr("rlweave.policies.accel.compiling.watch_reads", lambda update: None)
 
 
 @pytest.fixture
@@ -19,7 +25,7 @@ def recordings(monkeypatch):
     return seen
 
 
-def summing(is_stock):
+def summing():
     """An update that adds x·weight to a total."""
     weight, total = torch.eye(4) * 2, torch.zeros(4, 4)
 
@@ -27,12 +33,11 @@ def summing(is_stock):
         total.add_(batch["x"] @ weight)
         return {"sum": total.sum()}
 
-    return CompiledUpdate(update, torch.device("cpu"), lambda: is_stock), weight, total
+    return CompiledUpdate(update, torch.device("cpu")), weight, total
 
 
-@pytest.mark.parametrize("is_stock", [False, True])
-def test_earlier_batches_and_outputs_stay_as_they_were(is_stock, recordings):
-    update, _, _ = summing(is_stock)
+def test_earlier_batches_and_outputs_stay_as_they_were(recordings):
+    update, _, _ = summing()
     batches = [torch.full((4, 4), float(k)) for k in range(1, 6)]
     outputs = [update({"x": x}) for x in batches]
     assert [output["sum"].item() for output in outputs] == [32, 96, 192, 320, 480]
@@ -41,11 +46,10 @@ def test_earlier_batches_and_outputs_stay_as_they_were(is_stock, recordings):
 
 
 @pytest.mark.parametrize("has_own_products", [False, True])
-@pytest.mark.parametrize("is_stock", [False, True])
-def test_tensors_may_be_edited_or_given_new_memory(is_stock, has_own_products, monkeypatch):
+def test_tensors_may_be_edited_or_given_new_memory(has_own_products, monkeypatch):
     if not has_own_products:
         monkeypatch.setattr(products, "_LANES", {})
-    update, weight, total = summing(is_stock)
+    update, weight, total = summing()
     batch = {"x": torch.ones(4, 4)}
     assert update(batch)["sum"] == 32
     batch["x"].fill_(2)
@@ -62,7 +66,7 @@ def test_a_batch_that_the_update_edits_is_edited_where_it_lies():
         batch["edited"].add_(batch["spread"])
         return {"sum": batch["edited"].sum()}
 
-    compiled = CompiledUpdate(update, torch.device("cpu"), lambda: True)
+    compiled = CompiledUpdate(update, torch.device("cpu"))
     for k in range(1, 4):
         batch = {"edited": torch.ones(3), "spread": (torch.arange(6.0) * k)[::2]}
         assert compiled(batch)["sum"] == 3 + 6 * k
@@ -75,7 +79,7 @@ def test_a_graph_that_calls_back_into_torch_is_run_whole(recordings):
     def update(batch):
         return {"sorted": (batch["x"] @ weight).detach().sort().values}
 
-    compiled = CompiledUpdate(update, torch.device("cpu"), lambda: True)
+    compiled = CompiledUpdate(update, torch.device("cpu"))
     for k in range(1, 4):
         assert compiled({"x": torch.tensor([[k, -k], [0.0, k]])})["sorted"].tolist() == [
             [-k, k],
@@ -89,7 +93,7 @@ def test_the_rational_tanh_is_as_close_as_it_says_and_keeps_the_ends(in_c):
     x = torch.cat([torch.linspace(-12, 12, 100_001), torch.logspace(-30, 0, 100)])
     x = torch.cat([x, torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38, -9.5])])
     if in_c:
-        lowered = lower(lambda x: [x.tanh()], [x], in_c=True)
+        _, lowered = record(lambda x: [x.tanh()], [x], in_c=True)
         assert lowered.is_native
     y = torch.from_numpy(lowered.run(x.numpy())[0]) if in_c else rational_tanh(x)
     assert_close(y.double(), x.double().tanh(), atol=0, rtol=4e-7, equal_nan=True)
@@ -97,15 +101,14 @@ def test_the_rational_tanh_is_as_close_as_it_says_and_keeps_the_ends(in_c):
     assert y[:-5].abs().max() == 1
 
 
-@pytest.mark.parametrize("is_stock", [False, True])
-def test_an_update_that_returns_nothing_runs_once_a_call(is_stock, recordings):
+def test_an_update_that_returns_nothing_runs_once_a_call(recordings):
     total = torch.zeros(3, 2)
 
     def update(batch):
         total.add_(batch["column"].unsqueeze(1) * batch["expanded"])
         return {}
 
-    compiled = CompiledUpdate(update, torch.device("cpu"), lambda: is_stock)
+    compiled = CompiledUpdate(update, torch.device("cpu"))
     for k in range(1, 5):
         column = torch.arange(6.0).view(3, 2)[:, 1]
         assert compiled({"column": column, "expanded": torch.tensor([k, -1.0]).expand(3, 2)}) == {}
@@ -123,7 +126,7 @@ def test_dropout_batched_products_and_threaded_scatters_are_replayed_afresh(reco
         (grad,) = torch.autograd.grad(chosen.sum(), weight)
         return {"grad": grad, "kept": torch.dropout(torch.ones(1000), 0.5, train=True)}
 
-    compiled, kept = CompiledUpdate(update, torch.device("cpu"), lambda: True), set()
+    compiled, kept = CompiledUpdate(update, torch.device("cpu")), set()
     for k in range(3):
         output = compiled({"x": torch.ones(2, 5, 40), "choice": torch.full((2, 5, 1), k)})
         assert torch.equal(output["grad"], 5 * torch.eye(3)[k].expand(2, 40, 3))
@@ -132,23 +135,17 @@ def test_dropout_batched_products_and_threaded_scatters_are_replayed_afresh(reco
     assert recordings[-1].is_replayable
 
 
-@pytest.mark.parametrize("can_build", [False, True])
-def test_kernels_are_joined_in_order_and_their_errors_still_reach_python(
-    can_build, recordings, monkeypatch
-):
-    if not can_build:
-        monkeypatch.setattr(joining, "_caller", lambda counts: None)
+def test_kernels_run_in_order_and_their_errors_reach_python():
     weight = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
 
     def update(batch):
         first = (batch["x"] + 1) @ weight
         return {"y": ((first * 2) @ weight).gather(1, batch["column"])}
 
-    compiled, x = CompiledUpdate(update, torch.device("cpu"), lambda: True), torch.zeros(2, 2)
+    compiled, x = CompiledUpdate(update, torch.device("cpu")), torch.zeros(2, 2)
     for k in (1, 2, 3):
         output = compiled({"x": x + k - 1, "column": torch.tensor([[0], [1]])})
         assert output["y"].tolist() == [[44 * k], [64 * k]]
-    assert len(recordings[-1]._steps) == (1 if can_build else 5)
     with pytest.raises(RuntimeError, match="index out of bounds"):
         compiled({"x": x, "column": torch.tensor([[0], [2]])})
     assert compiled({"x": x, "column": torch.tensor([[1], [0]])})["y"].tolist() == [[64], [44]]
@@ -160,6 +157,6 @@ def test_results_keep_their_type_and_layout(dtype, recordings):
         outer = torch.addmm(batch["x"], batch["x"][:, None], batch["x"][None] * 2)
         return {"turned": outer.t().to(dtype), "first": outer[0, 0].to(dtype)}
 
-    compiled = CompiledUpdate(update, torch.device("cpu"), lambda: True)
+    compiled = CompiledUpdate(update, torch.device("cpu"))
     batches = [{"x": torch.tensor([0.0, 1.0, k])} for k in range(3)]
     assert_close([*map(compiled, batches)], [*map(update, batches)], check_stride=True)

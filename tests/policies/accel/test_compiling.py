@@ -1,3 +1,6 @@
+from importlib import import_module
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -5,25 +8,11 @@ from torch.testing import assert_close
 
 from rlweave.framework import RlweaveWarning
 from rlweave.framework.batch import as_dict
-from tests.policies.cases import differing, make_batch, make_policy
+from rlweave.policies.accel.compiling import CompiledUpdate
+from tests.policies.cases import Encoder, differing, make_batch, make_policy, stay_near_zero
 
 
-class Encoder(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(3, 5)
-        for weight in self.parameters():
-            weight.data = torch.linspace(-1, 1, weight.numel()).view_as(weight)
-
-    def forward(self, x):
-        return self.layer(x).sin()
-
-
-def stay_near_zero(policy, batch):
-    return policy.assess(batch)[0].mean.square().mean()
-
-
-def assert_compiled_equals_eager(name, make_options, batch):
+def assert_compiled_equals_eager(name, make_options, batch, is_replayed=True):
     eager = make_policy(name, **make_options())
     compiled = make_policy(name, compile=True, **make_options())
     for policy in (eager, compiled):
@@ -35,9 +24,10 @@ def assert_compiled_equals_eager(name, make_options, batch):
         expected = eager.learn(batch, learning_rate=rate)
         assert_close(as_dict(output), as_dict(expected), atol=1e-5, rtol=1e-4)
         assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-5, rtol=1e-4)
-    assert not compiled._update.is_eager
-    assert all(compiled._update._shortcuts.values()) == ("extra_loss" not in make_options())
-    assert all(x._graph.is_replayable for x in compiled._update._shortcuts.values() if x)
+        grads = ([p.grad for p in x.parameters() if p.requires_grad] for x in (compiled, eager))
+        assert update == 0 or assert_close(*grads, atol=1e-5, rtol=1e-4) is None
+    shortcuts = compiled._updater.compiled._shortcuts.values()
+    assert shortcuts and all(x and x.graph.is_replayable == is_replayed for x in shortcuts)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +36,7 @@ def assert_compiled_equals_eager(name, make_options, batch):
         ("pg", {"optimizer": "radam", "max_grad_value": 0.1, "normalize_advantage": True}),
         ("ppo", {"normalize_observations": True}),
         ("dqn", {"dueling": True, "target_period": 3}),
+        ("dqn", {"accumulate": 2, "optimizer": "adamw", "weight_decay": 0.5}),
         ("td3", {}),
         ("sac", {"target_period": 2}),
         pytest.param("ppo", {"lstm_size": 4}, marks=pytest.mark.slow),
@@ -60,6 +51,45 @@ def test_a_users_encoder_and_loss_compile_with_the_rest():
         return {"encoder": Encoder(), "extra_loss": stay_near_zero}
 
     assert_compiled_equals_eager("ppo", options, make_batch("ppo"))
+
+
+def test_any_other_optimiser_is_called_from_the_graph():
+    options = {"optimizer": "rmsprop", "momentum": 0.5}
+    assert_compiled_equals_eager("dqn", lambda: options, make_batch("dqn"), is_replayed=False)
+
+
+def test_short_minibatches_of_any_size_do_not_compile_again():
+    policy = make_policy("ppo", compile=True, encoder=Encoder(), extra_loss=stay_near_zero)
+    policy.learn(batch := make_batch("ppo"))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows in (*range(2, 14), 32):
+            assert policy.learn(batch[:rows]).loss.isfinite()
+    assert not policy._updater.compiled.is_eager
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch._inductor.compile_fx.compile_fx_inner",
+        "torch._inductor.decomposition.select_decomp_table",
+    ],
+)
+def test_without_a_private_name_public_torch_takes_over(name, monkeypatch):
+    module, _, missing = name.rpartition(".")
+
+    def without(path):
+        found = vars(import_module(path))
+        return (
+            SimpleNamespace(**{k: x for k, x in found.items() if (path, k) != (module, missing)})
+            if path == module
+            else import_module(path)
+        )
+
+    monkeypatch.setattr("rlweave.policies.accel.inductor.import_module", without)
+    total = torch.zeros(2)
+    compiled = CompiledUpdate(lambda batch: {"sum": total.add_(batch["x"]).sum()}, total.device)
+    assert [compiled({"x": torch.ones(2)})["sum"] for _ in range(3)] == [2, 4, 6]
+    assert not compiled.is_eager and not any(compiled._shortcuts.values())
 
 
 def test_code_that_cannot_be_compiled_is_named_once_and_runs_eagerly():
@@ -92,19 +122,6 @@ def test_a_batch_of_another_form_never_takes_the_last_ones_graph():
     strided = {**batch, "obs": batch["obs"].T.contiguous().T}
     for given in (batch, batch, strided, {**batch, "weight": torch.linspace(0, 1, 32)}, batch):
         assert_close(as_dict(compiled.learn(given)), as_dict(eager.learn(given)))
-
-
-def test_compiled_values_equal_eager_ones_for_any_number_of_rows():
-    options = {"hidden_sizes": (64, 64), "normalize_observations": True}
-    eager, compiled = make_policy("ppo", **options), make_policy("ppo", compile=True, **options)
-    for steps in (1, 128, 200):
-        obs = torch.randn(steps + 1, 2, 3, generator=torch.Generator().manual_seed(steps)) * 3
-        data = {"obs": obs[:-1], "next_obs": obs[1:], "reward": torch.zeros(steps, 2)}
-        for policy in (eager, compiled):
-            policy.fit_normalizer(obs[0])
-            policy.critic[0].bias.data += 0.1
-        assert_close(compiled.values(data), eager.values(data))
-    assert [x.is_native for x in compiled._value_in_c._lowered.values()] == [True]
 
 
 def test_compiled_values_follow_replaced_weights_and_new_hooks():

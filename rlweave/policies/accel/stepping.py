@@ -1,0 +1,161 @@
+"""A torch optimiser's step, in a form that compiles with the rest of an update."""
+
+import functools
+import weakref
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlweave.policies.watch import Watch, untraced
+
+_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+_GRADIENT_HOOKS = [
+    x for x in ("_backward_hooks", "_post_accumulate_grad_hooks") if hasattr(Tensor, x)
+]
+
+
+def traced_step(optimizer: Any, kind: type, trained: list[Tensor]) -> "_Step":
+    """Adam's family becomes a part of the graph. For any other, the graph calls back."""
+    is_known = kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RAdam)
+    unusual = [g.get(key) for g in optimizer.param_groups for key in ("amsgrad", "maximize")]
+    if is_known and not any((*unusual, *_hooks_of(optimizer))):
+        return _AdamStep(optimizer, trained, is_rectified=kind is torch.optim.RAdam)
+    return _CallBack(optimizer, trained)
+
+
+def _hooks_of(optimizer: Any) -> list[Any]:
+    return [x for name, x in vars(optimizer).items() if "step" in name and name.endswith("hooks")]
+
+
+class _Step:
+    """Call `prepare` before an update, and the object itself inside the graph."""
+
+    def __init__(self, optimizer: Any, trained: list[Tensor], *tables: Any) -> None:
+        self._optimizer, self._weights = optimizer, trained
+        self._hook_readers = [*map(attrgetter, _GRADIENT_HOOKS)]
+        attributes = [(optimizer, "param_groups")]
+        lengths: Any = (len, [optimizer.param_groups])
+        self._watch = Watch([*tables, *_hooks_of(optimizer)], attributes, readings=[lengths])
+        self._groups = optimizer.param_groups
+
+    @untraced
+    def is_current(self) -> bool:
+        return self._optimizer.param_groups is self._groups and self._watch.holds()
+
+    @untraced
+    def prepare(self) -> bool:
+        """False if a weight has a hook on its gradient, which a graph would leave out."""
+        return not any(any(map(read, self._weights)) for read in self._hook_readers)
+
+
+class _AdamStep(_Step):
+    """Adam (Kingma and Ba 2015), AdamW (Loshchilov and Hutter 2019), RAdam (Liu et al. 2020)."""
+
+    def __init__(self, optimizer: Any, trained: list[Tensor], *, is_rectified: bool) -> None:
+        for weight in trained:
+            state = optimizer.state[weight]
+            if not state:
+                state.update({name: torch.zeros_like(weight) for name in _MOMENTS[1:]})
+            state["step"] = state.get("step", torch.zeros(())).to(weight.device)
+        states = [optimizer.state[weight] for weight in trained]
+        super().__init__(optimizer, trained, optimizer.state, *states)
+        self._counts, self._means, self._squares = ([x[name] for x in states] for name in _MOMENTS)
+        groups = optimizer.param_groups
+        places = {weight: k for k, group in enumerate(groups) for weight in group["params"]}
+        self._places, self._is_rectified = [places[weight] for weight in trained], is_rectified
+        # 1 − βᵗ nearly cancels, so it is worked out in float64 where the device has that.
+        device = trained[0].device if trained else torch.device("cpu")
+        wide = torch.float32 if device.type == "mps" else torch.float64
+        self._table = torch.zeros(len(trained), 6, dtype=wide, device=device)
+        self._numbers: Any = None
+        self._decays = any(group["weight_decay"] for group in groups)
+
+    @untraced
+    def is_current(self) -> bool:
+        decays = any(group["weight_decay"] for group in self._groups)
+        return decays == self._decays and super().is_current()
+
+    @untraced
+    def prepare(self) -> bool:
+        numbers = []
+        for group in self._groups:
+            decay, is_apart = group["weight_decay"], group.get("decoupled_weight_decay")
+            decays = (0, decay) if is_apart else (decay, 0)
+            numbers.append((float(group["lr"]), *group["betas"], group["eps"], *decays))
+        if numbers != self._numbers and self._places:
+            rows = torch.tensor(numbers, dtype=self._table.dtype)[self._places]
+            self._numbers, _ = numbers, self._table.copy_(rows)
+        return super().prepare()
+
+    def __call__(self, grads: list[Tensor]) -> None:
+        factors, size = self._factors(), len(grads)
+        for k, weight in enumerate(self._weights):
+            adaptive, plain, epsilon, new_mean, new_square, penalty, shrink = factors[k::size]
+            grad = grads[k] + penalty * weight if self._decays else grads[k]
+            mean, square = self._means[k], self._squares[k]
+            mean.add_((grad - mean) * new_mean)
+            square.add_((grad * grad - square) * new_square)
+            size_of_step = adaptive / (square.sqrt() + epsilon)
+            change = mean * (size_of_step + plain if self._is_rectified else size_of_step)
+            weight.sub_(change + shrink * weight if self._decays else change)
+            self._counts[k].add_(1)
+
+    def _factors(self) -> Tensor:
+        """For Δ = −m·(a / (√v + ε) + b). Joined, they are not computed again for each element."""
+        rate, first, second, epsilon, penalty, decay = self._table.unbind(1)
+        t = torch.stack(self._counts).to(rate.dtype) + 1
+        plain, fill = rate / (1 - first**t), 1 - second**t
+        adaptive = plain * fill.sqrt()
+        if self._is_rectified:
+            most = 2 / (1 - second) - 1
+            rho = most - 2 * t * (1 - fill) / fill
+            squared = (rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho)
+            # Until the variance estimate can be trusted, RAdam is SGD with momentum.
+            adaptive = torch.where(rho > 5, adaptive * squared.abs().sqrt(), 0.0)
+            plain = torch.where(rho > 5, 0.0, plain)
+        else:
+            epsilon = epsilon * fill.sqrt()
+        rows = adaptive, plain, epsilon, 1 - first, 1 - second, penalty, rate * decay
+        return torch.cat([row.float() for row in rows])
+
+
+class _CallBack(_Step):
+    def __init__(self, optimizer: Any, trained: list[Tensor]) -> None:
+        super().__init__(optimizer, trained)
+        _callbacks()[id(self)] = self
+        self._handle = torch.tensor(id(self))  # as a number it would be a part of the graph
+
+    def __call__(self, grads: list[Tensor]) -> None:
+        torch.ops.rlweave.step([weight.detach() for weight in self._weights], grads, self._handle)
+
+    @untraced
+    def step_on(self, weights: list[Tensor], grads: list[Tensor]) -> None:
+        """The graph may be working on copies, so the parameters point at those meanwhile."""
+        before = [(weight.data, weight.grad) for weight in self._weights]
+        try:
+            self._point_at(list(zip(weights, (grad.clone() for grad in grads), strict=True)))
+            self._optimizer.step()
+        finally:
+            self._point_at(before)
+
+    @untraced
+    def _point_at(self, pairs: list[tuple[Tensor, Any]]) -> None:
+        for weight, (data, grad) in zip(self._weights, pairs, strict=True):
+            weight.data, weight.grad = data, grad
+
+
+@functools.cache
+def _callbacks() -> Any:
+    """Defines the operator. It takes only tensors, so it finds its optimiser by a number."""
+    steps: Any = weakref.WeakValueDictionary()
+
+    @torch.library.custom_op(
+        "rlweave::step", mutates_args=["weights"], tags=[torch.Tag.cudagraph_unsafe]
+    )
+    def step(weights: list[Tensor], grads: list[Tensor], handle: Tensor) -> None:
+        steps[int(handle)].step_on(weights, grads)
+
+    step.register_fake(lambda weights, grads, handle: None)
+    return steps

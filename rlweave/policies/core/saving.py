@@ -1,0 +1,100 @@
+"""A learner's `state_dict`, and its weights: the part that snapshots hold and policies exchange."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from rlweave.framework.errors import StateError
+from rlweave.policies.core import format1
+from rlweave.policies.core.held import OUTLINE, load_state, saved_state
+from rlweave.policies.core.meaning import as_entries, facts_of, is_fact, match, stored_facts
+from rlweave.policies.core.optimizer import Optimizer
+from rlweave.policies.core.structure import is_extra
+
+_PROGRESS = "saved_progress."
+_COUNTERS = f"{_PROGRESS}_extra_state"
+
+
+def install(learner: Any) -> None:
+    """Hooks, unlike overridden methods, run too when the learner is a part of another module."""
+    learner.register_state_dict_pre_hook(_before_saving)
+    learner.register_state_dict_post_hook(_after_saving)
+    learner.register_load_state_dict_pre_hook(_before_loading)
+    learner.register_load_state_dict_post_hook(_after_loading)
+
+
+def _before_saving(learner: Any, *_: Any) -> None:
+    learner._structure.expire()  # an optimiser in a list may have been replaced unseen
+    learner._structure.refresh()
+
+
+def _after_saving(learner: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    state.update(as_entries(facts_of(learner), prefix))
+    for name, held in learner._structure.held.items():
+        state.update(saved_state(prefix + name, held))
+
+
+def _learners(learner: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    yield prefix, learner
+    for name, inner in learner._structure.learners.items():
+        yield from _learners(inner, f"{prefix}{name}.")
+
+
+def _match_all(learner: Any, state: Any, prefix: str, *, is_whole: bool) -> None:
+    for path, each in _learners(learner, prefix):
+        facts = stored_facts(state, path)
+        match(each, facts or (format1.readings_then(each) if is_whole else {}))
+
+
+def _before_loading(
+    learner: Any, state: dict[str, Tensor], prefix: str, _: Any, __: Any, missing: Any, *rest: Any
+) -> None:
+    _before_saving(learner)
+    has_progress, has_facts = prefix + _COUNTERS in state, bool(stored_facts(state, prefix))
+    _match_all(learner, state, prefix, is_whole=has_progress or f"{prefix}masked" in state)
+    for key in as_entries(stored_facts(state, prefix), prefix):
+        del state[key]
+    learner._structure.loading = loading = []
+    for name, held in learner._structure.held.items():
+        path, is_ours = prefix + name, isinstance(held, Optimizer)
+        if is_ours and not has_facts:
+            format1.upgrade_optimizer(state, path, held)
+        keys = [k for k in state if k.startswith(f"{path}.") and k != f"{path}.step"]
+        flat = {key: state.pop(key) for key in keys} if f"{path}.{OUTLINE}" in state else {}
+        if flat or (is_ours and has_progress):
+            loading.append((path, held, flat))
+        elif has_facts and has_progress:
+            missing.append(f"{path}.{OUTLINE}")
+
+
+def _after_loading(learner: Any, _: Any) -> None:
+    learner._structure.refresh(is_loading=True)  # `assign=True` has replaced the parameters
+    while learner._structure.loading:
+        load_state(*learner._structure.loading.pop(0))
+
+
+def weights_of(learner: Any) -> dict[str, Tensor]:
+    state = learner.state_dict()
+    left_out = tuple(
+        f"{path}{name}."
+        for path, each in _learners(learner)
+        for name in (*each._structure.held, _PROGRESS[:-1])
+    )
+    return {key: x for key, x in state.items() if not key.startswith(left_out)}
+
+
+def load_weights(learner: Any, given: dict[str, Tensor]) -> None:
+    learner._structure.refresh()
+    steps = list(learner.prepare.steps), list(learner.prepare.readings)
+    _match_all(learner, given, "", is_whole=True)
+    own = weights_of(learner)
+    for key in sorted(key for key in own.keys() | given.keys() if not is_fact(key)):
+        shapes = [list(side[key].shape) if key in side else "absent" for side in (given, own)]
+        if shapes[0] != shapes[1] and not (is_extra(key) and "absent" in shapes):
+            learner.prepare.restore(*steps)
+            raise StateError(
+                f"{key} is {shapes[0]} in the weights and {shapes[1]} in this policy; "
+                "build it with the same spaces, options and networks"
+            )
+    learner.load_state_dict(given, strict=False)

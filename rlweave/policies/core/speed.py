@@ -1,0 +1,44 @@
+"""The one door to `accel`. Without that package, everything runs in plain eager PyTorch."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlweave.framework.errors import RlweaveWarning
+from rlweave.framework.tree import Tree
+
+
+def _accel() -> Any:
+    try:
+        return import_module("rlweave.policies.accel.api")
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith("rlweave.policies.accel"):
+            raise
+        return None
+
+
+def may_compile() -> bool:
+    """False, with a notice, if `compile=True` can have no effect."""
+    accel = _accel()
+    if obstacle := accel.obstacle() if accel else "rlweave.policies.accel is missing":
+        message = f"the update runs eagerly, not compiled: {obstacle}"
+        warnings.warn(message, RlweaveWarning, stacklevel=2)
+    return not obstacle
+
+
+def compiled(function: Callable[..., Any], device: torch.device) -> Any:
+    return _accel().CompiledUpdate(function, device)
+
+
+def traced_step(optimizer: Any, kind: type, trained: list[Tensor]) -> Any:
+    return _accel().traced_step(optimizer, kind, trained)
+
+
+def record(function: Callable[..., Any], inputs: Sequence[Tree], in_c: bool) -> tuple[Any, Any]:
+    """The result of one call, and a quicker form of the function for arrays, or `None`."""
+    accel = _accel()
+    return accel.record(function, inputs, in_c=in_c) if accel else (function(*inputs), None)

@@ -1,0 +1,151 @@
+"""All that happens around a learner's `update`: schedules, modes, random state and compiling."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlweave.framework.errors import ConfigError, suggest
+from rlweave.framework.limits import require_room
+from rlweave.framework.tree import first_leaf
+from rlweave.policies.core import speed
+from rlweave.policies.core.dial import Dial
+from rlweave.policies.core.optimizer import Optimizer
+
+
+class Updater:
+    def __init__(self, learner: Any, compile: bool) -> None:
+        self._learner = learner
+        self.dials: dict[str, tuple[Dial, float]] = {}  # each with its default
+        self.compiled: Any = speed.compiled(learner.update, learner.device) if compile else None
+        self._checked_version = -1
+
+    def dial(self, name: str, default: float) -> Dial:
+        dial = self.dials[name][0] if name in self.dials else Dial(default, self._learner.device)
+        self.dials[name] = dial, default
+        return dial
+
+    def __call__(self, batch: dict[str, Any], scheduled: Mapping[str, float]) -> dict[str, Tensor]:
+        learner = self._learner
+        structure, progress = learner._structure, learner.progress
+        structure.refresh()
+        rates = self._scheduled_rates(scheduled) if scheduled else []
+        for name, (dial, default) in self.dials.items():
+            dial.set(scheduled.get(name, default))
+        rows = first_leaf(batch.get("obs", batch)).shape[0]
+        if self._checked_version != structure.version:
+            learner.check_batch(batch)
+            _require_all_trained(learner)
+            _require_rows_apart(learner)
+            _require_room_to_update(learner, rows)
+            self._checked_version = structure.version
+        inputs, is_stepping = learner.update_inputs(rows), learner.is_due(1)
+        undo = [_set_rate(optimizer, rate) for optimizer, rate in rates]
+        for optimizer in structure.optimizers:
+            optimizer.prepare(is_stepping)
+        update = learner.update
+        if self._may_run_compiled(batch, rows):
+            update, inputs = self.compiled.variant, (is_stepping, batch, *inputs)
+        else:
+            inputs = (batch, *inputs)
+        structure.is_busy, mode = True, structure.mode
+        try:
+            mode.switch(True)
+            output = progress.run(learner.device, update, *inputs)
+        finally:
+            mode.switch(False)
+            structure.is_busy = False
+            for restore in undo:
+                restore()
+        progress.updates += 1
+        return output
+
+    def _may_run_compiled(self, batch: dict[str, Any], rows: int) -> bool:
+        if self.compiled is None:
+            return False
+        if "weight" in batch:  # short minibatches come in every size, and each would compile
+            progress = self._learner.progress
+            progress.most_rows = max(progress.most_rows, rows)
+            if rows < progress.most_rows:
+                return False
+        return all([optimizer.prepare_graph() for optimizer in self._learner._structure.optimizers])  # noqa: C419
+
+    def _scheduled_rates(self, scheduled: Mapping[str, float]) -> list[tuple[Any, float]]:
+        """Each optimiser that has another rate for this update."""
+        rates, known = {}, self._optimizers_by_rate()
+        for name in sorted(scheduled, key="learning_rate".__ne__):  # a particular name wins
+            if name not in known and name not in self.dials:
+                names = [*known, *self.dials]
+                advice = suggest(name, names) if names else "it has no optimiser and no dial"
+                raise ConfigError(f"{name!r} cannot be scheduled; {advice}")
+            for optimizer in known.get(name, ()):
+                rates[id(optimizer)] = optimizer, scheduled[name]
+        return list(rates.values())
+
+    def _optimizers_by_rate(self) -> dict[str, list[Any]]:
+        """Ours go by their option. torch's go by `learning_rate`, and by their own names."""
+        known: dict[str, list[Any]] = {}
+        for name, held in self._learner._structure.held.items():
+            if isinstance(held, Optimizer):
+                known.setdefault(held.rate_name, []).append(held)
+            elif isinstance(held, torch.optim.Optimizer):
+                for rate in ("learning_rate", f"{name.replace('.', '_')}_learning_rate"):
+                    known.setdefault(rate, []).append(held)
+        return known
+
+
+def _set_rate(optimizer: Any, rate: float) -> Callable[[], None]:
+    """Until the result is called. The optimiser's groups keep their proportions."""
+    own: list[float] = []
+
+    def replace(*_: Any) -> None:
+        own[:] = [group["lr"] for group in optimizer.param_groups]
+        for group in optimizer.param_groups:
+            group["lr"] = rate * (group["lr"] / own[0] if own[0] else 1.0)
+
+    def restore(*_: Any) -> None:
+        for group, before in zip(optimizer.param_groups, own, strict=True):
+            group["lr"] = before
+
+    if isinstance(optimizer, Optimizer):
+        replace()
+        return restore
+    # Only around each step, so that a scheduler that runs in the update keeps its own course.
+    hooks = ExitStack()
+    hooks.enter_context(optimizer.register_step_pre_hook(replace))
+    hooks.enter_context(optimizer.register_step_post_hook(restore))
+    return hooks.close
+
+
+def _require_room_to_update(learner: Any, rows: int) -> None:
+    """Each trained layer's output and its gradient, at the least."""
+    layers = [x for x in learner._structure.modules.values() if isinstance(x, torch.nn.Linear)]
+    width = sum(layer.out_features for layer in layers if layer.weight.requires_grad)
+    settings = {"batch_size": rows, "hidden_sizes": learner.options.hidden_sizes}
+    require_room(8 * rows * width, f"an update on {rows:,} rows", settings)
+
+
+def _require_rows_apart(learner: Any) -> None:
+    for name, module in learner._structure.modules.items() if learner.is_on_policy else ():
+        if "BatchNorm" in type(module).__name__ and getattr(module, "running_mean", 0) is None:
+            raise ConfigError(
+                f"{name} normalises by whichever rows share a batch, so an update could not find "
+                "the probabilities that the policy acted with; use LayerNorm"
+            )
+
+
+def _require_all_trained(learner: Any) -> None:
+    structure, kinds = learner._structure, Optimizer | torch.optim.Optimizer
+    optimizers = [held for held in structure.held.values() if isinstance(held, kinds)]
+    trained = {p for each in optimizers for group in each.param_groups for p in group["params"]}
+    trained.update(p for inner in structure.learners.values() for p in inner.parameters())
+    for key, weight in learner.named_parameters() if optimizers else ():
+        # Beside torch's own optimisers, a hand-made target network is often left unfrozen.
+        is_suspect = structure.optimizers or key not in structure.built_weights
+        if is_suspect and weight.requires_grad and weight not in trained:
+            raise ConfigError(
+                f"no optimiser of this {type(learner).__name__} trains {key}; put it inside a "
+                "network that one trains, give it to an optimiser, or freeze it"
+            )

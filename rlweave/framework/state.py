@@ -39,14 +39,14 @@ def gather(ctx: Context, objects: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: getattr(ctx, name) for name in kept_fields(type(ctx))}
     return {
         "context": {k: v.state_dict() if _is_stateful(v) else v for k, v in kept.items()},
-        "objects": {k: v.state_dict() for k, v in _stateful(objects).items()},
+        "objects": {k: v.state_dict() for k, v in stateful_among(objects).items()},
     }
 
 
 def restore(ctx: Context, objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or not {"context", "objects"} <= state.keys():
         raise StateError("this is not a task's state; pass what task.state_dict() returned")
-    stateful = _stateful(objects)
+    stateful = stateful_among(objects)
     for name, used in stateful.items():  # before anything changes
         if name in state["objects"] and hasattr(type(used), "check_state_dict"):
             used.check_state_dict(state["objects"][name])
@@ -101,7 +101,7 @@ class _SavedGenerator:
             (self._rng.setstate if isinstance(self._rng, Random) else self._rng.set_state)(state)
 
 
-def _stateful(objects: Mapping[str, Any]) -> dict[str, Any]:
+def stateful_among(objects: Mapping[str, Any]) -> dict[str, Any]:
     found = {}
     for name, used in objects.items():
         kind = type(used)

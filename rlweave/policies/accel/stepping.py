@@ -128,11 +128,13 @@ class _CallBack(_Step):
         self._handle = torch.tensor(id(self))  # as a number it would be a part of the graph
 
     def __call__(self, grads: list[Tensor]) -> None:
-        torch.ops.rlweave.step([weight.detach() for weight in self._weights], grads, self._handle)
+        moved = torch.ops.rlweave.step([x.detach() for x in self._weights], grads, self._handle)
+        for weight, new in zip(self._weights, moved, strict=True):
+            weight.copy_(new)
 
     @untraced
     def step_on(self, weights: list[Tensor], grads: list[Tensor]) -> None:
-        """The graph may be working on copies, so the parameters point at those meanwhile."""
+        """The optimiser's parameters point at these meanwhile."""
         before = [(weight.data, weight.grad) for weight in self._weights]
         try:
             self._point_at(list(zip(weights, (grad.clone() for grad in grads), strict=True)))
@@ -151,11 +153,11 @@ def _callbacks() -> Any:
     """Defines the operator. It takes only tensors, so it finds its optimiser by a number."""
     steps: Any = weakref.WeakValueDictionary()
 
-    @torch.library.custom_op(
-        "rlweave::step", mutates_args=["weights"], tags=[torch.Tag.cudagraph_unsafe]
-    )
-    def step(weights: list[Tensor], grads: list[Tensor], handle: Tensor) -> None:
-        steps[int(handle)].step_on(weights, grads)
+    # It works on copies: the graph may still have to read the old weights.
+    @torch.library.custom_op("rlweave::step", mutates_args=[], tags=[torch.Tag.cudagraph_unsafe])
+    def step(weights: list[Tensor], grads: list[Tensor], handle: Tensor) -> list[Tensor]:
+        steps[int(handle)].step_on(moved := [weight.clone() for weight in weights], grads)
+        return moved
 
-    step.register_fake(lambda weights, grads, handle: None)
+    step.register_fake(lambda weights, grads, handle: [*map(torch.empty_like, weights)])
     return steps

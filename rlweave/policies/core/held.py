@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from rlweave.framework.errors import CheckpointError, StateError
-from rlweave.framework.state import _stateful
+from rlweave.framework.state import stateful_among
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.torch_optimizers import kind_of, settings_of
 from rlweave.policies.watch import MODULE_TABLES
@@ -54,7 +54,9 @@ def _kind(held: Any) -> str:
 def saved_state(name: str, held: Any) -> dict[str, Tensor]:
     """As a flat dict of tensors, whose keys begin with `name`."""
     state = (
-        held.saved() if isinstance(held, Optimizer) else _stateful({name: held})[name].state_dict()
+        held.saved()
+        if isinstance(held, Optimizer)
+        else stateful_among({name: held})[name].state_dict()
     )
     is_ours = isinstance(held, Optimizer)
     if is_ours and not (state["state"] or any(state["changes"]) or "pending" in state):
@@ -74,7 +76,7 @@ def load_state(name: str, held: Any, flat: Mapping[str, Tensor]) -> None:
         load = (
             held.load
             if isinstance(held, Optimizer)
-            else _stateful({name: held})[name].load_state_dict
+            else stateful_among({name: held})[name].load_state_dict
         )
         load(saved["state"])
     except (ValueError, KeyError) as error:

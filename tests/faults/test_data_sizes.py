@@ -36,6 +36,8 @@ def test_row_45_absurd_sizes_of_data_are_refused_with_the_setting_and_the_limit(
         "train('ppo', '--collect-steps 1e10')": LIMIT + "collect_steps",
         "train('ppo', '--collect-steps 1e7')": LIMIT + "collect_steps",
         "train('ppo', '--batch-size 1e12')": LIMIT + "batch_size",
+        "train('ppo', '--batch-size 1e7')": LIMIT + "batch_size",
+        "train('pg', '--collect-episodes 1e9')": LIMIT + "collect_episodes",
         "train('ppo', '--epochs 1e12')": "at most 100,000 epochs",
         "train('dqn', '--buffer-size 1e9')": LIMIT + "buffer_size",
         "train('dqn', '--buffer-size 9e7')": LIMIT + "buffer_size",

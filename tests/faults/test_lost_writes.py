@@ -167,6 +167,8 @@ USED_UP = [
     ("several passes of repeat", lambda p: [twice(when(odd, p.collect), p.clip, p.push)]),
     ("several passes of repeat", lambda p: [p.collect, twice(reward_normalizer(0.9)), p.push]),
     ("several passes of repeat", lambda p: [p.collect, twice(p.push, p.collect, p.push)]),
+    ("several passes of repeat", lambda p: [p.infer, twice(p.step)]),
+    ("several passes of repeat", lambda p: [p.collect, twice(failure_detector("fell")), p.push]),
     ("several passes of epochs", lambda p: [p.collect, epochs(p.push, p.learn, batch_size=2)]),
     ("a second time", lambda p: [p.collect, p.push, data_pusher(p.buffer)]),
     ("a second time", lambda p: [p.collect, p.push, when(odd, p.play), p.push]),

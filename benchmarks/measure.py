@@ -16,6 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from variants import VARIANTS
+
 WORKLOADS = Path(__file__).parent / "workloads"
 
 
@@ -49,6 +51,9 @@ def run_rlweave(file: Path, variant: str, threads: int, device: str, turns: Turn
         if ctx.env_step >= turns.goal:
             turns.end(ctx.env_step, ctx.train_iter)
 
+    variant, _, change = variant.partition("+")
+    if change:
+        VARIANTS[change]()
     precision = "bfloat16" if variant == "bf16" else "float32"
     changes = {"compile": variant != "eager", "device": device, "policy": {"precision": precision}}
     tune_process(threads=threads)
@@ -133,7 +138,7 @@ def settings_of(file: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload")
-    parser.add_argument("contender", choices=["eager", "compiled", "bf16", "sb3", "sbx", "env"])
+    parser.add_argument("contender", help="eager, compiled, bf16, sb3, sbx, env, or eager+VARIANT")
     parser.add_argument("threads", type=int)
     parser.add_argument("device")
     parser.add_argument("warm_up", type=int)

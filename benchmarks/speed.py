@@ -54,7 +54,7 @@ class Contender:
         line = next((line for line in self._process.stdout if line.startswith("turn ")), None)
         errors = os.pread(self._errors.fileno(), 1 << 20, 0).decode(errors="replace")
         if line is None or "runs eagerly" in errors:
-            sys.exit(f"{NAMES[self.name]} failed:\n{errors}")
+            sys.exit(f"{self.name} failed:\n{errors}")
         return json.loads(line.removeprefix("turn "))
 
     def take_turn(self) -> None:

@@ -11,6 +11,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Where any module keeps its children, weights and hooks.
 MODULE_TABLES = tuple(name for name, x in vars(nn.Module()).items() if isinstance(x, dict))
+# Those that can change what it computes. A hook's flags are set along with the hook.
+LIVE_TABLES = tuple(
+    name for name in MODULE_TABLES if not any(x in name for x in ("state_dict", "_hooks_"))
+)
 
 
 def untraced(function: F) -> F:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlweave.policies.watch import MODULE_TABLES, Watch
+from rlweave.policies.watch import LIVE_TABLES, MODULE_TABLES, Watch
 
 _MOST_OBJECTS = 5_000  # a model this large gains nothing from a recording
 _PURE = (
@@ -184,9 +184,9 @@ class _Walk:
             self._hold_type(value)
         if not isinstance(value, nn.Module):
             return []
-        tables = [vars(value)[name] for name in MODULE_TABLES]
+        tables = [vars(value)[name] for name in LIVE_TABLES]
         self.containers += [vars(value), *tables]
-        hooks = [vars(value)[name] for name in MODULE_TABLES if "ward" in name]
+        hooks = [vars(value)[name] for name in LIVE_TABLES if "ward" in name]
         parts = [vars(value).get("forward"), *(x for table in hooks for x in table.values())]
         if any(_is_pure(k.__module__) for k in kind.__mro__[: kind.__mro__.index(nn.Module)]):
             # One of torch's layers, whose code is not searched for names.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlweave.policies.watch import Watch, untraced
 
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RAdam)
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 _GRADIENT_HOOKS = [
     x for x in ("_backward_hooks", "_post_accumulate_grad_hooks") if hasattr(Tensor, x)
@@ -18,9 +19,8 @@ _GRADIENT_HOOKS = [
 
 def traced_step(optimizer: Any, kind: type, trained: list[Tensor]) -> "_Step":
     """Adam's family becomes a part of the graph. For any other, the graph calls back."""
-    is_known = kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RAdam)
     unusual = [g.get(key) for g in optimizer.param_groups for key in ("amsgrad", "maximize")]
-    if is_known and not any((*unusual, *_hooks_of(optimizer))):
+    if kind in _ADAMS and not any((*unusual, *_hooks_of(optimizer))):
         return _AdamStep(optimizer, trained, is_rectified=kind is torch.optim.RAdam)
     return _CallBack(optimizer, trained)
 

@@ -11,7 +11,7 @@ from rlweave.policies.core.modes import UpdateMode, frozen_among
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.target import Target, hooks_of, layout_of
 from rlweave.policies.core.torch_optimizers import repoint
-from rlweave.policies.watch import MODULE_TABLES, Expired, Watch
+from rlweave.policies.watch import LIVE_TABLES, Expired, Watch
 
 EXTRA_LOSSES = ("extra_loss", "extra_critic_loss")
 
@@ -117,7 +117,7 @@ class Structure:
 
     def _make_watch(self) -> Watch:
         modules = list(self._learner.modules())
-        tables = [vars(module)[name] for module in modules for name in MODULE_TABLES]
+        tables = [vars(module)[name] for module in modules for name in LIVE_TABLES]
         attributes = [pair for target in self._targets() for pair in target.settings()]
         readings: Any = [
             (attrgetter("training"), modules),

@@ -32,7 +32,10 @@ def main() -> None:
         for name, run in runs.items():
             pairs = zip(runs[name.partition("+")[0]].speeds, run.speeds, strict=True)
             gain = median(whole / changed for whole, changed in pairs)
-            print(f"{workload:13} {name:22} {median(run.speeds):9,.0f} steps/s {gain:6.2f}", flush=True)
+            print(
+                f"{workload:13} {name:22} {median(run.speeds):9,.0f} steps/s {gain:6.2f}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

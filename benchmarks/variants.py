@@ -45,7 +45,7 @@ VARIANTS = {
     "own-parts": _with_own_parts,
     "no-recording": partial(_switch, "api", record=lambda f, inputs, in_c: (f(*inputs), None)),
     "no-native": partial(_switch, "lowering", to_native=lambda *_: None),
-    "no-shortcut": partial(_switch, "compiling", watch_reads=lambda update: None),
+    "no-shortcut": partial(_switch, "compiling", watch_reads=lambda *_, **__: None),
     "no-replay": partial(_switch, "replaying", _runs_only_kernels=lambda call: False),
     "no-products": partial(_switch, "products", _LANES={}),
     "no-thin": partial(_switch, "inductor", thin_product=_keep_as_it_is),

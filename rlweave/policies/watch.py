@@ -42,7 +42,8 @@ class Watch:
         self._empty = [each for each in containers if not each]
         self._filled = [each for each in containers if each]
         self._copies = [*map(copy.copy, self._filled)]
-        # Tensors go by identity: one with a single element equals any other of that value.
+        # A tensor with one element equals any other of that value, so it goes by identity. Any
+        # other tensor that is replaced makes the comparison raise.
         entries += [(each, key) for each in self._filled for key in _keys_of_tensors(each)]
         self._equal: list[Any] = []
         self._same: list[Any] = []
@@ -52,6 +53,10 @@ class Watch:
                     arguments = tuple(zip(*chosen, strict=True))
                     checks.append((read, arguments, [*map(read, *arguments)]))
         self._equal += [(read, (each,), [*map(read, each)]) for read, each in readings if each]
+
+    def covers(self) -> set[int]:
+        """The ids of its containers."""
+        return set(map(id, (*self._empty, *self._filled)))
 
     def holds(self) -> bool:
         try:
@@ -78,4 +83,4 @@ def _keys_of_tensors(container: Any) -> list[Any]:
     if isinstance(container, set):
         return []
     items = container.items() if isinstance(container, dict) else enumerate(container)
-    return [key for key, value in items if isinstance(value, Tensor)]
+    return [key for key, value in items if isinstance(value, Tensor) and value.numel() == 1]

@@ -1,5 +1,6 @@
 """Runs a whole update (forward, gradients, clipping, optimiser, targets) as one compiled graph."""
 
+import operator
 import os
 import shutil
 import types
@@ -20,6 +21,7 @@ from rlweave.policies.accel.reads import watch_reads
 from rlweave.policies.watch import Watch
 
 Output = dict[str, Tensor]
+Around = Callable[..., Any]
 
 # Keep `torch.autograd.grad` inside the graph, and compile again when a module gets a hook.
 _SETTINGS = {"trace_autograd_ops": True, "skip_nnmodule_hook_guards": False}
@@ -43,6 +45,8 @@ class _Shortcut:
     In place of torch's guards, `watch` holds while the update would read the same Python state.
     """
 
+    known: Watch | None = None  # what `watch` leaves to the caller
+
     def __init__(
         self, call: GraphCall, leaves: dict[Path, Any], output: Output, watch: Watch
     ) -> None:
@@ -65,15 +69,18 @@ class _Shortcut:
             x = arguments[k] = leaf_at(inputs, path)
             if (x.shape, x.stride(), x.dtype) != form:
                 return None
-        results = self.graph(arguments)
-        return {name: results[k] for name, k in self._outputs}
+        results = self.graph.try_with(arguments)
+        return None if results is None else {name: results[k] for name, k in self._outputs}
 
 
 class CompiledUpdate:
     """Calls `update` compiled. If it cannot be compiled, warns once and calls it as it is."""
 
-    def __init__(self, update: Callable[..., Output], device: torch.device) -> None:
-        self._update, self._on_cpu = update, device.type == "cpu"
+    def __init__(
+        self, update: Callable[..., Output], device: torch.device, around: Around = operator.call
+    ) -> None:
+        """`around(function, *inputs)` calls it in the modes and the random state of an update."""
+        self._update, self._on_cpu, self._around = update, device.type == "cpu", around
         self._compiled: Callable[..., Output] | None = None
         self._shortcuts: dict[Any, _Shortcut | None] = {}
         self._calls: list[GraphCall] = []  # the backend adds each that a shortcut could repeat
@@ -81,28 +88,39 @@ class CompiledUpdate:
         self.is_eager = False
 
     def __call__(self, batch: dict[str, Any], *rest: Any) -> Output:
-        return self.variant(None, batch, *rest)
+        return self.variant(None, None, batch, *rest)
 
-    def variant(self, key: Any, batch: dict[str, Any], *rest: Any) -> Output:
-        """`key` names one of the few states between which the update's Python state alternates."""
+    def variant(self, key: Any, known: Watch | None, batch: dict[str, Any], *rest: Any) -> Output:
+        """`key` names one of the few states between which the update's Python state alternates.
+
+        `known` is a watch that the caller has just seen hold.
+        """
         if self.is_eager:
-            return self._update(batch, *rest)
+            return self._around(self._update, batch, *rest)
         inputs = (batch, *rest)
         try:
             variant = key, *batch, *[None if type(x) is Tensor else x for x in rest]
             shortcut = self._shortcuts.get(variant)
         except TypeError:  # such as a list among the inputs
-            return self._guarded(inputs)
-        if shortcut and (output := shortcut(inputs)) is not None:
-            self._misses = 0
-            return output
+            return self._around(self._guarded, inputs)
+        if shortcut and shortcut.known is known:
+            output = self._around(shortcut, inputs) if shortcut.graph.may_draw else shortcut(inputs)
+            if output is not None:
+                self._misses = 0
+                return output
         self._misses += 1
         # Finding what it reads takes milliseconds, so after many misses that is seldom tried.
         may_pay = self._on_cpu and (self._misses < 16 or not self._misses % 256)
-        watch = watch_reads(self._update) if may_pay else None
+        watch = watch_reads(self._update, known=known, addresses=False) if may_pay else None
         self._calls.clear()
-        output = self._guarded(inputs)
-        self._shortcuts[variant] = self._shortcut(inputs, output, watch) if watch else None
+        output = self._around(self._guarded, inputs)
+        # A watch that has failed already shows that the update changes Python state itself.
+        is_pure = watch and watch.holds() and (known is None or known.holds())
+        self._shortcuts[variant] = shortcut = (
+            self._shortcut(inputs, output, watch) if is_pure else None
+        )
+        if shortcut:
+            shortcut.known = known
         return output
 
     def _guarded(self, inputs: tuple[Any, ...]) -> Output:
@@ -122,11 +140,10 @@ class CompiledUpdate:
         warnings.warn(f"the update runs eagerly, not compiled: {reason}", RlweaveWarning, 3)
         return output
 
-    def _shortcut(self, inputs: tuple[Any, ...], output: Output, watch: Watch) -> _Shortcut | None:
+    def _shortcut(self, inputs: tuple[Any, ...], output: Output, watch: Any) -> _Shortcut | None:
         leaves = flatten(dict(enumerate(inputs)))
         tensors = [leaf for leaf in leaves.values() if isinstance(leaf, Tensor)]
-        # A watch that has failed already shows that the update changes Python state itself.
-        if len(self._calls) == 1 and len(set(map(id, tensors))) == len(tensors) and watch.holds():
+        if len(self._calls) == 1 and len(set(map(id, tensors))) == len(tensors):
             with suppress(KeyError):  # it returns something that the graph did not make
                 return _Shortcut(self._calls.pop(), leaves, output, watch)
         return None

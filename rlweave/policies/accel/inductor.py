@@ -20,7 +20,7 @@ _OPTIONS = {
 
 
 class GraphCall(NamedTuple):
-    graph: Callable[[list[Any]], Sequence[Tensor]]
+    graph: Replay
     arguments: Sequence[Any]
     results: Sequence[Tensor]
 

@@ -42,8 +42,15 @@ class _Unwatchable(Exception):
     pass
 
 
-def watch_reads(function: Any) -> Watch | None:
-    """Holds while nothing that the function could read has changed, but for tensors' contents."""
+def watch_reads(
+    function: Any, *, known: Watch | None = None, addresses: bool = True
+) -> Watch | None:
+    """Holds while nothing that the function could read has changed, but for tensors' contents.
+
+    Args:
+        known: A watch that the caller checks too, whose containers can be left out.
+        addresses: Whether to notice a tensor that is given new memory, as by `weight.data = …`.
+    """
     walk = _Walk()
     try:
         walk.run(function)
@@ -51,8 +58,10 @@ def watch_reads(function: Any) -> Watch | None:
         return None
     hooks = [x for x in vars(nn.modules.module).values() if isinstance(x, dict)]  # on all modules
     tables = [x for x in hooks if x is not vars(builtins)]
-    addresses = (Tensor.data_ptr, walk.tensors)
-    return Watch([*walk.containers, *tables], walk.attributes, walk.entries, [addresses])
+    covered = known.covers() if known else ()
+    containers = [x for x in (*walk.containers, *tables) if id(x) not in covered]
+    readings = [(Tensor.data_ptr, walk.tensors)] * addresses
+    return Watch(containers, walk.attributes, walk.entries, readings)
 
 
 def _is_pure(module: str | None) -> bool:

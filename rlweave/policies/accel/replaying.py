@@ -39,19 +39,31 @@ class Replay:
     def __init__(self, call: Any, changes: Collection[int]) -> None:
         self._call, self._changes = call, changes
         self.is_replayable = _runs_only_kernels(call)
+        self.may_draw = not self.is_replayable or "randint" in call.__code__.co_names
         self._held: list[Tensor] = []  # the arguments that `_steps` read
         self._addresses: list[int] = []
         self._copied: dict[int, int] = {}  # by an argument's place, the bytes that it spans
+        self._forms: list[Any] = []
         self._steps: list[Step] = []
         self._results: tuple[Tensor, ...] = ()
         self._arrays: list[np.ndarray] = []  # the same, where NumPy can view them all
 
     def __call__(self, arguments: list[Tensor]) -> Sequence[Tensor]:
+        self._forms = self._forms or [*map(_form, arguments)]
         if self.is_replayable and not self._load(arguments):
             self._record(arguments)
         if not self.is_replayable:
             with torch.no_grad():
                 return self._call(arguments)
+        return self._replay()
+
+    def try_with(self, arguments: list[Tensor]) -> Sequence[Tensor] | None:
+        """For a caller that torch's guards have not vetted. `None` if a tensor has another form."""
+        if self.is_replayable and self._load(arguments):
+            return self._replay()
+        return self(arguments) if [*map(_form, arguments)] == self._forms else None
+
+    def _replay(self) -> Sequence[Tensor]:
         for step in self._steps:
             step()
         if self._arrays:  # a third quicker than torch's copies
@@ -79,6 +91,10 @@ class Replay:
         self.is_replayable = _are_own_tensors(self._results, self._held)
         with suppress(TypeError):  # it has no bfloat16
             self._arrays = [x.numpy() for x in self._results] if self.is_replayable else []
+
+
+def _form(x: Any) -> Any:
+    return (x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x
 
 
 def _runs_only_kernels(call: Any) -> bool:

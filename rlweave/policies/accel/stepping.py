@@ -12,9 +12,8 @@ from rlweave.policies.watch import Watch, untraced
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RAdam)
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
-_GRADIENT_HOOKS = [
-    x for x in ("_backward_hooks", "_post_accumulate_grad_hooks") if hasattr(Tensor, x)
-]
+_HOOK_TABLES = [x for x in ("_backward_hooks", "_post_accumulate_grad_hooks") if hasattr(Tensor, x)]
+_HOOK_READERS = tuple(map(attrgetter, _HOOK_TABLES))
 
 
 def traced_step(optimizer: Any, kind: type, trained: list[Tensor]) -> "_Step":
@@ -34,11 +33,8 @@ class _Step:
 
     def __init__(self, optimizer: Any, trained: list[Tensor], *tables: Any) -> None:
         self._optimizer, self._weights = optimizer, trained
-        self._hook_readers = [*map(attrgetter, _GRADIENT_HOOKS)]
-        attributes = [(optimizer, "param_groups")]
-        lengths: Any = (len, [optimizer.param_groups])
-        self._watch = Watch([*tables, *_hooks_of(optimizer)], attributes, readings=[lengths])
         self._groups = optimizer.param_groups
+        self._watch = Watch([*tables, *_hooks_of(optimizer)], readings=[(len, [self._groups])])
 
     @untraced
     def is_current(self) -> bool:
@@ -47,7 +43,10 @@ class _Step:
     @untraced
     def prepare(self) -> bool:
         """False if a weight has a hook on its gradient, which a graph would leave out."""
-        return not any(any(map(read, self._weights)) for read in self._hook_readers)
+        for read in _HOOK_READERS:  # noqa: SIM110 (a generator costs more than the rest)
+            if any(map(read, self._weights)):
+                return False
+        return True
 
 
 class _AdamStep(_Step):

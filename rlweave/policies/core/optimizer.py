@@ -56,6 +56,9 @@ class Optimizer(nn.Module):
         # The gradients that are summed so far, and whether this update ends their step.
         self.register_buffer("pending", torch.zeros((), device=device), persistent=False)
         self.is_stepping = True
+        # Python's numbers would be made tensors at each step.
+        self._one = torch.ones((), device=device)
+        self._most_norm = torch.tensor(options.max_grad_norm or 0.0, device=device)
         self._inner = torch_optimizer(self._all_parameters(), options, self.rate.number, factory)
         self._initial = settings_of(self._inner)
         self._first_state = {p: copy.deepcopy(x) for p, x in self._inner.state.items()}
@@ -108,11 +111,12 @@ class Optimizer(nn.Module):
 
     # Stepping
 
-    def prepare(self, is_stepping: bool) -> None:
-        """Called before each update."""
+    @untraced
+    def begin_update(self, is_stepping: bool) -> None:
         vars(self)["is_stepping"] = is_stepping  # a module's own setattr is slow
         self.rate.set(float(self._inner.param_groups[0]["lr"]))
 
+    @untraced
     def prepare_graph(self) -> bool:
         """Called before each compiled update. False if that one must run eagerly."""
         self._attach_gradients()
@@ -135,7 +139,7 @@ class Optimizer(nn.Module):
         else:
             self._backward(loss, accumulates)
         with torch.no_grad():
-            self.step.add_(1)
+            self.step.add_(self._one)
             if accumulates:
                 self.pending.add_(1)
                 if not self.is_stepping:
@@ -176,8 +180,8 @@ class Optimizer(nn.Module):
             for stretch in self._stretches:
                 stretch.clamp_(-limit, limit)
         norm = self._norm()
-        if (limit := self.options.max_grad_norm) is not None:
-            shrink = torch.div(limit, norm).clamp_(max=1.0)
+        if self.options.max_grad_norm is not None:
+            shrink = torch.minimum(self._most_norm / norm, self._one)
             for stretch in self._stretches:
                 stretch.mul_(shrink)
         return norm

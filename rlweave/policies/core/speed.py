@@ -30,8 +30,8 @@ def may_compile() -> bool:
     return not obstacle
 
 
-def compiled(function: Callable[..., Any], device: torch.device) -> Any:
-    return _accel().CompiledUpdate(function, device)
+def compiled(function: Callable[..., Any], device: torch.device, *around: Any) -> Any:
+    return _accel().CompiledUpdate(function, device, *around)
 
 
 def traced_step(optimizer: Any, kind: type, trained: list[Tensor]) -> Any:

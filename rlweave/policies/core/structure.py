@@ -33,7 +33,7 @@ class Structure:
 
     def __init__(self, learner: Any) -> None:
         self._learner = learner
-        self._watch: Watch = Expired()
+        self.watch: Watch = Expired()
         self.version, self.is_busy = 0, False
         self.learners: dict[str, Any] = {}
         self.modules: dict[str, nn.Module] = {}
@@ -49,7 +49,7 @@ class Structure:
 
     def refresh(self, *, is_loading: bool = False) -> None:
         """Catch up with any change. It is cheap if there is none, and does nothing in an update."""
-        if self._watch.holds() or self.is_busy:
+        if self.watch.holds() or self.is_busy:
             return
         learner = self._learner
         self._find_modules()
@@ -64,10 +64,10 @@ class Structure:
                 self.beginnings[each] = first
         self._rebind(is_loading)
         self.mode = self._make_mode()
-        self._watch = self._make_watch()
+        self.watch = self._make_watch()
 
     def expire(self) -> None:
-        self._watch = Expired()
+        self.watch = Expired()
 
     def _find_modules(self) -> None:
         self.learners, self.modules = {}, {}

@@ -19,7 +19,9 @@ class Updater:
     def __init__(self, learner: Any, compile: bool) -> None:
         self._learner = learner
         self.dials: dict[str, tuple[Dial, float]] = {}  # each with its default
-        self.compiled: Any = speed.compiled(learner.update, learner.device) if compile else None
+        self.compiled: Any = (
+            speed.compiled(learner.update, learner.device, self._run) if compile else None
+        )
         self._checked_version = -1
 
     def dial(self, name: str, default: float) -> Dial:
@@ -44,23 +46,28 @@ class Updater:
         inputs, is_stepping = learner.update_inputs(rows), learner.is_due(1)
         undo = [_set_rate(optimizer, rate) for optimizer, rate in rates]
         for optimizer in structure.optimizers:
-            optimizer.prepare(is_stepping)
-        update = learner.update
-        if self._may_run_compiled(batch, rows):
-            update, inputs = self.compiled.variant, (is_stepping, batch, *inputs)
-        else:
-            inputs = (batch, *inputs)
-        structure.is_busy, mode = True, structure.mode
+            optimizer.begin_update(is_stepping)
         try:
-            mode.switch(True)
-            output = progress.run(learner.device, update, *inputs)
+            if self._may_run_compiled(batch, rows):
+                output = self.compiled.variant(is_stepping, structure.watch, batch, *inputs)
+            else:
+                output = self._run(learner.update, batch, *inputs)
         finally:
-            mode.switch(False)
-            structure.is_busy = False
             for restore in undo:
                 restore()
         progress.updates += 1
         return output
+
+    def _run(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        """In training mode, and with the learner's own random state."""
+        learner, structure = self._learner, self._learner._structure
+        structure.is_busy, mode = True, structure.mode
+        try:
+            mode.switch(True)
+            return learner.progress.run(learner.device, function, *inputs)
+        finally:
+            mode.switch(False)
+            structure.is_busy = False
 
     def _may_run_compiled(self, batch: dict[str, Any], rows: int) -> bool:
         if self.compiled is None:

@@ -17,16 +17,19 @@ def assert_compiled_equals_eager(name, make_options, batch, is_replayed=True):
     compiled = make_policy(name, compile=True, **make_options())
     for policy in (eager, compiled):
         policy.fit_normalizer(batch.obs)
+    made = set()
     for update, rate in enumerate([1e-2, 1e-3, 5e-3, 0.0, 1e-3, 2e-3, 1e-3]):
         # TD3 has two graphs, with and without the actor. After those nothing may compile.
         with torch.compiler.set_stance("default" if update < 2 else "fail_on_recompile"):
             output = compiled.learn(batch, learning_rate=rate)
         expected = eager.learn(batch, learning_rate=rate)
+        made.update(compiled._updater.compiled._shortcuts.values())
         assert_close(as_dict(output), as_dict(expected), atol=1e-5, rtol=1e-4)
         assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-5, rtol=1e-4)
         grads = ([p.grad for p in x.parameters() if p.requires_grad] for x in (compiled, eager))
         assert update == 0 or assert_close(*grads, atol=1e-5, rtol=1e-4) is None
     shortcuts = compiled._updater.compiled._shortcuts.values()
+    assert len(made) == len(shortcuts), "a schedule or a period has ended a shortcut"
     assert shortcuts and all(x and x.graph.is_replayable == is_replayed for x in shortcuts)
 
 

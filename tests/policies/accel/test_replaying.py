@@ -14,7 +14,7 @@ from rlweave.policies.accel.rewrites import rational_tanh
 @pytest.fixture(autouse=True, params=["shortcut", "guards"])
 def each_path(request, monkeypatch):
     if request.param == "guards":
-        monkeypatch.setattr("rlweave.policies.accel.compiling.watch_reads", lambda update: None)
+        monkeypatch.setattr("rlweave.policies.accel.compiling.watch_reads", lambda *_, **__: None)
 
 
 @pytest.fixture

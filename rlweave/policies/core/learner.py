@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlweave.envs.spaces import BoxToNormalize, Codec
 from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
 from rlweave.framework.errors import ConfigError
-from rlweave.framework.options import Natural, check
+from rlweave.framework.options import Natural, Options, check
 from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
 from rlweave.policies.core import saving, speed
 from rlweave.policies.core.acting import Progress, SavedProgress
@@ -39,6 +39,13 @@ def _then_taking_stock(init: Callable[..., None]) -> Callable[..., None]:
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
         if type(self).__init__ is wrapped:
+            known = {"seed", "device", "compile", *EXTRA_LOSSES, *self.options.to_dict()}
+            given = [*args, *(value for name, value in kwargs.items() if name not in known)]
+            # A file holds the spaces, the options and an inner policy, and no other argument.
+            inner = getattr(self, "inner", None)
+            self._was_given_more = any(
+                not isinstance(x, Space | Options | None) and x is not inner for x in given
+            )
             self._structure.mark_built()
 
     return wrapped
@@ -52,6 +59,7 @@ class Learner(nn.Module, Generic[Opts]):
     """
 
     reads: ClassVar[tuple[str, ...]] = ()  # estimated fields of a batch, for the wiring check
+    _was_given_more: bool
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -83,7 +91,6 @@ class Learner(nn.Module, Generic[Opts]):
         self.saved_progress, self.rng = SavedProgress(self.progress), self.progress.rng
         self._normalizers = self.prepare.normalizers()
         self._is_reduced = self.options.precision == "bfloat16" and may_use_bfloat16(self.device)
-        self._was_given_modules = False
         self._structure = Structure(self)
         self._updater = Updater(self, self._compiles)
         saving.install(self)
@@ -107,7 +114,6 @@ class Learner(nn.Module, Generic[Opts]):
 
     def make_encoder(self, given: nn.Module | None) -> tuple[nn.Module, int]:
         """The user's encoder or the default one, and the width of its features."""
-        self._was_given_modules |= given is not None
         encoder = Encoder(self.prepare) if given is None else given
         return encoder, output_width("encoder", encoder, self.prepare.dummy())
 
@@ -117,7 +123,6 @@ class Learner(nn.Module, Generic[Opts]):
             hidden, activation = self.options.hidden_sizes, self.options.activation
             return mlp(inputs, hidden, outputs, activation, reduced=self._is_reduced)
         output_width(name, given, torch.zeros(2, inputs), outputs)
-        self._was_given_modules = True
         return given
 
     def dial(self, name: str, default: float) -> Dial:

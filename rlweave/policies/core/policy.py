@@ -189,7 +189,7 @@ class Policy(Learner[Opts]):
 
     def blueprint(self) -> dict[str, Any]:
         """How to build it again, as plain data. `policy` is `None` if its class cannot do that."""
-        is_plain = not self._was_given_modules and self._structure.is_as_built()
+        is_plain = not self._was_given_more and self._structure.is_as_built()
         return {
             "policy": class_path(type(self)) if is_plain else None,
             "options": self.options.to_dict(),

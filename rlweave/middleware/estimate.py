@@ -30,6 +30,7 @@ def gae_estimator(
     """Add `advantage`, `returns` (the critic's target) and `value` to the trajectories.
 
     Values come from `policy.values`, and the discount from `policy.gamma` unless it is given.
+    It logs the share of the returns' variance that the values explain.
     """
     if not callable(getattr(policy, "values", None)):
         raise ConfigError(
@@ -39,7 +40,7 @@ def gae_estimator(
 
     @middleware(
         reads="trajectories",
-        writes=("trajectories.advantage", "trajectories.returns", "trajectories.value"),
+        writes=("trajectories.advantage", "trajectories.returns", "trajectories.value", "metrics"),
         uses={"policy": policy},
     )
     def gae_estimator(ctx: OnlineRLContext) -> None:
@@ -62,6 +63,9 @@ def gae_estimator(
         ctx.trajectories.advantage = advantage
         ctx.trajectories.returns = advantage + value
         ctx.trajectories.value = value
+        errors, guesses = (x[data.get("valid", ...)] for x in (advantage, value))
+        if errors.numel() > 1 and (spread := (errors + guesses).var().item()) > 0:
+            ctx.metrics.add("train/explained_variance", 1 - errors.var().item() / spread)
 
     return gae_estimator
 

@@ -9,7 +9,7 @@ import numpy as np
 from rlweave.data.fields import flags
 from rlweave.data.rows import all_rows, row_bytes
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator
-from rlweave.framework.batch import Batch, as_arrays, as_batch
+from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
 from rlweave.framework.declare import declaration_of
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.limits import require_room
@@ -32,6 +32,8 @@ def epochs(
 
     Every real transition is used once a pass. A minibatch holds up to `batch_size` of them and
     nothing else; `trainer` pads a short one only for a learner whose `takes_padding` is true.
+
+    A learner ends the epochs early with a true `stop_epochs` in its output.
 
     With `sequence_length`, as a recurrent policy needs, the rows are runs of consecutive steps.
     `sequences` [sequence, time] then holds their row numbers.
@@ -66,10 +68,17 @@ def epochs(
                 try:
                     for ctx.train_data, ctx._padding in _minibatches(columns, part, batch_size):
                         run(ctx)
+                        if _asks_to_stop(ctx):
+                            return
                 finally:
                     ctx._padding = None
 
     return epochs
+
+
+def _asks_to_stop(ctx: OnlineRLContext) -> bool:
+    output = as_dict(object.__getattribute__(ctx, "train_output"))  # optional, so not declared
+    return output is not None and bool(output.get("stop_epochs", False))
 
 
 def _padding_askers(steps: Iterable[Middleware]) -> Iterator[Callable[[], bool]]:

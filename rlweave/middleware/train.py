@@ -12,6 +12,9 @@ from rlweave.framework.batch import as_dict
 from rlweave.framework.options import check_flag
 from rlweave.framework.schedules import Schedule, values_now
 
+# A further learner must not hide these outputs of the main one from `data_fetcher` and `epochs`.
+_PASSED_ON = ("priority", "stop_epochs")
+
 
 def trainer(
     learner: Any,
@@ -62,9 +65,10 @@ def trainer(
         numbers = {} if output is None else as_dict(output)
         if not isinstance(numbers, dict):
             raise ConfigError('learn must return None, a Batch or a dict, such as {"loss": loss}')
-        if earlier and "priority" in earlier and "priority" not in numbers:
-            # A further learner must not hide the main one's priorities from the fetcher.
-            ctx.train_output = {**numbers, "priority": earlier["priority"]}
+        if earlier and (
+            kept := {k: earlier[k] for k in _PASSED_ON if k in earlier and k not in numbers}
+        ):
+            ctx.train_output = numbers | kept
         for key, value in numbers.items():
             if isinstance(value, Tensor):
                 value = None if value.ndim else value.item()

@@ -43,7 +43,7 @@ def rollout_updates(config: PPOConfig, policy: Any, *shaping: Middleware) -> lis
         *([reward_normalizer(policy.gamma)] if config.normalize_rewards else []),
         *shaping,
         gae_estimator(policy, gae_lambda=config.gae_lambda),
-        *config.decay("learning_rate", "clip_range"),
+        *config.decay(*([] if config.policy.adaptive_kl else ["learning_rate"]), "clip_range"),
         epochs(
             trainer(policy),
             times=config.epochs,

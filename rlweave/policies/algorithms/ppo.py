@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework import Count, NonNegative, Positive
+from rlweave.framework import Batch, ConfigError, Count, NonNegative, Positive
 from rlweave.policies.core import ActorCritic, ActorCriticOptions, ignores_padding
 from rlweave.policies.nn import (
     ExtraLoss,
@@ -33,6 +33,10 @@ class PPOOptions(ActorCriticOptions):
     """Standardise the advantages in each minibatch."""
     lstm_size: Count | None = None
     """Give the policy a memory of this width."""
+    target_kl: Positive | None = None
+    """End a rollout's epochs once a minibatch's KL divergence passes 1.5 times this."""
+    adaptive_kl: Positive | None = None
+    """Adapt the learning rate after each update, to keep the KL divergence near this."""
 
 
 class PPOPolicy(ActorCritic[PPOOptions]):
@@ -64,8 +68,9 @@ class PPOPolicy(ActorCritic[PPOOptions]):
         assert value is not None
         collected = batch["inference_output"]
         log_ratio = distribution.log_prob(collected) - collected["log_prob"]
+        ratio = log_ratio.exp()
 
-        policy_loss = ppo_loss(log_ratio.exp(), advantage, self.clip_range.tensor, share)
+        policy_loss = ppo_loss(ratio, advantage, self.clip_range.tensor, share)
         critic_loss = value_loss(value, batch["returns"], share)
         entropy = weighted_mean(distribution.entropy(), share)
         loss = policy_loss.add(critic_loss, alpha=self.options.value_weight)
@@ -73,11 +78,37 @@ class PPOPolicy(ActorCritic[PPOOptions]):
             loss = loss - self.entropy_weight.tensor * entropy
         loss = with_extra(loss, self.extra_loss, self, batch)
         grad_norm = self.optimizer.minimize(loss)
-        return {
+        log_ratio = log_ratio.detach()
+        change = log_ratio.expm1()  # the ratio less 1
+        output = {
             "loss": loss.detach(),
             "policy_loss": policy_loss.detach(),
             "value_loss": critic_loss.detach(),
             "entropy": entropy.detach(),
-            "approx_kl": weighted_mean(log_ratio.detach().expm1() - log_ratio.detach(), share),
+            "approx_kl": weighted_mean(change - log_ratio, share),
+            "clip_fraction": weighted_mean((change.abs() > self.clip_range.tensor).float(), share),
             "grad_norm": grad_norm,
         }
+        if self.options.target_kl:
+            output["stop_epochs"] = (output["approx_kl"] > 1.5 * self.options.target_kl).float()
+        if self.options.adaptive_kl:
+            output["learning_rate"] = self.optimizer.rate.tensor.clone()
+        return output
+
+    @ignores_padding
+    def learn(self, batch: Any, **scheduled: float) -> Batch:
+        if not (wanted := self.options.adaptive_kl):
+            return super().learn(batch, **scheduled)
+        if "learning_rate" in scheduled:
+            raise ConfigError("adaptive_kl sets the learning rate; remove the rate's schedule")
+        is_stepping, output = self.is_due(1), super().learn(batch, **scheduled)
+        for group in self.optimizer.param_groups if is_stepping else ():
+            group["lr"] = adapted_rate(group["lr"], output.approx_kl.item(), wanted)
+        return output
+
+
+def adapted_rate(rate: float, kl: float, wanted: float) -> float:
+    """The rule of Rudin et al. (CoRL 2021), with rsl_rl's bounds."""
+    if kl > 2 * wanted:
+        return max(rate / 1.5, min(rate, 1e-5))
+    return min(rate * 1.5, max(rate, 1e-2)) if kl < wanted / 2 else rate

@@ -20,6 +20,7 @@ _COMMANDS = {
     "demos": ("demos", "DIR               record a run's snapshots playing, as a Minari dataset"),
     "sweep": ("sweep", "RECIPE --env ID   train many seeds, and search for settings"),
     "describe": ("describe", "RECIPE | DIR      show a pipeline, with its reads and writes"),
+    "new": ("new", "NAME --from sac   fork an algorithm into one file, which all commands take"),
     "script": ("script", "RECIPE            print a recipe as a script to edit"),
 }
 _HELP = "\n".join(

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlweave.cli import sources
 from rlweave.cli.overwrite import ASIDE
 from rlweave.cli.runs import CONFIG
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.tree import flatten
 from rlweave.middleware.design import DESIGNS
 from rlweave.middleware.logfiles import METRICS
-from rlweave.recipes import load_config
-from rlweave.recipes.catalog import recipe_name
+from rlweave.recipes import RECIPES, load_config
+from rlweave.recipes.toml_files import plain_floats, read_toml
 
 # Settings that change how long a run is, where it runs or what it reports, but not how it learns.
 _INCIDENTAL = (
@@ -112,12 +113,28 @@ def _settings(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         return {}
     try:
-        config = load_config(folder / CONFIG)
+        values = _values(folder / CONFIG)
     except ConfigError as error:
         warnings.warn(f"{error}. The run is named by its folder", RlweaveWarning, stacklevel=2)
         return {}
-    flat = {".".join(path): value for path, value in flatten(config.to_dict()).items()}
-    return {"recipe": recipe_name(config)} | {k: v for k, v in flat.items() if k not in _INCIDENTAL}
+    flat = {".".join(path): value for path, value in flatten(values).items()}
+    return {k: v for k, v in flat.items() if k not in _INCIDENTAL} | sources.checksum(folder)
+
+
+def _values(file: Path) -> dict[str, Any]:
+    """Plotting imports no recipe. One that is at hand adds the settings that are newer than it."""
+    try:
+        values = plain_floats(read_toml(file))
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from error
+    name, env = values.get("recipe"), values.get("env")
+    if not isinstance(name, str):
+        raise ConfigError(f"{file}: it names no recipe")
+    if name in RECIPES:
+        return {"recipe": name, **load_config(file).to_dict()}
+    if not isinstance(env, str):
+        raise ConfigError(f"{file}: it names no environment")
+    return {key: value for key, value in values.items() if key != "format"}
 
 
 def by_environment(runs: Sequence[Run]) -> dict[str, list[Run]]:

@@ -11,8 +11,9 @@ import numpy as np
 import tyro
 
 from rlweave.cli import runs
-from rlweave.cli.evaluate import policy_and_design, with_design
+from rlweave.cli.evaluate import with_design
 from rlweave.cli.flags import parse
+from rlweave.cli.saved_policy import policy_and_design
 from rlweave.data import RolloutStorage
 from rlweave.data.datasets import require_room_for_dataset, save_demonstrations
 from rlweave.data.demonstrations import FIELDS, MASKS, Demonstrations
@@ -64,7 +65,7 @@ class DemosFlags(Options):
     wrappers: tuple[str, ...] | None = None
     """Wrappers, inner first, in place of the run's."""
     trust_code: bool = False
-    """Run whatever code the run's config names."""
+    """Run whatever code the run names."""
     overwrite: bool = False
     """Replace a dataset that this command wrote there."""
 
@@ -77,14 +78,14 @@ class Snapshot(NamedTuple):
 def main(arguments: Sequence[str]) -> None:
     flags = parse(DemosFlags, "demos", arguments)
     output = (flags.output or flags.dir / "demos").expanduser()
-    chosen = _chosen(_snapshots(flags.dir), flags)
+    chosen = _chosen(_snapshots(flags.dir, flags.trust_code), flags)
     config = runs.playing_config(flags)
     _require_one_ranking(flags, len(chosen))
     require_room_for_dataset(output, flags.overwrite)
     tune_process()
     episodes, facts = [], []
     for seed, (number, snapshot) in enumerate(chosen.items(), flags.seed):
-        policy, design = policy_and_design(snapshot.path)
+        policy, design = policy_and_design(snapshot.path, trust_code=flags.trust_code)
         own = with_design(config, design)
         with runs.unbuildable_as_bad_input():
             env = own.make_env(1, seed=seed)
@@ -109,15 +110,16 @@ def main(arguments: Sequence[str]) -> None:
     )
 
 
-def _snapshots(folder: Path) -> dict[int, Snapshot]:
+def _snapshots(folder: Path, trust_code: bool) -> dict[int, Snapshot]:
     """By checkpoint number. A hand-built run has no known period, so its own count from 1."""
     paths = list_snapshots(folder)
     if not paths:
         raise ConfigError(
             f"there are no snapshots in {folder}; give a run that was trained with --snapshots"
         )
-    has_config = (folder / runs.CONFIG).is_file()
-    period = runs.stored_config(folder).period("checkpoint") if has_config else {}
+    period = {}
+    if (folder / runs.CONFIG).is_file():
+        period = runs.stored_config(folder, trust_code=trust_code).period("checkpoint")
     found: dict[int, Snapshot] = {}
     for number, path in enumerate(paths, 1):
         try:

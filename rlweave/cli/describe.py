@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlweave.cli import runs
 from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
-from rlweave.recipes import RECIPES
+from rlweave.recipes.catalog import recipe_names
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -19,6 +19,6 @@ def main(arguments: Sequence[str]) -> None:
 
 def _is_folder(word: str) -> bool:
     """A recipe's name beats a folder's; ./ppo is the folder."""
-    if word in RECIPES or word.startswith("-"):
+    if word in recipe_names() or word.startswith("-"):
         return False
     return Path(word).exists() or Path(word).name != word

@@ -12,6 +12,7 @@ import tyro
 
 from rlweave.cli import runs
 from rlweave.cli.flags import parse
+from rlweave.cli.saved_policy import policy_and_design
 from rlweave.cli.video import filmed_env
 from rlweave.envs import EnvManager
 from rlweave.envs.design import design_wrapper
@@ -20,10 +21,7 @@ from rlweave.framework import OnlineRLContext, tune_process
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware import evaluator
-from rlweave.middleware.design import design_of
 from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
-from rlweave.policies.core.loading import read_snapshot
-from rlweave.policies.stock import policy_from
 from rlweave.recipes import RecipeConfig
 
 
@@ -48,7 +46,7 @@ class EvalFlags:
     wrappers: tuple[str, ...] | None = None
     """Wrappers, inner first, in place of the run's."""
     trust_code: bool = False
-    """Run whatever code the run's config names."""
+    """Run whatever code the run names."""
     json: bool = False
     """Print one JSON object."""
     video: Path | None = None
@@ -60,7 +58,7 @@ def main(arguments: Sequence[str]) -> None:
     episodes = check("episodes", flags.episodes, Count)
     seed = check("seed", flags.seed, Natural) + 2 * EVAL_SEED_OFFSET
     tune_process()
-    policy, design = policy_and_design(flags.dir, best=flags.best)
+    policy, design = policy_and_design(flags.dir, best=flags.best, trust_code=flags.trust_code)
     config = runs.playing_config(flags)
     config = with_design(config, design)
     count = min(episodes, config.eval_envs)
@@ -89,12 +87,6 @@ def main(arguments: Sequence[str]) -> None:
         which = "the first episode" if filmed is scores else "an episode that is not scored"
         facts = f"return {float(filmed.returns[0]):.2f}, {int(filmed.lengths[0]):,} steps"
         print(f"wrote {flags.video}: {which} ({facts})", file=sys.stderr)
-
-
-def policy_and_design(path: Path, *, best: bool = False) -> tuple[Any, list[float] | None]:
-    """From one reading, since a live run may replace the file between two."""
-    snapshot = read_snapshot(path, best=best)
-    return policy_from(snapshot, path), design_of(snapshot)
 
 
 def with_design(config: RecipeConfig, design: list[float] | None) -> RecipeConfig:

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from rlweave.recipes import RecipeConfig, SafeSACConfig
@@ -30,12 +31,20 @@ def named_code(config: RecipeConfig) -> list[Name]:
             names += [Name("argument", text, wrapper) for text in _texts(values)]
     if isinstance(config, SafeSACConfig) and ":" in config.failure:
         names.append(Name("failure rule", config.failure, config.failure))
+    # A user's recipe or policy may import what any of its own settings names.
+    common = {field.name for field in fields(RecipeConfig)} - {"policy"}
+    targets = {name.target for name in names}
+    for key, value in config.to_dict().items():
+        texts = [] if key in common else [x for x in _texts(value, keys=False) if x not in targets]
+        names += [Name("setting", text, f"{key}={text}") for text in texts]
     return names
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: Any, *, keys: bool = True) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _texts(item)
+    elif isinstance(value, dict):
+        yield from _texts([*value.items()] if keys else [*value.values()], keys=keys)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(item, keys=keys)

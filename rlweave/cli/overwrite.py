@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlweave.cli.runs import CONFIG, VERSIONS
+from rlweave.cli.sources import RECORDS
 from rlweave.framework import ConfigError, Task
 from rlweave.framework.checkpoints import (
     NUMBERED,
@@ -24,7 +25,7 @@ from rlweave.policies.algorithms.reward_ensemble import REWARD_FILE
 
 ASIDE = ".overwritten"
 _CONTENTS = (
-    *(CONFIG, VERSIONS, "metrics.jsonl", "log.txt", RUN_ID, WANDB_ID),
+    *(CONFIG, VERSIONS, RECORDS, "metrics.jsonl", "log.txt", RUN_ID, WANDB_ID),
     *("tensorboard/events.out.tfevents.0", "policy.onnx", "policy-best.onnx"),
     *(REWARD_FILE, DESIGNS),  # what single recipes add
     *(f"{stem}*.{SUPERSEDED}" for stem in ("metrics", "designs", "policies/", "checkpoints/")),

@@ -12,11 +12,12 @@ import tyro
 
 from rlweave.cli import ParserExit, runs
 from rlweave.cli.flags import flag_of, parse
-from rlweave.cli.trust import is_run, require_trust, use_working_directory
+from rlweave.cli.trust import require_trust
 from rlweave.framework.errors import ConfigError
-from rlweave.recipes import RECIPES, RecipeConfig, load_config, preset_config
-from rlweave.recipes.catalog import find_recipe, recipe_name
-from rlweave.recipes.configs import is_saved_config, lengthened
+from rlweave.framework.origins import use_working_directory
+from rlweave.recipes import RecipeConfig, load_config, preset_config
+from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_names, recipe_target
+from rlweave.recipes.configs import lengthened, origin_of, require_own_recipe
 
 _FOR_WORKERS = (
     "workers",
@@ -82,12 +83,16 @@ def parse_recipe(
     if name is not None:
         example = find_recipe(name).example_env
     if early.config:
-        start = load_config(early.config, recipe=name, env=early.env, preset=early.preset)
+        if name is None and "--trust-code" not in map(flag_of, arguments):
+            require_own_recipe(Path(early.config), is_runs=is_folder)
+        chosen = {"recipe": name, "env": early.env, "preset": early.preset}
+        start = load_config(early.config, **chosen, trust_code=True)
     elif name is None:
         forms = dict.fromkeys(("train", "sweep"), "RECIPE --env ID")
         forms["describe"] = "DIR, or rlweave describe RECIPE"
         form = forms.get(command, "RECIPE")
-        usage = f"rlweave {command} {form}, where RECIPE is one of {', '.join(RECIPES)}"
+        names = f"{', '.join(recipe_names())}, or module:name for your own"
+        usage = f"rlweave {command} {form}, where RECIPE is one of {names}"
         if not wants_help:
             raise ConfigError(f"the recipe comes first; run {usage}")
         print(f"usage: {usage}\n\nFor a recipe's options: rlweave {command} ppo --help")
@@ -96,7 +101,8 @@ def parse_recipe(
         start = preset_config(name, early.env, preset=early.preset)
     else:
         start = preset_config(name, example, preset="none" if wants_help else None)
-    about = sys.modules[type(start).__module__].__doc__
+    _require_distinct(kind, start, command)
+    about = about_recipe(recipe_name(start))
     title = f"{command} {recipe_name(start)}"
     shown = _without(start, _unusable(start, command)) if wants_help else start
     both = dataclasses.make_dataclass(
@@ -114,14 +120,31 @@ def parse_recipe(
         _require_effect(start, config)
     if early.config:
         stored = start.merged({"env": ""}) if early.env else start  # a flag is the user's own
-        _check_file(Path(early.config), config, stored, command, flags.own, is_folder)
+        origin = origin_of(Path(early.config), is_runs=is_folder)
+        require_trust(
+            config,
+            stored,
+            origin.folder,
+            is_trusted=flags.own.trust_code or origin.is_users,
+            uses_ray=command == "sweep" or (command == "train" and runs.uses_ray(config)),
+        )
     else:
         use_working_directory()
     return config, flags.own
 
 
+def about_recipe(name: str) -> str:
+    """The docstring of its module."""
+    target = recipe_target(name)
+    module = target.partition(":")[0] if target else find_recipe(name).build.__module__
+    return sys.modules[module].__doc__ or name
+
+
 def _require_effect(start: RecipeConfig, config: RecipeConfig) -> None:
+    paths = set(config._paths())
     for name, others in _NEEDS.items():
+        if not paths.issuperset(others):  # then it is a setting of the user's, of the same name
+            continue
         is_changed = getattr(config, name, None) not in (getattr(start, name, None), None)
         if is_changed and not any(attrgetter(other)(config) for other in others):
             needed = " or ".join(flag_of(f"--{other}") for other in others)
@@ -130,27 +153,13 @@ def _require_effect(start: RecipeConfig, config: RecipeConfig) -> None:
             )
 
 
-def _check_file(
-    file: Path,
-    config: RecipeConfig,
-    stored: RecipeConfig,
-    command: str,
-    flags: RecipeFlags,
-    is_folder: bool,
-) -> None:
-    """A file that the user wrote is trusted, as a flag is. One that a run saved is not."""
-    folder, is_saved = file.absolute().parent, is_saved_config(file)
-    is_elsewhere = not Path.cwd().is_relative_to(folder.resolve())
-    is_runs = (
-        is_folder or is_run(folder) or (file.name == runs.CONFIG and (is_saved or is_elsewhere))
-    )
-    require_trust(
-        config,
-        stored,
-        folder if is_runs or is_elsewhere else None,
-        is_trusted=flags.trust_code or not (is_runs or is_saved),
-        uses_ray=command == "sweep" or (command == "train" and runs.uses_ray(config)),
-    )
+def _require_distinct(kind: type[RecipeFlags], config: RecipeConfig, command: str) -> None:
+    settings = {field.name for field in dataclasses.fields(config)}
+    for name in (field.name for field in dataclasses.fields(kind) if field.name in settings):
+        raise ConfigError(
+            f"{flag_of(f'--{name}')} is a flag of `rlweave {command}`; rename that setting of "
+            f"{type(config).__name__}"
+        )
 
 
 def _unusable(config: RecipeConfig, command: str) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tyro
 
-from rlweave.cli import runs
+from rlweave.cli import runs, sources
 from rlweave.cli.flags import parse
 from rlweave.cli.trust import require_trust
 from rlweave.framework import ConfigError, RlweaveWarning, StateError, Task
@@ -41,13 +41,14 @@ class ResumeFlags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(ResumeFlags, "resume", arguments)
-    folder, stored = flags.dir, runs.stored_config(flags.dir)
+    folder, stored = flags.dir, runs.stored_config(flags.dir, trust_code=flags.trust_code)
     require_trust(
         stored, stored, folder, is_trusted=flags.trust_code, uses_ray=runs.uses_ray(stored)
     )
     config = _extended(stored, flags)
     with locked(folder, "run"), runs.build_task(config, folder) as task:
         _warn_of_other_versions(folder)
+        sources.warn_if_changed(config, folder)  # first, as it may be why the state does not fit
         _load(task, config, folder)
         if _has_reached_its_goal(config, task.ctx, folder):
             flag = f"--max-{config.unit.replace('_', '-')}"
@@ -60,6 +61,7 @@ def main(arguments: Sequence[str]) -> None:
                     print(f"{folder} is at {done:,} already; to go on, give a higher total")
                     return
             save_config(config, folder / runs.CONFIG)
+        sources.record(config, folder)
         runs.run_task(task, config, folder)
 
 

@@ -1,5 +1,6 @@
 """Run folders, as the commands make, fill and find them."""
 
+import inspect
 import itertools
 import json
 import platform
@@ -15,39 +16,60 @@ from pathlib import Path
 from typing import Any
 
 from rlweave.cli import SIGNAL_CODES
-from rlweave.cli.trust import is_run, require_trust
+from rlweave.cli.trust import require_trust
 from rlweave.data.datasets import find_dataset, save_demonstrations
 from rlweave.data.demonstrations import Demonstrations
 from rlweave.framework import ConfigError, EnvError, RlweaveWarning, Task, tune_process
 from rlweave.framework.files import replacing
+from rlweave.framework.origins import is_run
+from rlweave.framework.user_code import located
 from rlweave.recipes import (
-    RECIPES,
     OffPolicyConfig,
     RecipeConfig,
     RunConfig,
     load_config,
     preset_config,
 )
-from rlweave.recipes.catalog import recipe_name
+from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_target
+from rlweave.recipes.configs import CONFIG, require_own_recipe
 from rlweave.recipes.offline import DatasetOptions
 
-CONFIG, VERSIONS = "config.toml", "versions.json"
+VERSIONS = "versions.json"
 _LIBRARIES = ("rlweave", "torch", "numpy", "gymnasium", "mujoco", "Box2D", "ale-py", "envpool")
 
 
 def build_task(config: RecipeConfig, folder: Path, *, profile: bool = False) -> Task[Any]:
     """Build and check the recipe's pipeline. It writes nothing until it runs."""
     tune_process(threads=config.threads)
-    with unbuildable_as_bad_input():
-        task = RECIPES[recipe_name(config)].build(config, folder)
+    name = recipe_name(config)
+    build = find_recipe(name).build
+    with unbuildable_as_bad_input(), located((recipe_target(name) or "").partition(":")[0]):
+        task = _called(build, config, folder, name)
     task.check()
     return Task(task.ctx, profile=True).use(*task.steps) if profile else task
 
 
-def describe(config: RecipeConfig) -> str:
-    """The pipeline as a tree. It is built here on the CPU, wherever it is meant to run."""
+def _called(build: Any, config: RecipeConfig, folder: Path, name: str) -> Task[Any]:
+    code = getattr(build, "__code__", None)
+    place = f"{code.co_filename}, line {code.co_firstlineno}" if code else name
+    try:
+        inspect.signature(build).bind(config, folder)
+    except TypeError:
+        raise ConfigError(f"{place}: build must take two arguments, config and run_dir") from None
+    if not isinstance(task := build(config, folder), Task):
+        raise ConfigError(f"{place}: build must return a Task, not {type(task).__name__}")
+    return task
+
+
+def local(config: RecipeConfig) -> RecipeConfig:
+    """To build a pipeline here on the CPU, wherever it is meant to run."""
     here = {"device": "cpu", "compile": False, "env_workers": 0, "env_restart": False}
-    config = config.merged(here)
+    return config.merged(here)
+
+
+def describe(config: RecipeConfig) -> str:
+    """The pipeline as a tree."""
+    config = local(config)
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(config, DatasetOptions) and config.dataset is None:
             _write_example_dataset(config, scratch)
@@ -138,14 +160,18 @@ def config_path(folder: Path) -> Path:
     return folder / CONFIG
 
 
-def stored_config(folder: Path) -> RecipeConfig:
+def stored_config(folder: Path, *, trust_code: bool) -> RecipeConfig:
     """Only to read. Before anything is built from it, call `require_trust`."""
-    return load_config(config_path(folder))
+    file = config_path(folder)
+    if not trust_code:
+        require_own_recipe(file, is_runs=True)
+    return load_config(file, trust_code=True)
 
 
 def playing_config(flags: Any) -> RecipeConfig:
     """Where `eval` and `demos` play a run's policy: its own environment, as the flags change it."""
-    stored = stored_config(flags.dir) if (flags.dir / CONFIG).is_file() else None
+    has_config = (flags.dir / CONFIG).is_file()
+    stored = stored_config(flags.dir, trust_code=flags.trust_code) if has_config else None
     if stored is None and flags.env is None:
         raise ConfigError(f"{flags.dir} has no {CONFIG} to name its environment; add --env ID")
     changes = {name: getattr(flags, name) for name in ("env", "env_kwargs", "wrappers")}
@@ -166,8 +192,8 @@ def anchored(config: RecipeConfig) -> RecipeConfig:
 
 
 def run_name(config: RecipeConfig) -> str:
-    env = re.sub(r"[^\w.-]+", "-", config.env)
-    return f"{recipe_name(config)}-{env}-seed{config.seed}"
+    words = recipe_name(config).removesuffix(":recipe"), config.env, f"seed{config.seed}"
+    return "-".join(re.sub(r"[^\w.-]+", "-", word) for word in words)
 
 
 def default_folder(config: RecipeConfig, stem: str | None = None) -> Path:

@@ -1,30 +1,28 @@
 """`rlweave script`: a recipe's own source, its helpers and its settings, joined into one file."""
 
-import ast
 import dataclasses
 import inspect
 import math
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlweave.cli import runs
-from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
+from rlweave.cli.assembly import Assembly, call, docstring
+from rlweave.cli.recipe_flags import RecipeFlags, about_recipe, parse_recipe
 from rlweave.framework import ConfigError
 from rlweave.framework.options import Options
-from rlweave.recipes import RECIPES, RecipeConfig
-from rlweave.recipes.catalog import recipe_name
-
-Import = tuple[str, str]  # a module, and a name from it; "" for the module itself
+from rlweave.recipes import RecipeConfig
+from rlweave.recipes.catalog import declared_class, find_recipe, recipe_name
 
 _MAIN = """\
 if __name__ == "__main__":
     tune_process(threads=CONFIG.threads)
-    with build(CONFIG, RUN_DIR) as task:
+    with {build}(CONFIG, RUN_DIR) as task:
         task.run(max_env_steps=CONFIG.max_env_steps, max_train_iters=CONFIG.max_train_iters)"""
 
 
@@ -44,87 +42,48 @@ def main(arguments: Sequence[str]) -> None:
 
 def script(config: RecipeConfig, folder: Path) -> str:
     """The source of a program that trains as `rlweave train` does with this config."""
-    build = RECIPES[recipe_name(config)].build
-    imports: set[Import] = {("pathlib", "Path"), ("rlweave", "tune_process")}
-    functions = _sources(build, type(config), imports)
-    settings = f"CONFIG = {_settings(config, imports)}\nRUN_DIR = Path({_literal(str(folder))})"
-    about = f'"""{sys.modules[build.__module__].__doc__}"""'
-    head = "\n\n".join([about, *_import_blocks(imports), settings])
-    return "\n\n\n".join([head, *functions, _MAIN]) + "\n"
+    name = recipe_name(config)
+    build = find_recipe(name).build
+
+    def is_pipeline(value: Any) -> bool:
+        home = value.__module__
+        return inspect.isfunction(value) and (
+            home == build.__module__ or home.startswith("rlweave.recipes.")
+        )
+
+    file: Assembly = Assembly(is_pipeline, lambda source: _with_methods(source, config, file))
+    file.use(build)
+    file.import_name("pathlib", "Path")
+    file.import_name("rlweave", "tune_process")
+    settings = f"CONFIG = {_settings(config, file)}\nRUN_DIR = Path({_literal(str(folder))})"
+    head = "\n\n".join([docstring(about_recipe(name)), file.imports(), settings])
+    return "\n\n\n".join([head, *file.definitions(), _MAIN.format(build=build.__name__)]) + "\n"
 
 
-def _sources(build: Callable[..., Any], kind: type, imports: set[Import]) -> list[str]:
-    """`build`, then every function of the recipes that it calls. Other names become imports."""
-    functions, sources = [build], []
-    for function in functions:  # it grows as helpers are found
-        source = textwrap.dedent(inspect.getsource(function)).rstrip()
-        if "." in function.__qualname__:
-            source = re.sub(r"\bself\b", "config", source)
-        for name in dict.fromkeys(re.findall(r"\bconfig\.(\w+)\(", source)):
-            # A config's method that makes middleware is a part of the pipeline, so it is shown.
-            method = getattr(kind, name)
-            if "Middleware" in inspect.getsource(method).partition(":\n")[0]:
-                source = source.replace(f"config.{name}()", f"{name}(config)")
-                source = source.replace(f"config.{name}(", f"{name}(config, ")
-                functions += [method] * (method not in functions)
-        for name, value in _globals(function, source):
-            if inspect.isfunction(value) and value.__module__.startswith("rlweave.recipes."):
-                functions += [value] * (value not in functions)
-            else:
-                imports.add(_import_of(name, function))
-        sources.append(source)
-    return sources
+def _with_methods(source: str, config: RecipeConfig, file: Assembly) -> str:
+    """A config's method that makes middleware is a part of the pipeline, so it is shown too."""
+    for name in dict.fromkeys(re.findall(r"\bconfig\.(\w+)\(", source)):
+        if not inspect.isfunction(method := getattr(type(config), name, None)):
+            continue
+        text = textwrap.dedent(inspect.getsource(method)).rstrip()
+        if "Middleware" in text.partition(":\n")[0] and "super()" not in text:
+            source = source.replace(f"config.{name}()", f"{name}(config)")
+            source = source.replace(f"config.{name}(", f"{name}(config, ")
+            function = re.sub(r"\bself\b", "config", text)
+            file.copy(sys.modules[method.__module__], method.__code__.co_firstlineno, function)
+    return source
 
 
-def _globals(function: Any, source: str) -> list[tuple[str, Any]]:
-    nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)]
-    names = [node.id for node in sorted(nodes, key=lambda node: (node.lineno, node.col_offset))]
-    return [(name, function.__globals__[name]) for name in names if name in function.__globals__]
-
-
-def _import_of(name: str, function: Any) -> Import:
-    """Import `name` as the function's module does, or else from that module."""
-    for node in ast.parse(inspect.getsource(sys.modules[function.__module__])).body:
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-            if (alias.asname or alias.name.partition(".")[0]) == name:
-                module = getattr(node, "module", None)
-                return _public(module, ast.unparse(alias)) if module else (ast.unparse(alias), "")
-    return _public(function.__module__, name)
-
-
-def _public(module: str, name: str) -> Import:
-    """From the package that exports it. Users keep scripts, and inner modules may move."""
-    return ".".join(module.split(".")[:2]) if module.startswith("rlweave.") else module, name
-
-
-def _import_blocks(imports: set[Import]) -> Iterator[str]:
-    modules = sorted({module for module, _ in imports})
-    for is_ours in (False, True):
-        lines = []
-        for module in (m for m in modules if m.startswith("rlweave") == is_ours):
-            names = sorted(name for source, name in imports if source == module and name)
-            line = f"from {module} import {', '.join(names)}"
-            if len(line) > 100:
-                line = f"from {module} import {_call('', names)}"
-            lines += [f"import {module}"] * ((module, "") in imports) + [line] * bool(names)
-        yield "\n".join(lines)
-
-
-def _settings(options: Options, imports: set[Import]) -> str:
+def _settings(options: Options, file: Assembly) -> str:
     """A call that makes `options`, with only the values that are not the defaults."""
     kind, keywords = type(options), []
-    imports.add(_public(kind.__module__, kind.__name__))
+    file.use(declared_class(kind))
     for field in dataclasses.fields(options):
         value, factory = getattr(options, field.name), field.default_factory
         if value != (field.default if factory is dataclasses.MISSING else factory()):
-            text = _settings(value, imports) if isinstance(value, Options) else _literal(value)
+            text = _settings(value, file) if isinstance(value, Options) else _literal(value)
             keywords.append(f"{field.name}={text}")
-    return _call(kind.__name__, keywords)
-
-
-def _call(name: str, arguments: Sequence[str]) -> str:
-    lines = "".join(f"{argument},\n" for argument in arguments)
-    return f"{name}(\n{textwrap.indent(lines, '    ')})"
+    return call(kind.__name__, keywords)
 
 
 def _literal(value: Any) -> str:

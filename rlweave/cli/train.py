@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlweave.cli import runs
+from rlweave.cli import runs, sources
 from rlweave.cli.overwrite import claimed
 from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
 from rlweave.framework import ConfigError
@@ -40,6 +40,7 @@ def main(arguments: Sequence[str]) -> None:
         stack.enter_context(claimed(folder, task, flags.overwrite))
         save_config(config, folder / runs.CONFIG)
         runs.save_versions(folder)
+        sources.record(config, folder)
         runs.run_task(task, config, folder)
 
 

@@ -5,9 +5,8 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterator
-from importlib.machinery import PathFinder, all_suffixes
-from importlib.util import find_spec
+from collections.abc import Callable
+from importlib.machinery import all_suffixes
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -16,9 +15,14 @@ import gymnasium as gym
 
 from rlweave.cli.named_code import Name, named_code
 from rlweave.framework import ConfigError
+from rlweave.framework.origins import (
+    came_with_a_run,
+    doubt_of_module,
+    places,
+    received_with,
+    use_working_directory,
+)
 from rlweave.recipes import RecipeConfig
-
-_MARKS = ("versions.json", "run-id.txt", "metrics.jsonl", "policies/*.pt", "checkpoints/iter*.pt")
 
 
 def _is_wrapper(value: Any) -> bool:
@@ -52,16 +56,6 @@ _KINDS = MappingProxyType(
 )
 
 
-def use_working_directory() -> None:
-    """For `module:Name`. Last, so that a user's files never hide an installed package."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-
-
-def is_run(folder: Path) -> bool:
-    return any(any(folder.glob(mark)) for mark in _MARKS)
-
-
 def require_trust(
     config: RecipeConfig,
     stored: RecipeConfig,
@@ -74,7 +68,7 @@ def require_trust(
 
     What the user has changed by a flag is the user's own.
     """
-    received = folder and _outermost(folder.resolve())
+    received = received_with(folder)
     is_inside = received is not None and Path.cwd().is_relative_to(received)
     names, theirs = named_code(config), named_code(stored)
     # Inside the folder, any import that a library merely tries could find one of its files.
@@ -99,13 +93,9 @@ def doubt(name: Name, received: Path | None) -> str | None:
     """Why a name needs trust, if it does. No module is imported before its place is known."""
     if name.kind not in _KINDS:
         return _doubt_of_argument(name.target, received)
-    kind, module = _KINDS[name.kind], name.target.partition(":")[0]
-    for place in _places(module):
-        if _came_with_a_run(place, received):
-            return f"it imports {str(place)!r}, which came with a run"
-    parts = module.split(".")
-    if parts[0] in sys.stdlib_module_names or "__main__" in parts:
-        return f"it is not {kind.wanted}"
+    kind = _KINDS[name.kind]
+    if why := doubt_of_module(name.target.partition(":")[0], received, kind.wanted):
+        return why
     if kind.fits is None:
         return None
     try:
@@ -118,50 +108,18 @@ def doubt(name: Name, received: Path | None) -> str | None:
 def _doubt_of_argument(text: str, received: Path | None) -> str | None:
     """An environment or a wrapper may import what its argument names, or unpickle it."""
     path = os.path.abspath(os.path.expanduser(text))
-    if os.path.isfile(path) and _came_with_a_run(Path(path), received):
+    if os.path.isfile(path) and came_with_a_run(Path(path), received):
         return "that file came with a run"
     if not re.fullmatch(r"[\w-]+(\.[\w-]+)*(:[\w./-]+)?", text):
         return None
     module, colon, _ = text.partition(":")
-    places = list(_places(module))
-    if any(place.is_file() and _came_with_a_run(place, received) for place in places):
+    found = list(places(module))
+    if any(place.is_file() and came_with_a_run(place, received) for place in found):
         return "it names a module that came with a run"
     home, _, attribute = module.rpartition(".")
     is_builtin = module in sys.builtin_module_names
     is_known = home in sys.modules and callable(vars(sys.modules[home]).get(attribute))
-    return "it names code" if is_known or (colon and (places or is_builtin)) else None
-
-
-def _places(module: str) -> Iterator[Path]:
-    """The files and folders that importing a dotted name would go through."""
-    first, *rest = module.split(".")
-    try:
-        spec = find_spec(first) or PathFinder.find_spec(first, [os.getcwd()])
-    except (ImportError, ValueError):  # no name of a module
-        return
-    while spec is not None:
-        folders = list(spec.submodule_search_locations or ())
-        file = spec.origin if spec.has_location else getattr(spec.loader_state, "filename", None)
-        yield from map(Path, [*folders, *filter(None, [file])])
-        spec = PathFinder.find_spec(rest.pop(0), folders) if rest and folders else None
-
-
-def _came_with_a_run(place: Path, received: Path | None) -> bool:
-    # With its links followed, and without: a link may lead into the folder, or out of it.
-    for path in (place.resolve(), place.absolute()):
-        if received is not None and path.is_relative_to(received):
-            return True
-        if any(is_run(folder) for folder in path.parents if Path.cwd() in folder.parents):
-            return True
-    return False
-
-
-def _outermost(folder: Path) -> Path:
-    """A sweep's run is handed on with the whole sweep."""
-    if re.fullmatch(r"setting-\d+", folder.parent.name):
-        return folder.parent.parent
-    is_best = folder.name == "best" and (folder.parent / "results.json").exists()
-    return folder.parent if is_best else folder
+    return "it names code" if is_known or (colon and (found or is_builtin)) else None
 
 
 def _is_remote(address: str | None) -> bool:

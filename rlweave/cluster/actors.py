@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -77,8 +78,9 @@ class _Host:
             warnings.showwarning(other.message, other.category, other.filename, other.lineno)
         return result, [str(w.message) for w in caught if w.category is RlweaveWarning]
 
-    def build(self, factory: bytes, threads: int, *arguments: Any) -> None:
+    def build(self, factory: bytes, threads: int, paths: list[str], *arguments: Any) -> None:
         self.close()
+        sys.path += [path for path in paths if path not in sys.path]  # for the user's modules
         tune_process(threads=threads)
         try:
             build = pickle.loads(factory)
@@ -167,7 +169,8 @@ class Actors:
 
     def _build(self, index: int) -> None:
         threads, generation = max(1, int(self._cpus)), self.generations[index]
-        self._building[index] = self.send(index, "build", self._factory, threads, index, generation)
+        arguments = self._factory, threads, list(sys.path), index, generation
+        self._building[index] = self.send(index, "build", *arguments)
 
     def share(self, value: Any) -> Any:
         """Put a value in the object store once, to send to several workers."""

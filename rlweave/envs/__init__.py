@@ -1,6 +1,6 @@
 """Gymnasium environments, stepped together and read as trees of NumPy arrays."""
 
-from rlweave.envs.design import Designable, WithDesign
+from rlweave.envs.design import Designable, WithDesign, design_wrapper
 from rlweave.envs.make import env_factory, make_env
 from rlweave.envs.manager import EnvManager, Step
 from rlweave.envs.spaces import Codec, space_from_data, space_to_data
@@ -14,6 +14,7 @@ __all__ = [
     "SelectObservation",
     "Step",
     "WithDesign",
+    "design_wrapper",
     "env_factory",
     "make_env",
     "space_from_data",

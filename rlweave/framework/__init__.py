@@ -22,12 +22,15 @@ from rlweave.framework.limits import require_room
 from rlweave.framework.metrics import Metrics, Summary
 from rlweave.framework.options import (
     Count,
+    Epochs,
     Fraction,
     Natural,
     NonNegative,
     Options,
     Positive,
     Range,
+    Size,
+    Updates,
     check,
 )
 from rlweave.framework.process import tune_process
@@ -49,6 +52,7 @@ __all__ = [
     "Context",
     "Count",
     "EnvError",
+    "Epochs",
     "Fraction",
     "Metrics",
     "Middleware",
@@ -66,10 +70,12 @@ __all__ = [
     "RlweaveError",
     "RlweaveWarning",
     "Schedule",
+    "Size",
     "StateError",
     "Summary",
     "Task",
     "Tree",
+    "Updates",
     "WiringError",
     "as_arrays",
     "as_batch",

@@ -12,6 +12,7 @@ from rlweave.framework import ConfigError, Metrics, Middleware, OnlineRLContext,
 from rlweave.framework.batch import as_arrays
 from rlweave.middleware.collect import normalizers_of, require_manager
 from rlweave.policies import Policy
+from rlweave.policies.core.loading import class_path
 from rlweave.policies.nn.moments import Moments
 from rlweave.policies.stock import build_policy, can_build
 
@@ -32,19 +33,23 @@ def factories(
         blueprint = policy.blueprint() if isinstance(policy, Policy) else {"policy": None}
         if not can_build(blueprint):
             raise ConfigError(
-                "workers cannot rebuild a policy with a class, networks or hooks of your own; pass "
+                "workers cannot rebuild a policy that was given networks, hooks or arguments; pass "
                 "make_policy=lambda observation_space, action_space, seed: …"
             )
-        make_policy = functools.partial(_from_blueprint, blueprint)
+        # The classes travel with it, as any factory's do.
+        kinds = {class_path(type(x)): type(x) for x in policy.modules() if isinstance(x, Policy)}
+        make_policy = functools.partial(_from_blueprint, blueprint, kinds)
     return functools.partial(_build, make_env, make_policy)
 
 
-def _from_blueprint(blueprint: dict[str, Any], *spaces: Any, seed: int) -> Any:
+def _from_blueprint(
+    blueprint: dict[str, Any], kinds: dict[str, Any], *spaces: Any, seed: int
+) -> Any:
     def reseeded(part: dict[str, Any]) -> dict[str, Any]:
         inner = {"inner": reseeded(part["inner"])} if "inner" in part else {}
         return {**part, "seed": seed, **inner}
 
-    return build_policy(reseeded(blueprint))
+    return build_policy(reseeded(blueprint), kinds.__getitem__)
 
 
 def _build(

@@ -1,7 +1,7 @@
 """Ready pipelines. Each is a typed config and one function that returns a Task."""
 
 from rlweave.recipes.bc import BCConfig
-from rlweave.recipes.catalog import RECIPES, Recipe
+from rlweave.recipes.catalog import RECIPES
 from rlweave.recipes.coadapt import CoadaptConfig
 from rlweave.recipes.common import (
     collecting,
@@ -20,7 +20,8 @@ from rlweave.recipes.pg import PGConfig
 from rlweave.recipes.ppo import PPOConfig, rollout_updates
 from rlweave.recipes.ppo_rnd import PPORNDConfig
 from rlweave.recipes.ranking import RankingConfig
-from rlweave.recipes.run_options import OffPolicyConfig, RecipeConfig, RunConfig
+from rlweave.recipes.recipe import Recipe
+from rlweave.recipes.run_options import OffPolicyConfig, RecipeConfig, RunConfig, SomeUpdates
 from rlweave.recipes.sac import SACConfig
 from rlweave.recipes.sac_her import SACHERConfig
 from rlweave.recipes.safe_sac import SafeSACConfig
@@ -48,6 +49,7 @@ __all__ = [
     "SACConfig",
     "SACHERConfig",
     "SafeSACConfig",
+    "SomeUpdates",
     "TD3Config",
     "TD3VAEConfig",
     "TREXConfig",

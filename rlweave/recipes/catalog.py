@@ -1,13 +1,17 @@
-"""The recipes by name. One that is listed here gets its commands and the resume tests."""
+"""The recipes by name: ours, those of installed packages, and `module:name`."""
 
+import dataclasses
+import functools
+import sys
+import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from importlib import metadata, resources
 from types import MappingProxyType
 from typing import Any
 
-from rlweave.framework import ConfigError, Task
+from rlweave.framework import ConfigError
 from rlweave.framework.errors import suggest
+from rlweave.framework.user_code import is_target
 from rlweave.recipes import (
     bc,
     coadapt,
@@ -24,17 +28,25 @@ from rlweave.recipes import (
     trex,
     trex_sac,
 )
+from rlweave.recipes.importing import import_recipe, recipes_in
+from rlweave.recipes.recipe import Recipe
 from rlweave.recipes.run_options import RecipeConfig
 
-
-@dataclass(frozen=True)
-class Recipe:
-    config: type[RecipeConfig]
-    build: Callable[[Any, Path], Task[Any]]
-    example_env: str  # a small environment that it can train on
+ENTRY_POINTS = "rlweave.recipes"
 
 
-RECIPES: Mapping[str, Recipe] = MappingProxyType(
+def _with_presets(recipes: Mapping[str, Recipe]) -> Mapping[str, Recipe]:
+    def read(name: str) -> dict[str, Any]:
+        file = resources.files("rlweave.recipes") / "presets" / f"{name}.toml"
+        return tomllib.loads(file.read_text(encoding="utf-8"))
+
+    return MappingProxyType(
+        {name: dataclasses.replace(each, presets=read(name)) for name, each in recipes.items()}
+    )
+
+
+# One that is listed here gets the resume tests.
+RECIPES = _with_presets(
     {
         "pg": Recipe(pg.PGConfig, pg.build, "CartPole-v1"),
         "ppo": Recipe(ppo.PPOConfig, ppo.build, "CartPole-v1"),
@@ -54,17 +66,64 @@ RECIPES: Mapping[str, Recipe] = MappingProxyType(
 )
 
 
+def recipe_names() -> list[str]:
+    """Those that need no module: ours, then those that installed packages add."""
+    return list(dict.fromkeys([*RECIPES, *sorted(metadata.entry_points(group=ENTRY_POINTS).names)]))
+
+
+def recipe_target(name: Any) -> str | None:
+    """The `module:name` that finding this recipe imports; `None` if it imports nothing."""
+    if isinstance(name, str):
+        if name in RECIPES:
+            return None
+        if is_target(name):
+            return name
+        for entry in metadata.entry_points(group=ENTRY_POINTS, name=name):
+            return f"{entry.module}:{entry.attr}"
+    raise ConfigError(
+        f"unknown recipe {name!r}; {suggest(str(name), recipe_names())} "
+        "(one of your own is module:name, as mine:recipe is for mine.py)"
+    )
+
+
 def find_recipe(name: Any) -> Recipe:
-    if not isinstance(name, str) or name not in RECIPES:
-        raise ConfigError(f"unknown recipe {name!r}; {suggest(str(name), RECIPES)}")
-    return RECIPES[name]
+    """It imports what the name asks for. For a name from a run, call `require_own_recipe` first."""
+    if (target := recipe_target(name)) is None:
+        return RECIPES[name]
+    recipe = import_recipe(target)
+    if _name_of(recipe.config) == name:
+        return recipe
+    return dataclasses.replace(recipe, config=_named(recipe.config, name))
 
 
 def recipe_name(config: RecipeConfig) -> str:
-    for name, recipe in RECIPES.items():
-        if recipe.config is type(config):
-            return name
-    raise ConfigError(
-        f"{type(config).__name__} is no stock recipe's config; save its to_dict() in a file of "
-        "your own"
-    )
+    if (name := _name_of(type(config))) is None:
+        raise ConfigError(
+            f"{type(config).__name__} is no stock recipe's config, and not that of just one Recipe "
+            'in its module; get it from preset_config("module:name", env)'
+        )
+    return name
+
+
+def _name_of(kind: type) -> str | None:
+    if "_recipe" in vars(kind):
+        return vars(kind)["_recipe"]
+    names = [name for name, recipe in RECIPES.items() if recipe.config is kind]
+    if not names and (module := sys.modules.get(kind.__module__)):
+        own = recipes_in(module)
+        names = [f"{kind.__module__}:{name}" for name in own if own[name].config is kind]
+    return names[0] if len(names) == 1 else None
+
+
+def declared_class(kind: type) -> type:
+    """A config's class as its module defines it."""
+    return kind.__bases__[0] if "_recipe" in vars(kind) else kind
+
+
+def _subclass_for(kind: Any, name: str) -> Any:
+    """Recipes may share a config class, and a config must still tell which one it is for."""
+    members = {"_recipe": name, "__module__": kind.__module__, "__doc__": kind.__doc__}
+    return type(kind.__name__, (kind,), members, runs_on_ray=kind._runs_on_ray)
+
+
+_named: Callable[[type, str], Any] = functools.cache(_subclass_for)  # or no two would be equal

@@ -1,14 +1,13 @@
 """Configs as TOML: the bundled presets, and the files that users write and runs save."""
 
+import copy
 import dataclasses
 import difflib
 import fnmatch
 import os
-import tomllib
 from collections.abc import Collection
-from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli_w
 
@@ -18,16 +17,17 @@ from rlweave.framework.errors import suggest
 from rlweave.framework.files import replacing
 from rlweave.framework.migrations import FORMAT_VERSION, upgraded
 from rlweave.framework.options import Count, check
-from rlweave.recipes.catalog import find_recipe, recipe_name
+from rlweave.framework.origins import doubt_of_module, is_elsewhere, is_run, received_with
+from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_target
 from rlweave.recipes.run_options import RecipeConfig, RunConfig
 from rlweave.recipes.toml_files import check_counts, plain_floats, read_toml, replaced
+
+CONFIG = "config.toml"
 
 
 def presets(recipe: str) -> dict[str, dict[str, Any]]:
     """A recipe's presets, by environment id (which may hold a `*`) or by a name of their own."""
-    find_recipe(recipe)
-    file = resources.files("rlweave.recipes") / "presets" / f"{recipe}.toml"
-    return tomllib.loads(file.read_text(encoding="utf-8"))
+    return {name: copy.deepcopy(dict(each)) for name, each in find_recipe(recipe).presets.items()}
 
 
 def preset_config(
@@ -37,7 +37,7 @@ def preset_config(
     known = presets(recipe)
     if preset is None:
         matches = [key for key in known if fnmatch.fnmatchcase(preset_id(env or ""), key)]
-        preset = matches[0] if matches else "none"
+        preset = min(matches, key=lambda key: "*" in key, default="none")  # an id beats a pattern
     if preset not in (*known, "none"):
         raise ConfigError(f"{recipe} has no preset {preset!r}; {suggest(preset, [*known, 'none'])}")
     values = known.get(preset, {})
@@ -45,7 +45,11 @@ def preset_config(
     if env is None:
         example = find_recipe(recipe).example_env
         raise ConfigError(f"no environment is given; add, for example, --env {example}")
-    return find_recipe(recipe).config(env=env).merged({**values, "env": env})
+    defaults = find_recipe(recipe).config(env=env)
+    try:
+        return defaults.merged({**values, "env": env})
+    except ConfigError as error:
+        raise ConfigError(f"the preset {preset!r} of {recipe}: {error}") from error
 
 
 def load_config(
@@ -54,8 +58,15 @@ def load_config(
     recipe: str | None = None,
     env: str | None = None,
     preset: str | None = None,
+    trust_code: bool = False,
 ) -> RecipeConfig:
-    """A config file's values override its preset's, and the arguments override the file's."""
+    """A config file's values override its preset's, and the arguments override the file's.
+
+    It imports a recipe that the file names as `module:name`. If the file is a run's, that must be
+    in your installation or working directory, and outside the run's folder, or need `trust_code`.
+    """
+    if recipe is None and not trust_code:
+        require_own_recipe(Path(path))
     try:
         values = read_toml(Path(path))
         named = values.pop("recipe", recipe)
@@ -64,14 +75,14 @@ def load_config(
                 raise ConfigError(f"it has format {version}; upgrade rlweave")
             values = upgraded("config", version, values)
             values.setdefault("preset", "none")
-        for key in sorted(values.keys() - {"preset"}):
+        if recipe not in (None, named):
+            raise ConfigError(f"it is for the recipe {named!r}, not {recipe!r}; leave one out")
+        kind = RecipeConfig if named is None else find_recipe(named).config
+        for key in sorted(values.keys() - {"preset", *(x.name for x in dataclasses.fields(kind))}):
             if difflib.get_close_matches(key.lower(), ["recipe", "preset"], cutoff=0.75):
                 raise ConfigError(f"unknown option {key!r}; {suggest(key, ['recipe', 'preset'])}")
         if named is None:
             raise ConfigError('it names no recipe; add a first line such as recipe = "ppo"')
-        kind = find_recipe(named).config
-        if recipe not in (None, named):
-            raise ConfigError(f"it is for the recipe {named!r}, not {recipe!r}; leave one out")
         own = {key: check(key, values.pop(key), str) for key in ("env", "preset") if key in values}
         _check_entries(kind(env=""), values)  # first, or a misspelt `env` would only be missed
         check_counts(kind(env="").merged(values).to_dict(), values)
@@ -82,9 +93,34 @@ def load_config(
         raise ConfigError(f"{path}: {error}") from error
 
 
-def is_saved_config(path: Path) -> bool:
-    """Whether `save_config` wrote the file, as it does for a run."""
-    return "format" in read_toml(path)
+class Origin(NamedTuple):
+    """Where a config file comes from."""
+
+    folder: Path | None  # the one that it came with, unless the user works there
+    is_users: bool  # then it is trusted, as a flag is
+
+
+def origin_of(file: Path, *, is_runs: bool = False) -> Origin:
+    """`is_runs` says that the user gave the file's folder as a run."""
+    folder, is_saved = file.absolute().parent, "format" in read_toml(file)
+    is_away = is_elsewhere(folder)
+    is_runs = is_runs or is_run(folder) or (file.name == CONFIG and (is_saved or is_away))
+    return Origin(folder if is_runs or is_away else None, not (is_runs or is_saved))
+
+
+def require_own_recipe(file: Path, *, is_runs: bool = False) -> None:
+    """Refuse a run's config if reading it would import code that is not the user's."""
+    try:
+        name, origin = read_toml(file).get("recipe"), origin_of(file, is_runs=is_runs)
+        target = None if name is None or origin.is_users else recipe_target(name)
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from error
+    received = received_with(origin.folder)
+    if target and (why := doubt_of_module(target.partition(":")[0], received, "a recipe")):
+        raise ConfigError(
+            f"{file} would run code that needs your trust:\n  recipe {name!r}: {why}\n"
+            "If you wrote it, or have read it, add --trust-code (in Python, trust_code=True)"
+        )
 
 
 def lengthened(before: RecipeConfig, after: RecipeConfig, given: Collection[str]) -> RecipeConfig:

@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import tyro
 
-from rlweave.cli import runs
+from rlweave.cli import runs, sources
 from rlweave.cli.overwrite import ASIDE, is_saved, require_idle, run_files, set_aside
 from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
 from rlweave.cli.sweep import report
@@ -92,7 +92,8 @@ def main(arguments: Sequence[str]) -> None:
         held.enter_context(locked(folder, "sweep"))
         _check_folder(flags)  # again: another sweep may have come and gone while Ray started
         held.enter_context(_replacing_sweep(folder))
-        sweep = Sweep(config.merged({"ray_address": None, "device": device}), seeds, count, folder)
+        placed = config.merged({"ray_address": None, "device": device})
+        sweep = Sweep(placed, seeds, count, folder, sources.of_recipe(config))
         _say(f"training {count} × {len(seeds)} runs (settings × seeds) in {folder}")
         try:
             with quiet_libraries():
@@ -121,6 +122,7 @@ class Sweep:
     seeds: range
     count: int
     folder: Path
+    texts: dict[str, str] = field(default_factory=dict)  # the recipe's source at the start
     settings: list[Setting] = field(default_factory=list)
 
     def begin(self, values: dict[str, Any]) -> Setting:
@@ -135,6 +137,7 @@ class Sweep:
             return setting
         for seed, folder in setting.folders.items():
             save_config(config.merged({"seed": seed}), folder / runs.CONFIG)
+            sources.write(self.texts, folder)
         return setting
 
     def end(self, setting: Setting) -> None:
@@ -152,7 +155,8 @@ class Sweep:
             return
         report.write_results(self.settings, self.folder / RESULTS)
         if best := best_of(self.settings):
-            save_config(runs.stored_config(best.folders[self.config.seed]), self.folder / BEST)
+            config = runs.stored_config(best.folders[self.config.seed], trust_code=True)
+            save_config(config, self.folder / BEST)
         print(report.table(self.settings), end="\n\n")
         if best and (rivals := _rivals(best, self.settings)):
             print(f"settings whose interval overlaps the best one's: {', '.join(rivals)}")

@@ -9,8 +9,9 @@ import warnings
 from contextlib import ExitStack, chdir, redirect_stderr, suppress
 from pathlib import Path
 
-from rlweave.cli import SIGNAL_CODES, runs
-from rlweave.cli.evaluate import policy_and_design, with_design
+from rlweave.cli import SIGNAL_CODES, runs, sources
+from rlweave.cli.evaluate import with_design
+from rlweave.cli.saved_policy import policy_and_design
 from rlweave.cli.sweep.results import ERROR, RunResult
 from rlweave.framework import CheckpointError, NonFiniteError, OnlineRLContext, RlweaveWarning
 from rlweave.framework.checkpoints import locked
@@ -46,10 +47,12 @@ def _train(folder: Path, share: float) -> RunResult:
             f"a machine of the cluster cannot see {folder}; give a --run-dir on a file system "
             "that all of them mount at the same path"
         )
-    config = runs.stored_config(folder)
+    config = runs.stored_config(folder, trust_code=True)  # the sweep has just written it
     limits = {name: n and math.ceil(n * share) for name, n in config.limits().items()}
     with locked(folder, "run"), runs.build_task(config, folder) as task:
         runs.save_versions(folder)
+        sources.warn_if_changed(config, folder)
+        sources.record(config, folder)
         ctx = task.resume(folder, missing_ok=True).run(**limits)
     if share == 1 and not ctx.train_iter:
         raise ConfigError(runs.untrained(config))
@@ -58,7 +61,7 @@ def _train(folder: Path, share: float) -> RunResult:
 
 def _score(config: RecipeConfig, folder: Path) -> float:
     """The latest policy on the run's own evaluation episodes, so `rlweave eval` has new ones."""
-    ctx, (policy, design) = OnlineRLContext(), policy_and_design(folder)
+    ctx, (policy, design) = OnlineRLContext(), policy_and_design(folder, trust_code=True)
     with with_design(config, design).make_eval_env() as env:
         evaluator(policy, env, episodes=config.eval_episodes)(ctx)
     if ctx.eval_value is None or not math.isfinite(ctx.eval_value):

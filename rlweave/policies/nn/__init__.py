@@ -17,8 +17,8 @@ from rlweave.policies.nn.losses import (
     with_extra,
 )
 from rlweave.policies.nn.moments import Moments, Normalizer
-from rlweave.policies.nn.networks import Activation, Dueling, TwinCritic, mlp
-from rlweave.policies.nn.returns import discounted_returns, gae, n_step_target
+from rlweave.policies.nn.networks import Activation, Dueling, TwinCritic, copied, mlp, reinitialized
+from rlweave.policies.nn.returns import discounted_returns, gae, n_step_target, require_same_shape
 
 __all__ = [
     "ActionDistribution",
@@ -30,6 +30,7 @@ __all__ = [
     "Moments",
     "Normalizer",
     "TwinCritic",
+    "copied",
     "discounted_returns",
     "gae",
     "kl_from_standard_normal",
@@ -37,8 +38,10 @@ __all__ = [
     "n_step_target",
     "policy_gradient_loss",
     "ppo_loss",
+    "reinitialized",
     "require_bounded_boxes",
     "require_one_discrete",
+    "require_same_shape",
     "shares",
     "soft_actor_loss",
     "squashed_normal",

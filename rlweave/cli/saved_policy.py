@@ -1,0 +1,33 @@
+"""A run's policy, for the commands: built by its class, or else by the run's recipe."""
+
+from pathlib import Path
+from typing import Any
+
+from rlweave.cli import runs
+from rlweave.cli.trust import require_trust
+from rlweave.middleware.checkpoint import main_policies
+from rlweave.middleware.design import design_of
+from rlweave.policies.core.loading import load_into, read_snapshot
+from rlweave.policies.stock import UnbuildableError, rebuilt, run_folder_of
+
+
+def policy_and_design(
+    path: Path, *, trust_code: bool, best: bool = False
+) -> tuple[Any, list[float] | None]:
+    """From one reading, since a live run may replace the file between two."""
+    snapshot = read_snapshot(path, best=best)
+    try:
+        policy = rebuilt(snapshot, path, trust_code=trust_code)
+    except UnbuildableError:
+        folder = run_folder_of(path)
+        if folder is None or not (folder / runs.CONFIG).is_file():
+            raise
+        policy = _recipes_policy(folder, trust_code)
+    return load_into(policy, snapshot, path), design_of(snapshot)
+
+
+def _recipes_policy(folder: Path, trust_code: bool) -> Any:
+    config = runs.stored_config(folder, trust_code=trust_code)
+    require_trust(config, config, folder, is_trusted=trust_code)
+    with runs.build_task(runs.local(config), folder) as task:
+        return next(filter(None, main_policies(task)))

@@ -38,7 +38,8 @@ class Watch:
         entries: Iterable[tuple[Any, Any]] = (),
         readings: Iterable[tuple[Callable[[Any], Any], list[Any]]] = (),
     ) -> None:
-        containers, attributes, entries = list(containers), list(attributes), list(entries)
+        containers = [each for each in containers if isinstance(each, dict | list | set)]
+        attributes, entries = list(attributes), list(entries)
         self._empty = [each for each in containers if not each]
         self._filled = [each for each in containers if each]
         self._copies = [*map(copy.copy, self._filled)]

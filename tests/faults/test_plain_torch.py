@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import cloudpickle
 import pytest
 import torch
 from torch import nn
@@ -349,3 +350,113 @@ def test_row_52_a_given_critic_is_kept_in_both_twins_and_they_still_part(name):
         policy.learn(batch)
     assert not torch.equal(policy.critic.first.weight, policy.critic.second.weight)
     assert make_policy(name, critic=(critic, other)).critic.second is other
+
+
+def converted(policy):
+    policy.critic.double().float()
+    return policy
+
+
+def changed_in_inference_mode(policy):
+    policy.critic[0][0] = copy.deepcopy(policy.critic[0][0])
+    with torch.inference_mode():
+        policy.act([1.0, 0.0, 0.0])
+    return policy
+
+
+@pytest.mark.parametrize(
+    "detour",
+    [
+        lambda policy: cloudpickle.loads(cloudpickle.dumps(policy)),
+        lambda policy: policy.requires_grad_(False).requires_grad_(True),
+        converted,
+        changed_in_inference_mode,
+    ],
+)
+def test_row_49_what_changes_no_weight_changes_no_update(detour):
+    plain, other = (make("dqn", encoder_with(), max_grad_norm=0.1) for _ in range(2))
+    batch = batch_for("dqn", plain)
+    for updates in (0, 2):
+        other = detour(other) if not updates or detour is not changed_in_inference_mode else other
+        for policy in (plain, other) * (updates + 1):
+            policy.learn(batch)
+    assert not differing(plain.weights(), other.weights())
+
+
+def test_row_49_another_memory_format_trains_alike():
+    def build():
+        torch.manual_seed(0)
+        spread = nn.Linear(3, 18), nn.Unflatten(1, (2, 3, 3))
+        return make("dqn", nn.Sequential(*spread, nn.Conv2d(2, 3, 2), nn.Flatten()))
+
+    plain, turned = build(), build()
+    batch = batch_for("dqn", plain)
+    for policy in (plain, turned) * 3:
+        policy.learn(batch)
+        turned.to(memory_format=torch.channels_last)
+    assert_close(plain.weights(), turned.weights(), atol=1e-4, rtol=1e-3)
+
+
+class Quirky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act, self.cap, self.gain = torch.sin, None, torch.ones(6)
+        self.register_buffer("mask", torch.tensor([0, -torch.inf]))
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        self.count = self.count + self.training
+        return self.act(x).clamp(-9, self.cap) * self.gain * self.mask.exp().sum()
+
+    def get_extra_state(self):
+        return {"cap": self.cap}
+
+    def set_extra_state(self, state):
+        self.cap = state["cap"]
+
+
+def test_row_49_a_target_shares_plain_attributes_and_lags_in_its_buffers():
+    policy = make("dqn", encoder_with(layer := Quirky()), target_period=3, double=False)
+    batch = batch_for("dqn", policy)
+    for _ in range(2):
+        policy.learn(batch)
+        assert policy.target.network[0][1].count == 0
+    layer.act, layer.cap, layer.gain = torch.tanh, 0.1, torch.full((6,), 3.0)
+    policy.learn(batch)
+    assert policy.target.network[0][1].count == 3
+    assert_close(policy.target(batch["obs"]), policy.critic(batch["obs"]))
+    policy.load_weights(policy.snapshot()["weights"])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["bc", "ppo"])
+def test_row_50_a_scripted_module_trains_only_in_updates(name):
+    policy = make(name, encoder := torch.jit.script(encoder_with(nn.BatchNorm1d(6))))
+    policy.learn(batch_for(name, policy))
+    assert encoder.state_dict()["1.num_batches_tracked"] == (name == "bc")
+    assert not encoder.training
+
+
+def test_row_49_a_lazy_layer_that_comes_later_is_refused_by_name():
+    policy = make("dqn", encoder := encoder_with())
+    encoder[-1] = nn.LazyLinear(6)
+    with pytest.raises(ConfigError, match=r"critic\.0\.2\.weight is lazy"):
+        policy.act([1.0, 0.0, 0.0])
+
+
+def test_row_50_a_frozen_layer_ignores_a_gradient_from_its_pretraining():
+    encoder = encoder_with()
+    encoder(torch.ones(1, 3)).sum().backward()
+    policy = make("dqn", encoder.requires_grad_(False), optimizer="adamw")
+    before = copy.deepcopy(encoder.state_dict())
+    policy.learn(batch_for("dqn", policy))
+    assert not differing(before, encoder.state_dict())
+
+
+def test_row_51_a_reset_goes_back_to_the_start_of_a_warm_up():
+    policy, batch = make_policy("pg"), make_batch("pg")
+    policy.warm_up = torch.optim.lr_scheduler.LinearLR(policy.optimizer.torch_optimizer, 0.1)
+    policy.learn(batch)
+    policy.warm_up.step()
+    policy.reset_optimizers()
+    assert policy.learn(batch).learning_rate.item() == pytest.approx(1e-4)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rlweave.framework.batch import as_arrays
 from rlweave.framework.tree import Tree, flatten
 from rlweave.policies.accel.native import Call, to_native
 from rlweave.policies.accel.primitives import COMPOSITES, SIGNATURES
@@ -59,12 +60,21 @@ def _gather(x: np.ndarray, axis: int, index: np.ndarray) -> np.ndarray:
     return x.take(np.arange(0, x.size, x.shape[-1]).reshape(index.shape) + index)
 
 
+def _is_plain_index(index: Any) -> bool:
+    """Not a mask, which makes shapes depend on data, nor a list, which would read as a tuple."""
+    parts = index if isinstance(index, tuple) else [index]
+    return all(
+        x.dtype == torch.int64 if isinstance(x, Tensor) else not isinstance(x, list | tuple | bool)
+        for x in parts
+    )
+
+
 class _Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, watched: set[int]) -> None:
         super().__init__()
+        self._watched = watched
         self.lines: list[str] = []
         self.names: dict[int, tuple[str, Tensor]] = {}  # holding the tensor keeps its id unique
-        self.weights: list[Tensor] = []
         self.is_whole = True  # until a call has no form here
         self.calls: list[Call] = []
         self.scope: dict[str, Any] = {"np": np, "torch": torch, "gather": _gather, "inf": np.inf}
@@ -81,9 +91,10 @@ class _Recorder(TorchFunctionMode):
 
     def source(self, value: Any) -> str:
         if isinstance(value, Tensor):
-            if id(value) not in self.names:  # a parameter or buffer
-                name = f"w{len(self.weights)}"
-                self.weights.append(value)
+            if id(value) not in self.names:
+                if id(value) not in self._watched:  # no weight, but made by a call that was unseen
+                    raise LookupError
+                name = f"w{len(self.scope)}"
                 self.scope[name], self.names[id(value)] = value.numpy(force=True), (name, value)
             return self.names[id(value)][0]
         if isinstance(value, dict):
@@ -116,6 +127,8 @@ class _Recorder(TorchFunctionMode):
                 result = COMPOSITES[name](*args, **kwargs)
         if result is NotImplemented:
             result = func(*args, **kwargs)
+            if name == "where" and func is not torch.where and len(args) == 3:
+                args = args[1], args[0], args[2]  # the method's test comes second
             self.is_whole = self.is_whole and self._add(
                 name.replace("relu_", "relu"), args, kwargs, result
             )
@@ -139,6 +152,8 @@ class _Recorder(TorchFunctionMode):
             return True
         if name in _RESHAPES and result.dtype == args[0].dtype:
             name, args, kwargs = "reshape", (args[0], tuple(result.shape)), {}
+        if name == "__getitem__" and not _is_plain_index(args[1]):
+            return False
         names, defaults = SIGNATURES.get(name, ((), {}))
         given = defaults | {key: x for key, x in kwargs.items() if x is not None}
         try:
@@ -146,7 +161,7 @@ class _Recorder(TorchFunctionMode):
             if kwargs.keys() - set(names) or (name == "clamp" and any(x is None for x in args)):
                 return False
             line = _TABLE[name](*self._operands(name, args, result))
-        except (KeyError, TypeError):
+        except (LookupError, TypeError):
             return False
         # Where integers meet floats, NumPy would widen to float64.
         is_mixed = any(isinstance(arg, Tensor) and arg.dtype != result.dtype for arg in args)
@@ -184,14 +199,34 @@ def record(
     """Call `function(*inputs)` once. There is no recording if it could not stand for every call."""
     if (watch := watch_reads(function)) is None:
         return function(*inputs), None
-    recorder = _Recorder()
+    recorder = _Recorder(watch.tensors)
     for place, value in enumerate(inputs):
         recorder.bind(value, f"inputs[{place}]")
     with torch.no_grad(), recorder:
         output = function(*inputs)
-    results = flatten(dict(enumerate(output))).values()
-    are_tensors = all(x is None or isinstance(x, Tensor) for x in results)
+    results = _leaves(output)
+    are_known = all(id(x) in recorder.names or id(x) in watch.tensors for x in results)
     # A watch that has failed already shows that the function changes Python state itself.
-    if recorder.is_whole and are_tensors and watch.holds():
-        return output, Recording(recorder, inputs, output, in_c, watch)
-    return output, None
+    if not (recorder.is_whole and are_known and watch.holds()):
+        return output, None
+    recording = Recording(recorder, inputs, output, in_c, watch)
+    return output, recording if _agrees(recording, inputs, results) else None
+
+
+def _leaves(trees: Sequence[Tree]) -> list[Any]:
+    return [x for x in flatten(dict(enumerate(trees))).values() if x is not None]
+
+
+def _agrees(recording: Recording, inputs: Sequence[Tree], results: list[Tensor]) -> bool:
+    """A last defence, against a call whose meaning in NumPy or C is not torch's."""
+    try:
+        got = _leaves(recording.run(*(x if x is None else as_arrays(x) for x in inputs)))
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return False
+    pairs = zip(got, map(as_arrays, results), strict=True)
+    return all(
+        type(x) is np.ndarray
+        and (x.shape, x.dtype) == (y.shape, y.dtype)
+        and np.allclose(x, y, rtol=1e-3, atol=1e-3, equal_nan=True)
+        for x, y in pairs
+    )

@@ -115,7 +115,10 @@ class _Writer:
         name, args, result = call.name, call.args, call.result
         y, count = self.name(result, is_constant=False), result.numel()
         if name in _ELEMENTWISE:
-            value = _ELEMENTWISE[name].format(*[self._element(x, result.shape) for x in args])
+            cast = "(float) " * result.is_floating_point()  # or integers would divide as such
+            value = _ELEMENTWISE[name].format(
+                *[cast + self._element(x, result.shape) for x in args]
+            )
             code = f"FOR(i, {count}) {y}[i] = {value};"
         elif name == "index_select" and args[1] == 0:
             n, x, index = args[0][0].numel(), self.name(args[0]), self.name(args[2])
@@ -126,7 +129,7 @@ class _Writer:
         elif name == "linear":
             code = self._linear(args[0], args[1], args[2], result)
         else:
-            if name not in _BY_ROW:
+            if name not in _BY_ROW or not args[0].is_floating_point():
                 raise NotImplementedError
             axes = (np.atleast_1d(args[1]) % args[0].dim()).tolist()
             n = math.prod(args[0].shape[axes[0] :])

@@ -42,9 +42,13 @@ class _Unwatchable(Exception):
     pass
 
 
+class Reads(Watch):
+    tensors: set[int]  # the ids of those that the function can reach
+
+
 def watch_reads(
     function: Any, *, known: Watch | None = None, addresses: bool = True
-) -> Watch | None:
+) -> Reads | None:
     """Holds while nothing that the function could read has changed, but for tensors' contents.
 
     Args:
@@ -61,7 +65,9 @@ def watch_reads(
     covered = known.covers() if known else ()
     containers = [x for x in (*walk.containers, *tables) if id(x) not in covered]
     readings = [(Tensor.data_ptr, walk.tensors)] * addresses
-    return Watch(containers, walk.attributes, walk.entries, readings)
+    watch = Reads(containers, walk.attributes, walk.entries, readings)
+    watch.tensors = set(map(id, walk.tensors))
+    return watch
 
 
 def _is_pure(module: str | None) -> bool:
@@ -184,7 +190,8 @@ class _Walk:
         kind = type(value)
         if isinstance(value, np.ufunc) or kind.__module__.startswith(("torch._ops", "typing")):
             return []
-        if not (hasattr(value, "__dict__") or hasattr(kind, "__slots__")):
+        is_open = hasattr(value, "__dict__") or hasattr(kind, "__slots__")
+        if not is_open or isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             raise _Unwatchable
         if not isinstance(value, types.SimpleNamespace | argparse.Namespace):
             _require_source(kind.__module__)

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from random import Random
 from typing import Any
 
@@ -16,6 +16,7 @@ from rlweave.framework.errors import CheckpointError, StateError
 from rlweave.framework.state import stateful_among
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.torch_optimizers import kind_of, settings_of
+from rlweave.policies.nn.moments import Normalizer
 from rlweave.policies.watch import MODULE_TABLES
 
 OUTLINE = "outline"  # the key of the JSON that says where a state's tensors go, and has the rest
@@ -28,7 +29,7 @@ def find_held(modules: Mapping[str, nn.Module], ignored: Any) -> dict[str, Any]:
     for path, module in modules.items():
         if isinstance(module, Optimizer):
             found.setdefault(id(module), (path, module))
-        elif type(module).get_extra_state is nn.Module.get_extra_state:  # or it saves its own
+        elif not isinstance(module, Normalizer):  # whose moments are among the weights
             attributes = {k: v for k, v in vars(module).items() if k not in MODULE_TABLES}
             for name, value in _with_state(attributes, f"{path}." if path else "", depth=3):
                 found.setdefault(id(value), (name, value))
@@ -126,16 +127,22 @@ def beginning_of(held: Any) -> Any:
     """What `reset` takes to put an optimiser or a scheduler back to this moment."""
     if isinstance(held, torch.optim.Optimizer):
         return {p: copy.deepcopy(x) for p, x in held.state.items()}, settings_of(held)
-    return copy.deepcopy(held.state_dict()) if isinstance(held, LRScheduler) else None
+    if isinstance(held, LRScheduler):  # it has set the first rates itself
+        return copy.deepcopy(held.state_dict()), settings_of(held.optimizer)
+    return None
 
 
-def reset(held: Any, beginning: Any) -> None:
-    if isinstance(held, Optimizer):
-        held.reset()
-    elif isinstance(held, torch.optim.Optimizer):
-        held.state.clear()
-        held.state.update({p: copy.deepcopy(x) for p, x in beginning[0].items()})
-        for group, settings in zip(held.param_groups, beginning[1], strict=False):
-            group.update(settings)
-    elif isinstance(held, LRScheduler):
-        held.load_state_dict(copy.deepcopy(beginning))
+def reset(held: Iterable[Any], beginnings: Mapping[Any, Any]) -> None:
+    for each in sorted(held, key=lambda x: isinstance(x, LRScheduler)):
+        if isinstance(each, Optimizer):
+            each.reset()
+        elif isinstance(each, torch.optim.Optimizer | LRScheduler):
+            state, settings = beginnings[each]
+            if isinstance(each, LRScheduler):
+                each.load_state_dict(copy.deepcopy(state))
+            else:
+                each.state.clear()
+                each.state.update({p: copy.deepcopy(x) for p, x in state.items()})
+            groups = (each.optimizer if isinstance(each, LRScheduler) else each).param_groups
+            for group, first in zip(groups, settings, strict=False):
+                group.update(first)

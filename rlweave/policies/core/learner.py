@@ -253,11 +253,8 @@ class Learner(nn.Module, Generic[Opts]):
 
     def reset_optimizers(self) -> None:
         """Put every optimiser and scheduler that it holds back to its beginning."""
-        self._structure.expire()
-        self._structure.refresh()
-        for held in self._structure.held.values():
-            beginnings = self._structure.beginnings.items()
-            reset(held, next((first for each, first in beginnings if each is held), None))
+        self._structure.rescan()
+        reset(self._structure.held.values(), self._structure.beginnings)
         for inner in self._structure.learners.values():
             inner.reset_optimizers()
 

@@ -21,7 +21,9 @@ class UpdateMode:
 
     def __init__(self, training: Sequence[nn.Module], reduced: Sequence[nn.Module]) -> None:
         # A class with a `train` of its own, as to freeze batch norms, decides for its parts.
-        self._deciding = [m for m in training if type(m).train is not nn.Module.train]
+        self._deciding = [
+            m for m in training if type(m).train is not nn.Module.train or "training" not in vars(m)
+        ]
         inside, wanted = {m for x in self._deciding for m in x.modules()}, set(training)
         self._held_back = [module for module in inside if module not in wanted]
         self._flagged = [(m, "training") for m in training if m not in inside]
@@ -35,4 +37,4 @@ class UpdateMode:
         for module in reversed(self._deciding):
             module.train(on)
         for module in self._held_back:
-            module.__dict__["training"] = False
+            module.training = False

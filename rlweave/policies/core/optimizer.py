@@ -95,9 +95,14 @@ class Optimizer(nn.Module):
                     f"a trained parameter is {weight.dtype} on {weight.device}; make it float32 "
                     f"on {self.step.device}, or freeze it"
                 )
-        for weight in before.keys() - set(self.trained):
-            weight.grad = None
-        if self._compiles or not all(p.is_contiguous() for p in self.trained):
+        known = [*before, *(p for group in self.param_groups for p in group["params"])]
+        for weight in set(known) - set(self.trained):
+            weight.grad = None  # torch's optimisers step whatever has one
+        self._is_dense = all(map(Tensor.is_contiguous, self.trained))
+        if self.param_groups[0].get("fused") and not self._is_dense:
+            for group in self.torch_optimizer.param_groups:
+                group["fused"] = None  # it would misread their memory
+        if self._compiles or not self._is_dense:
             self._grads = self._stretches = [torch.zeros_like(p) for p in self.trained]
         else:  # one vector is clipped in fewer calls; a compiled graph takes no such views
             sizes = [p.numel() for p in self.trained]
@@ -107,6 +112,7 @@ class Optimizer(nn.Module):
         for weight, grad in zip(self.trained, self._grads, strict=True):
             if weight in before:
                 grad.copy_(before[weight])
+        self._addresses = [*map(Tensor.data_ptr, self._grads)]
         self._traced_step = None
 
     # Stepping
@@ -156,6 +162,9 @@ class Optimizer(nn.Module):
 
     @untraced
     def _backward(self, loss: Tensor, accumulates: bool) -> None:
+        has_moved = [*map(Tensor.data_ptr, self._grads)] != self._addresses
+        if has_moved or all(map(Tensor.is_contiguous, self.trained)) != self._is_dense:
+            self._make_gradients()  # after a copy, or a network's `to`
         self._attach_gradients()
         for stretch in self._stretches:
             stretch.masked_fill_(self.pending == 0, 0) if accumulates else stretch.zero_()
@@ -196,8 +205,6 @@ class Optimizer(nn.Module):
         others = {p for group in groups[1:] for p in group["params"]}
         firsts = [*(p for p in wanted if p not in others), *groups[0]["params"]]
         groups[0]["params"][:] = dict.fromkeys(firsts)
-        if groups[0].get("fused") and not all(p.is_contiguous() for p in wanted):
-            self.torch_optimizer.param_groups[0]["fused"] = None  # it would misread their memory
         self._make_gradients()
 
     def reset(self) -> None:

@@ -1,5 +1,6 @@
 """What the stock policies share: acting and saving, on top of `Learner`. It knows no algorithm."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Iterator
@@ -200,5 +201,8 @@ class Policy(Learner[Opts]):
 
     def snapshot(self) -> dict[str, Any]:
         """Everything that `load_policy` needs, as tensors and plain data."""
-        weights = {key: x.to("cpu", copy=True) for key, x in self.weights().items()}
+        weights = {
+            key: x.to("cpu", copy=True) if isinstance(x, Tensor) else copy.deepcopy(x)
+            for key, x in self.weights().items()
+        }
         return {**self.blueprint(), "weights": weights}

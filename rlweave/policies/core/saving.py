@@ -25,8 +25,7 @@ def install(learner: Any) -> None:
 
 
 def _before_saving(learner: Any, *_: Any) -> None:
-    learner._structure.expire()  # an optimiser in a list may have been replaced unseen
-    learner._structure.refresh()
+    learner._structure.rescan()
 
 
 def _after_saving(learner: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
@@ -90,7 +89,9 @@ def load_weights(learner: Any, given: dict[str, Tensor]) -> None:
     _match_all(learner, given, "", is_whole=True)
     own = weights_of(learner)
     for key in sorted(key for key in own.keys() | given.keys() if not is_fact(key)):
-        shapes = [list(side[key].shape) if key in side else "absent" for side in (given, own)]
+        shapes = [
+            list(getattr(x[key], "shape", ())) if key in x else "absent" for x in (given, own)
+        ]
         if shapes[0] != shapes[1] and not (is_extra(key) and "absent" in shapes):
             learner.prepare.restore(*steps)
             raise StateError(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlweave.framework.errors import ConfigError
 from rlweave.policies.core.held import beginning_of, find_held
 from rlweave.policies.core.modes import UpdateMode, frozen_among
 from rlweave.policies.core.optimizer import Optimizer
@@ -43,6 +44,7 @@ class Structure:
         self.mode = UpdateMode([], [])
         self.loading: list[Any] = []  # held state that waits for the weights to be loaded
         self.built_weights: set[str] = set()
+        self._targets: list[Target] = []
         self._parts: dict[str, Any] = {}
         self._layout: Any = None
         self._as_built: Any = None
@@ -51,20 +53,43 @@ class Structure:
         """Catch up with any change. It is cheap if there is none, and does nothing in an update."""
         if self.watch.holds() or self.is_busy:
             return
+        with torch.inference_mode(False), torch.no_grad():  # what it makes must serve in updates
+            self._catch_up(is_loading)
+
+    def refresh_for_update(self) -> None:
+        self.refresh()
+        for target in self._targets:
+            if not target.mirror():
+                self.expire()
+                self.refresh()
+
+    def _catch_up(self, is_loading: bool) -> None:
         learner = self._learner
+        for name, weight in learner.named_parameters():
+            if nn.parameter.is_lazy(weight):
+                raise ConfigError(f"{name} is lazy and has no shape yet; call its layer once first")
+        learner.prepare.take_stock()
         self._find_modules()
         for inner in self.learners.values():
             inner._structure.refresh(is_loading=is_loading)
         if any(module.training for module in learner.modules()):
             learner.eval()
-        self.held = find_held(self.modules, ignored=learner.rng)
+        self._find_held()
+        self._rebind(is_loading)
+        self.mode = self._make_mode()
+        self.watch = self._make_watch()
+
+    def rescan(self) -> None:
+        """`refresh`, and find what it can miss: an optimiser that was replaced inside a list."""
+        self.refresh()
+        self._find_held()
+
+    def _find_held(self) -> None:
+        self.held = find_held(self.modules, ignored=self._learner.rng)
         self.optimizers = [x for x in self.held.values() if isinstance(x, Optimizer)]
         for each in self.held.values():
             if id(each) not in map(id, self.beginnings) and (first := beginning_of(each)):
                 self.beginnings[each] = first
-        self._rebind(is_loading)
-        self.mode = self._make_mode()
-        self.watch = self._make_watch()
 
     def expire(self) -> None:
         self.watch = Expired()
@@ -75,6 +100,7 @@ class Structure:
             if not name.startswith(tuple(f"{inner}." for inner in self.learners)):
                 is_inner = name and isinstance(vars(module).get("_structure"), Structure)
                 (self.learners if is_inner else self.modules)[name] = module
+        self._targets = [x for x in dict.fromkeys(self.modules.values()) if isinstance(x, Target)]
 
     def _rebind(self, is_loading: bool) -> None:
         before, now = self._parts, self._named_parts()
@@ -86,7 +112,7 @@ class Structure:
                 part if id(part) in present or id(part) not in names else now.get(names[id(part)])
             )
 
-        for target in self._targets():
+        for target in self._targets:
             target.rebind(lambda part: successor(part) or part)
         self._find_modules()  # a target may have a new copy
         flags = [p.requires_grad for p in self._learner.parameters()]
@@ -103,9 +129,6 @@ class Structure:
         learner, each = self._learner, {"remove_duplicate": False}
         return {**dict(learner.named_modules(**each)), **dict(learner.named_parameters(**each))}
 
-    def _targets(self) -> list[Target]:
-        return [module for module in self.modules.values() if isinstance(module, Target)]
-
     def _make_mode(self) -> UpdateMode:
         own = {name: module for name, module in self.modules.items() if name}
         still = frozen_among(list(own.values()))
@@ -117,14 +140,13 @@ class Structure:
 
     def _make_watch(self) -> Watch:
         modules = list(self._learner.modules())
-        tables = [vars(module)[name] for module in modules for name in LIVE_TABLES]
-        attributes = [pair for target in self._targets() for pair in target.settings()]
+        tables = [vars(module).get(name) for module in modules for name in LIVE_TABLES]
         readings: Any = [
             (attrgetter("training"), modules),
             (len, [vars(module) for module in modules]),
             (attrgetter("requires_grad"), list(self._learner.parameters())),
         ]
-        return Watch(tables, attributes, readings=readings)
+        return Watch(tables, readings=readings)
 
     # What it was built as
 

@@ -1,5 +1,6 @@
 """All that happens around a learner's `update`: schedules, modes, random state and compiling."""
 
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -19,9 +20,8 @@ class Updater:
     def __init__(self, learner: Any, compile: bool) -> None:
         self._learner = learner
         self.dials: dict[str, tuple[Dial, float]] = {}  # each with its default
-        self.compiled: Any = (
-            speed.compiled(learner.update, learner.device, self._run) if compile else None
-        )
+        update = functools.partial(_update, learner)
+        self.compiled: Any = speed.compiled(update, learner.device, self._run) if compile else None
         self._checked_version = -1
 
     def dial(self, name: str, default: float) -> Dial:
@@ -32,7 +32,7 @@ class Updater:
     def __call__(self, batch: dict[str, Any], scheduled: Mapping[str, float]) -> dict[str, Tensor]:
         learner = self._learner
         structure, progress = learner._structure, learner.progress
-        structure.refresh()
+        structure.refresh_for_update()
         rates = self._scheduled_rates(scheduled) if scheduled else []
         for name, (dial, default) in self.dials.items():
             dial.set(scheduled.get(name, default))
@@ -101,6 +101,10 @@ class Updater:
                 for rate in ("learning_rate", f"{name.replace('.', '_')}_learning_rate"):
                     known.setdefault(rate, []).append(held)
         return known
+
+
+def _update(learner: Any, *inputs: Any) -> Any:
+    return learner.update(*inputs)  # looked up at each call, as it may be assigned
 
 
 def _set_rate(optimizer: Any, rate: float) -> Callable[[], None]:

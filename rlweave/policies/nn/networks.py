@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
+from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -102,25 +103,42 @@ def output_width(name: str, network: Any, example: Tree, wanted: int | None = No
     return output.shape[1]
 
 
+def refers_to(value: Any, parts: set[int], depth: int = 3) -> bool:
+    """Whether it is, or holds, one of the objects with these ids, or any module."""
+    if id(value) in parts or isinstance(value, nn.Module):
+        return True
+    if isinstance(value, dict):
+        inside = list(value.values())
+    elif isinstance(value, list | tuple | set):
+        inside = list(value)
+    elif isinstance(value, partial):
+        inside = [value.func, value.args, value.keywords]
+    else:
+        inside = [getattr(value, "__self__", None), *getattr(value, "__dict__", {}).values()]
+    is_deep = depth and value is not None and not isinstance(value, type | ModuleType | Tensor)
+    return bool(is_deep) and any(refers_to(x, parts, depth - 1) for x in inside)
+
+
 def copied(network: nn.Module) -> nn.Module:
-    """A deep copy, of a pruned network too. It shares the hooks that are not its own methods."""
-    modules, memo = list(network.modules()), {}
-    for module in modules:
-        for name, value in vars(module).items():
-            if isinstance(value, Tensor) and not value.is_leaf:  # which torch refuses to copy
-                memo[id(value)] = value.detach().clone()
-            for hook in value.values() if "hooks" in name and isinstance(value, dict) else ():
-                if hasattr(hook, "__self__") and hook.__self__ not in modules:
-                    memo[id(hook)] = hook
+    """Its layers and weights, copied. Hooks and plain attributes are shared, as code is."""
+    parts = set(map(id, (*network.parameters(), *network.buffers())))
+    tables, memo = vars(nn.Module()), {}
+    for module in network.modules():
+        for name, value in (
+            () if isinstance(module, torch.jit.ScriptModule) else vars(module).items()
+        ):
+            hooks = value.values() if name in tables and "hooks" in name else ()
+            for each in hooks if name in tables else [value]:
+                if not refers_to(each, parts):
+                    memo[id(each)] = each
     return copy.deepcopy(network, memo)
 
 
 def reinitialized(network: nn.Module) -> nn.Module:
-    """A copy with new random weights wherever they are trained."""
+    """A copy with new random weights."""
     twin = copied(network)
     for layer in twin.modules():
-        is_trained = any(p.requires_grad for p in layer.parameters(recurse=False))
-        if is_trained and hasattr(layer, "reset_parameters"):
+        if hasattr(layer, "reset_parameters"):
             layer.reset_parameters()  # type: ignore[operator]
     return twin
 

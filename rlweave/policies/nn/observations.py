@@ -72,7 +72,7 @@ class Preprocessor(nn.Module):
         self.readings = choose_readings(codec.leaves, read_as)
         self.steps = nn.ModuleList(map(self._step_for, self.leaves, self.readings))
         self._normalizers: list[tuple[Path, Normalizer]] = []
-        self._take_stock()
+        self.take_stock()
 
     def _step_for(self, leaf: Leaf, reading: Reading) -> nn.Module:
         if reading.kind != "values":
@@ -81,10 +81,9 @@ class Preprocessor(nn.Module):
             return Normalizer(leaf.shape) if self._normalize else _Float()
         return _Float() if type(leaf.space).__name__ == "MultiBinary" else _OneHot(leaf)
 
-    def _take_stock(self) -> None:
+    def take_stock(self) -> None:
         pairs = zip(self.paths, self.steps, strict=True)
         self._normalizers[:] = [(p, step) for p, step in pairs if isinstance(step, Normalizer)]
-        self.is_plain_box = self.paths == [()] and isinstance(self.steps[0], _Float)
 
     def adoptable(self, wanted: Sequence[Reading]) -> list[Reading]:
         """The `wanted` readings, except where `read_as` says otherwise."""
@@ -97,16 +96,14 @@ class Preprocessor(nn.Module):
             if reading != self.readings[k]:
                 self.readings[k] = reading
                 self.steps[k] = self._step_for(self.leaves[k], reading).to(device).eval()
-        self._take_stock()
+        self.take_stock()
 
     def restore(self, steps: Sequence[nn.Module], readings: Sequence[Reading]) -> None:
         """Undo an `adopt`."""
         self.steps, self.readings = nn.ModuleList(steps).eval(), list(readings)
-        self._take_stock()
+        self.take_stock()
 
     def forward(self, obs: Tree) -> Tree:
-        if self.is_plain_box:  # the usual case, spared two calls through modules
-            return obs.float()
         prepared = [step(leaf_at(obs, self.paths[k])) for k, step in enumerate(self.steps)]
         return unflatten(zip(self.paths, prepared, strict=True))
 

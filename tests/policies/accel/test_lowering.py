@@ -182,3 +182,23 @@ def test_what_no_recording_could_repeat_is_not_recorded_and_runs_once(capsys):
     ):
         assert lower(function, [torch.ones(2)]) is None
     assert (seen, counts, capsys.readouterr().out) == ([1], {"calls": 1}, "acting\n")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("in_c", [False, True])
+def test_a_recording_is_right_or_there_is_none(in_c):
+    table, scripted = torch.arange(6.0).view(2, 3), torch.jit.trace(torch.neg, torch.ones(2, 3))
+    recorded = (lambda x: x.float().where(x > 1, table), lambda x: x / 255)
+    others = (
+        lambda x: scripted(x.float()) + 1,
+        lambda x: torch.Tensor(x.float()) + 1,
+        lambda x: x + table[[0, 1]],
+        lambda x: x * float(len(x[x > 1])),
+        lambda x: torch.vmap(torch.sin)(x.float()),
+    )
+    first, later = torch.zeros(2, 3, dtype=torch.uint8), table.to(torch.uint8)
+    for function in (*recorded, *others):
+        recording = lower(lambda x, function=function: [function(x)], [first], in_c)
+        assert recording or function in others
+        if recording:
+            assert_close(torch.from_numpy(recording.run(later.numpy())[0]), function(later))

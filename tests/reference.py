@@ -25,9 +25,9 @@ shows those of yours. [Stock middleware](middleware.md) explains the options of 
 """
 # By the modules of rlweave.middleware.
 SECTIONS = {
-    "Collecting": ["collect", "schedule"],
+    "Collecting": ["collect", "schedule", "curricula"],
     "Rewards and returns": ["reward", "estimate"],
-    "Training": ["feed", "minibatch", "train", "restart", "nest"],
+    "Training": ["feed", "minibatch", "train", "initialize", "restart", "nest"],
     "Reporting": ["evaluate", "log", "checkpoint"],
     "[Ray](scaling.md)": ["remote_collect", "remote_evaluate"],
     "[Curiosity](recipes/ppo-rnd.md)": ["curiosity"],
@@ -53,7 +53,9 @@ def declarations(folder):
     ]
     Task(OnlineRLContext()).use(*remote).close()
     found = defaultdict(list)
-    for declaration in walk([*steps, *remote, stock.reward_relabeler(max, data="train_data")]):
+    for declaration in walk(
+        [*steps, *remote, stock.initializer(folder), stock.reward_relabeler(max, data="train_data")]
+    ):
         found[declaration.name].append(declaration)
     return found
 

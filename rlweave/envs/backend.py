@@ -80,6 +80,9 @@ class Backend(Protocol):
     def call(self, name: str, arguments: Sequence[Any], is_lasting: bool) -> list[Any]:
         """Call a method of each environment. A lasting call is repeated for a replaced one."""
 
+    def set_parameters(self, values: dict[str, Any]) -> None:
+        """Set these attributes in mid-episode. Earlier ones that are left out are put back."""
+
     def save(self) -> list[Any]:
         """What `restore` needs, as plain data."""
 

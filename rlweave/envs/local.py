@@ -27,9 +27,11 @@ from rlweave.envs.backend import (
     same_leaves,
     unsteady_mask,
 )
+from rlweave.envs.info import info_value
 from rlweave.envs.layers import layers, saves_itself, step_limit
 from rlweave.envs.normalizing import Statistics, without_observation_statistics
 from rlweave.envs.own_state import saves_all
+from rlweave.envs.parameters import ParameterLog
 from rlweave.envs.scores import Tally, tallied
 from rlweave.envs.seeding import OwnGlobalRandom, Seeding, global_random_state
 from rlweave.envs.sizes import Growth
@@ -71,6 +73,7 @@ class LocalEnvs:
         self._shapes = [leaf.shape for leaf in self.observations.leaves]
         self._is_integer = [x.dtype.kind != "f" for x in self.observations.leaves]
         self._logs = ActionLogs(self.actions, replay_limit, len(indices))
+        self._parameters = [ParameterLog(env) for env in self._envs]
         self._layout = [((len(indices), *x.shape), x.dtype) for x in self.observations.leaves]
         self._no = np.zeros(len(indices), bool)  # shared by every step that ends nothing
         self._seed, self._episodes, self._masked = 0, [0] * len(indices), False
@@ -155,7 +158,7 @@ class LocalEnvs:
                 rewards.append(reward)
                 returns[i] += tallies[i].score if i in tallies else reward
                 for key in info_keys:
-                    infos[key].append(np.array(info[key]) if key in info else None)
+                    infos[key].append(info_value(info, key))
                 if terminated or truncated:
                     self._episodes[i] += 1
                     endings.append((i, terminated, truncated, self._start(i)))
@@ -184,6 +187,7 @@ class LocalEnvs:
     def _start(self, i: int) -> tuple[Any, dict[str, Any]]:
         self._busy[0] = self._indices[i]
         self._logs.clear(i)
+        self._parameters[i].clear()
         self._returns[i] = 0.0
         seed = episode_seed(self._seed, self._indices[i], self._episodes[i])
         self._seedings[i].begin(seed)
@@ -229,6 +233,14 @@ class LocalEnvs:
             raise self._failure(f"failed in {name}", error) from error
         return results
 
+    def set_parameters(self, values: dict[str, Any]) -> None:
+        try:
+            for i, parameters in enumerate(self._parameters):
+                self._busy[0] = self._indices[i]
+                parameters.set(values, self._logs[i])
+        except FAILURES as error:
+            raise self._failure("refused a parameter", error) from error
+
     def _failure(self, what: str, error: BaseException) -> BaseException:
         return failure(f"environment {self._busy[0]} {what}", error)
 
@@ -247,6 +259,7 @@ class LocalEnvs:
             "layers": [deepcopy(x.state_dict()) for x in layers(env) if saves_itself(x)],
             "np_random": env.np_random.bit_generator.state if is_whole else None,
             "space_random": self._seedings[i].bits.state if is_whole else None,
+            **self._parameters[i].save(),
         }
 
     def restore(self, saved: list[Any], obs: Leaves) -> str | None:
@@ -263,6 +276,7 @@ class LocalEnvs:
             saved["episode"],
             saved["masked"],
         )
+        self._parameters[i].rewind(saved)
         obs, _ = self._start(i)
         log.load(saved["log"])
         self._returns[i], reason = saved["return"], None
@@ -275,7 +289,7 @@ class LocalEnvs:
                     layer._elapsed_steps = log.steps  # type: ignore[assignment]
         elif not (reason := log.overflow()):
             total, ended = 0.0, False
-            for action in log.replay():
+            for action in self._parameters[i].replay(saved, log):
                 obs, reward, terminated, truncated, _ = env.step(self.actions.to_values(action)[0])
                 total += (
                     self._tallies[i].score if i in self._tallies else as_number("reward", reward)
@@ -285,6 +299,7 @@ class LocalEnvs:
             same = same_leaves(self.observations.read(obs), expected)
             if ended or total != saved["return"] or not same:
                 reason = DIVERGED
+        self._parameters[i].catch_up(saved)
         for layer, state in zip(filter(saves_itself, layers(env)), saved["layers"], strict=True):
             layer.load_state_dict(deepcopy(state))
         return reason and f"environment {self._indices[i]}: {reason}"

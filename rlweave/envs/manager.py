@@ -11,6 +11,7 @@ import numpy as np
 
 from rlweave.envs.backend import Backend, View
 from rlweave.envs.checks import Checks, Position
+from rlweave.envs.parameters import changed, checked_parameters
 from rlweave.envs.values import is_finite, stack_info
 from rlweave.framework.errors import (
     ConfigError,
@@ -21,6 +22,7 @@ from rlweave.framework.errors import (
 from rlweave.framework.tree import Tree
 
 USUAL_MASK_KEY = "action_mask"
+_MOST_DROPS_IN_A_ROW = 5
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -33,6 +35,7 @@ class Step:
     ended: np.ndarray | None = None  # indices of the episodes that ended, if any did
     returns: np.ndarray | None = None  # and their undiscounted returns, in the task's own rewards
     lengths: np.ndarray | None = None
+    info: dict[str, list[Any]] | None = None  # by key, then by environment; None where missing
 
 
 class EnvManager:
@@ -58,6 +61,8 @@ class EnvManager:
         self._episodes_begun = 0
         self._is_scoring = False
         self._configured: dict[str, tuple[Any, ...]] = {}
+        self._parameters: dict[str, Any] = {}
+        self._drops = 0  # calls of `configure` that dropped episodes, since one was finished
 
     @property
     def steps_taken(self) -> int:
@@ -113,10 +118,33 @@ class EnvManager:
         self._require_open()
         if method.startswith("__"):  # a checkpoint names these too, and must reach no internals
             raise ConfigError(f"{method} cannot configure an environment; give it a plain method")
+        if self.steps_taken:
+            self._drops = (self._drops + 1) * (
+                self.steps_taken == self._position.episode_step.sum()
+            )
+            if self._drops >= _MOST_DROPS_IN_A_ROW:
+                raise ConfigError(
+                    f"configure has dropped the running episodes {self._drops} times with none "
+                    "finished, so there is no return; to change environments while episodes go on, "
+                    "use env.set_parameters(name=value) or the curriculum middleware"
+                )
         self._view, self._position.steps_taken = None, 0
         self._backend.call(method, arguments, True)
         self._configured.pop(method, None)  # so that they are repeated in this order
         self._configured[method] = deepcopy(arguments)
+
+    def set_parameters(self, /, **values: Any) -> None:
+        """Set attributes that each environment, or a wrapper of it, has. The episodes go on.
+
+        The values must be plain data. A resume repeats each change at the step at which it came.
+        """
+        self._use_parameters(self._parameters | checked_parameters(values))
+
+    def _use_parameters(self, values: dict[str, Any]) -> None:
+        if values.keys() != self._parameters.keys() or changed(self._parameters, values):
+            self._require_open()
+            self._backend.set_parameters(values)
+            self._parameters = values
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
@@ -131,14 +159,22 @@ class EnvManager:
         """A legal, uniformly random action for each environment."""
         return self._actions.sample(self._rng, self.num_envs, self.action_mask)
 
-    def step(self, action: Tree, *, info_keys: Sequence[str] = ()) -> Step:
-        """Act everywhere. The transition holds the action as it ran: Boxes are clipped."""
+    def step(
+        self, action: Tree, *, info_keys: Sequence[str] = (), raw_keys: Sequence[str] = ()
+    ) -> Step:
+        """Act everywhere. The transition holds the action as it ran: Boxes are clipped.
+
+        Args:
+            info_keys: Entries of `info` for the transition, as float32. "a.b" is a nested one.
+            raw_keys: Entries for the step's own `info`, as the environments gave them.
+        """
         if self._closed:
             self._require_open()
         before = self._view or self._begin()
         leaves = self._checks.action(action)
         self._view = None  # a failure leaves some stepped and some not, so the next use resets
-        outcome = self._backend.step(leaves, info_keys)
+        keys = tuple(dict.fromkeys((*info_keys, *raw_keys))) if raw_keys else info_keys
+        outcome = self._backend.step(leaves, keys)
         score, lost_life = outcome.reward, None
         if outcome.score is not None:
             score = outcome.score
@@ -182,11 +218,12 @@ class EnvManager:
             self._begin_episodes(lost_life & ~ended)
             self._position.episode_step[lost_life] = 0
         if ended is None:
-            return Step(transition, count)
+            return Step(transition, count, None, None, None, outcome.info)
         # A restarted worker may cut an episode that had no step yet; that one does not count.
         lengths = self._position.episode_step + self._earlier_steps
         played = np.logical_and(ended, lengths).nonzero()[0]
-        step = Step(transition, count, played, self._episode_return[played], lengths[played])
+        returns = self._episode_return[played]
+        step = Step(transition, count, played, returns, lengths[played], outcome.info)
         self._begin_episodes(ended)
         self._position.episode_step[ended] = self._earlier_steps[ended] = self._episode_return[
             ended
@@ -208,6 +245,8 @@ class EnvManager:
         state |= {"rng": self._rng.bit_generator.state, "episodes_begun": self._episodes_begun}
         if self._configured:
             state["configured"] = dict(self._configured)
+        if self._parameters:
+            state["parameters"] = self._parameters
         if self._backend.has_statistics and not self._closed:
             state["statistics"] = self._backend.save_statistics()
         if self._view is not None:
@@ -232,6 +271,7 @@ class EnvManager:
         self.forget()
         for method, arguments in state.get("configured", {}).items():
             self.configure(method, *arguments)
+        self._use_parameters(checked_parameters(state.get("parameters", {})))
         self.seed, self._episodes_begun = state["seed"], state["episodes_begun"]
         self._rng.bit_generator.state = state["rng"]
         if state["running"] is not None:

@@ -44,6 +44,6 @@ def deadline(seconds: float | None) -> Iterator[None]:
 
 def timed(backend: Backend, seconds: float) -> Backend:
     """The backend, with a deadline on each reset, step and call."""
-    for name in ("reset", "step", "call"):
+    for name in ("reset", "step", "call", "set_parameters"):
         setattr(backend, name, deadline(seconds)(getattr(backend, name)))
     return backend

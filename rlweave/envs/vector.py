@@ -28,9 +28,11 @@ from rlweave.envs.backend import (
     same_leaves,
     unsteady_mask,
 )
+from rlweave.envs.info import info_column
 from rlweave.envs.layers import step_limit
 from rlweave.envs.normalizing import Statistics, without_observation_statistics
 from rlweave.envs.own_state import own_vector_state
+from rlweave.envs.parameters import ParameterLog
 from rlweave.envs.pool import with_seeded_pool
 from rlweave.envs.scores import metered
 from rlweave.envs.seeding import Seeding
@@ -70,12 +72,14 @@ class VectorEnvs:
         self._mask_key = mask_key if self.actions.choice_sizes.size else None
         self._masked = False
         self._log = ActionLog(self.actions, replay_limit, self.num_envs)
+        self._parameters = ParameterLog(env)
         self._start = (0, 0)
         self._phantom: np.ndarray | None = None  # rows whose next step only resets them
 
     def reset(self, seed: int, episode: int) -> View:
         self._start, self._phantom = (seed, episode), None
         self._log.clear()
+        self._parameters.clear()
         try:
             for k, seeding in enumerate(self._seedings):
                 seeding.begin(episode_seed(seed, k, episode))
@@ -121,7 +125,7 @@ class VectorEnvs:
             valid, self._phantom = ~self._phantom, None
             terminated, truncated = terminated & valid, truncated & valid
         reached = current = self._view(obs, info)
-        infos = {key: _column(info, key, self.num_envs) for key in info_keys}
+        infos = {key: info_column(info, key, self.num_envs) for key in info_keys}
         ended: Any = terminated | truncated
         if not np.count_nonzero(ended):
             ended = None
@@ -159,7 +163,7 @@ class VectorEnvs:
                 reached.obs[k][i] = leaf
         for key, column in infos.items():
             # Without `final_info`, what the step gave can only be about the episode that ended.
-            last = _column(final, key, self.num_envs) if "final_info" in info else column
+            last = info_column(final, key, self.num_envs) if "final_info" in info else column
             for i in rows:
                 column[i] = last[i]
         return reached
@@ -171,7 +175,7 @@ class VectorEnvs:
                 raise unsteady_mask(self._mask_key)
             return View(leaves, None)
         mask = np.zeros((self.num_envs, self.actions.choice_sizes.sum()), bool)
-        for i, given in enumerate(_column(info, self._mask_key, self.num_envs)):
+        for i, given in enumerate(info_column(info, self._mask_key, self.num_envs)):
             if given is not None:
                 mask[i] = self.actions.flat_mask(given)
         return View(leaves, mask)
@@ -182,32 +186,41 @@ class VectorEnvs:
             "give make_env an id or a factory, with vector='separate'"
         )
 
+    def set_parameters(self, values: dict[str, Any]) -> None:
+        try:
+            self._parameters.set(values, self._log)
+        except FAILURES as error:
+            raise failure("the vector environment refused a parameter", error) from error
+
     def save(self) -> list[Any]:
         state = {"start": self._start, "log": self._log.save(), "phantom": self._phantom}
         own = deepcopy(self._own.state_dict()) if self._own else None
         spaces = [seeding.bits.state for seeding in self._seedings] if self._own else []
-        return [state | {"own": own, "space_random": spaces}]
+        return [state | {"own": own, "space_random": spaces} | self._parameters.save()]
 
     def restore(self, saved: list[Any], obs: Leaves) -> str | None:
         (state,) = saved
+        self._parameters.rewind(state)
         self.reset(*state["start"])
         self._log.load(state["log"])
+        reason = None if state["own"] is not None else self._replay(state, obs)
+        self._parameters.catch_up(state)
         if state["own"] is not None:
             (self._own or self._env).load_state_dict(deepcopy(state["own"]))
             for seeding, bits in zip(self._seedings, state.get("space_random", ()), strict=False):
                 seeding.bits.state = bits
             self._phantom, self._current = state["phantom"], View(obs, None)
-            return None
+        return reason and f"the vector environment: {reason}"
+
+    def _replay(self, state: dict[str, Any], obs: Leaves) -> str | None:
         if reason := self._log.overflow():
-            return f"the vector environment: {reason}"
+            return reason
         try:
-            for action in self._log.replay():
+            for action in self._parameters.replay(state, self._log):
                 self._step(action, ())
         except FAILURES as error:
             raise failure(_FAILED, error) from error
-        return (
-            None if same_leaves(self._current.obs, obs) else f"the vector environment: {DIVERGED}"
-        )
+        return None if same_leaves(self._current.obs, obs) else DIVERGED
 
     def close(self) -> None:
         close_env(self._env)
@@ -222,14 +235,6 @@ def _require_no_statistics_inside(base: VectorEnv) -> None:
             "saved or left out of scores; give make_env the factory itself, with num_envs and "
             "workers, or use gymnasium.wrappers.vector"
         )
-
-
-def _column(info: dict[str, Any], key: str, rows: int) -> list[Any]:
-    """Each environment's own `info[key]`. Gymnasium marks those that gave one under `_key`."""
-    if key not in info:
-        return [None] * rows
-    given = info.get(f"_{key}", np.ones(rows, bool))
-    return [_row(info[key], i) if given[i] else None for i in range(rows)]
 
 
 def _row(values: Any, i: int) -> Any:

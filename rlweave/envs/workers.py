@@ -135,6 +135,7 @@ class WorkerEnvs:
         self.actions = Codec(spaces[1], is_action=True)
         self._seed, self._restarts, self._failures_in_a_row = 0, 0, [0] * workers
         self._lasting: dict[str, Sequence[Any]] = {}  # calls to repeat for a replaced worker
+        self._parameters: dict[str, Any] = {}
 
     def _build(self, workers: list[_Worker]) -> Any:
         self._ask(workers, None, "load", lambda w: (self._factory,))
@@ -216,6 +217,7 @@ class WorkerEnvs:
         self._build([worker])
         for name, arguments in self._lasting.items():
             self._call([worker], name, arguments, True)
+        self._tell([worker], "set_parameters", self._parameters)
         self._restarts += 1
         episode = self._restarts << 32  # far from any episode that has been played
         (view,) = self._ask([worker], self._timeout, "reset", lambda w: (self._seed, episode))
@@ -234,19 +236,27 @@ class WorkerEnvs:
     def _call(
         self, workers: list[_Worker], name: str, arguments: Sequence[Any], is_lasting: bool
     ) -> list[Any]:
-        self._require_idle(workers)
         try:
             pickle.dumps(arguments)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise ConfigError(
                 f"the arguments of {name} cannot be sent to a worker ({error}); give plain data"
             ) from error
+        return self._tell(workers, "call", name, arguments, is_lasting)
+
+    def set_parameters(self, values: dict[str, Any]) -> None:
+        self._tell(self._workers, "set_parameters", values)
+        self._parameters = values
+
+    def _tell(self, workers: list[_Worker], method: str, *arguments: Any) -> list[Any]:
+        self._require_idle(workers)
         for worker in workers:
-            worker.send("call", name, arguments, is_lasting)
-        results, errors = [], []
+            worker.send(method, *arguments)
+        results: list[Any] = []
+        errors = []
         for worker in workers:  # every reply is taken, so that a refused call does no harm
             try:
-                results += worker.receive(self._timeout)
+                results += worker.receive(self._timeout) or ()
             except EnvError as error:
                 errors.append(error)
         if errors:

@@ -112,6 +112,7 @@ class OnlineRLContext(_LearningContext):
     trajectories: Any = transient()  # a Batch [time, env], good until the next collection
     episodes: Any = transient()  # a list with one Batch [time] for each whole episode
     collect_kwargs: dict[str, Any] = transient(dict)  # keywords for the policy's `collect`
+    env_parameters: dict[str, Any] = transient(dict)  # attributes for the collector's environments
 
     usual_writers: ClassVar[Mapping[str, str]] = {
         **OfflineRLContext.usual_writers,

@@ -8,6 +8,7 @@ from rlweave.framework.declare import combinator, middleware
 from rlweave.middleware.checkpoint import checkpointer
 from rlweave.middleware.collect import collector, inferencer, rolloutor
 from rlweave.middleware.curiosity import curiosity_rewarder
+from rlweave.middleware.curricula import curriculum, score_curriculum
 from rlweave.middleware.design import (
     DesignContext,
     design_lister,
@@ -22,6 +23,7 @@ from rlweave.middleware.evaluate import evaluator
 from rlweave.middleware.failure import failure_detector, failure_info_keys
 from rlweave.middleware.feed import data_fetcher, data_pusher
 from rlweave.middleware.hindsight import goal_relabeler
+from rlweave.middleware.initialize import initializer
 from rlweave.middleware.latent import latent_bounds_fitter, latent_relabeler
 from rlweave.middleware.learned_reward import (
     pair_evaluator,
@@ -50,6 +52,7 @@ __all__ = [
     "collector",
     "combinator",
     "curiosity_rewarder",
+    "curriculum",
     "danger_evaluator",
     "data_fetcher",
     "data_pusher",
@@ -67,6 +70,7 @@ __all__ = [
     "gae_estimator",
     "goal_relabeler",
     "inferencer",
+    "initializer",
     "latent_bounds_fitter",
     "latent_relabeler",
     "load_design",
@@ -84,6 +88,7 @@ __all__ = [
     "reward_relabeler",
     "reward_saver",
     "rolloutor",
+    "score_curriculum",
     "subtask",
     "train_schedule",
     "trainer",

@@ -24,6 +24,7 @@ from rlweave.framework.batch import as_batch
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.options import Natural, check
 from rlweave.framework.schedules import one_unit
+from rlweave.middleware.info import InfoLog
 from rlweave.policies import Policy
 from rlweave.policies.nn import Normalizer
 
@@ -110,11 +111,17 @@ def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middle
 
 
 def rolloutor(
-    policy: Any, env: EnvManager, transitions: Any, *, info_keys: Sequence[str] = ()
+    policy: Any,
+    env: EnvManager,
+    transitions: Any,
+    *,
+    info_keys: Sequence[str] = (),
+    log_info: Sequence[str] | InfoLog = (),
 ) -> Middleware:
     """Run `ctx.action`, and append the step to `transitions`, such as a `RolloutStorage`."""
     require_manager(env)
     info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+    log = log_info if isinstance(log_info, InfoLog) else InfoLog(log_info) if log_info else None
     reset, observe = getattr(policy, "reset", None), getattr(policy, "observe", None)
     filled = functools.lru_cache(1)(lambda value: np.array([value]).repeat(env.num_envs))
 
@@ -122,13 +129,18 @@ def rolloutor(
         reads=("obs", "action", "inference_output"),
         writes=("env_step", "env_episode", "metrics"),
         consumes=("obs", "action"),
-        uses={"policy": policy, "env": env, "transitions": transitions},
+        uses={"policy": policy, "env": env, "transitions": transitions, "info_log": log},
+        on_finish=log.report if log else None,
     )
     def rolloutor(ctx: OnlineRLContext) -> None:
         obs, action = ctx.arrays("obs"), ctx.arrays("action")
         if action is None:
             return
-        step = env.step(action, info_keys=info_keys)
+        if log is None:
+            step = env.step(action, info_keys=info_keys)
+        else:
+            step = env.step(action, info_keys=info_keys, raw_keys=log.wanted)
+            log.add(ctx.metrics, step)
         transition, count, ended = step.transition, step.count, step.ended
         transition["obs"] = obs
         transition["train_iter"] = filled(ctx.train_iter)
@@ -160,6 +172,7 @@ def collector(
     before_step: Middleware | Iterable[Middleware] = (),
     after_step: Middleware | Iterable[Middleware] = (),
     info_keys: Sequence[str] = (),
+    log_info: Sequence[str] | InfoLog = (),
     transitions: RolloutStorage | None = None,
 ) -> Middleware:
     """Repeat the inferencer and the rolloutor, for `trajectories` or for whole `episodes`.
@@ -170,7 +183,8 @@ def collector(
         random_steps: The `env_step` up to which actions are random.
         before_step: Middleware that run before each step. They may replace `ctx.action`.
         after_step: Middleware that run after it.
-        info_keys: Entries of `info` to keep, under `info`.
+        info_keys: Entries of `info` to keep, under `info`. "a.b" is a nested one.
+        log_info: Entries to log: `info/KEY` over all steps, `final_info/KEY` over last steps.
         transitions: Storage of your own, for `after_step` to read with `transitions.last()`.
     """
     unit, count = one_unit("collector", steps=steps, episodes=episodes)
@@ -184,13 +198,14 @@ def collector(
     one_step = (
         inferencer(policy, env, random_steps=random_steps),
         *([before_step] if callable(before_step) else before_step),
-        rolloutor(policy, env, storage, info_keys=info_keys),
+        rolloutor(policy, env, storage, info_keys=info_keys, log_info=log_info),
         *([after_step] if callable(after_step) else after_step),
     )
     whole = EpisodeStorage() if episodes else None
 
     @combinator(
         *one_step,
+        reads="env_parameters",
         writes=[f"{'episodes' if episodes else 'trajectories'}.{x}" for x in TRANSITION_FIELDS],
         uses={"episodes": whole},
         detail=f"{unit}={count}",
@@ -198,6 +213,8 @@ def collector(
     def collector(ctx: OnlineRLContext, run: Chain) -> None:
         storage.clear()
         forget_collection(ctx)
+        if ctx.env_parameters:
+            env.set_parameters(**ctx.env_parameters)
         if whole is None:
             for _ in range(count):
                 run(ctx)

@@ -21,6 +21,7 @@ from rlweave.middleware.collect import (
     forget_collection,
     normalizers_of,
 )
+from rlweave.middleware.info import InfoLog
 from rlweave.middleware.replica import (
     EnvFactory,
     PolicyFactory,
@@ -46,6 +47,7 @@ def remote_collector(
     episodes: int | None = None,
     random_steps: int = 0,
     info_keys: Sequence[str] = (),
+    log_info: Sequence[str] = (),
     seed: int = 0,
     asynchronous: bool = False,
     max_lag: int | None = None,
@@ -91,6 +93,8 @@ def remote_collector(
     def replica(index: int, generation: int) -> Replica:
         make_step = functools.partial(make_collector, **{unit: counts[index]}, **options)
         own_seed = worker_seed(seed, generation * workers + index)
+        if log_info:
+            return InfoReplica(log_info, build, make_step, sizes[index], own_seed, context)
         return Replica(build, make_step, sizes[index], own_seed, context)
 
     actors = Actors("worker", replica, workers, cpus=cpus, address=address, timeout=timeout)
@@ -98,18 +102,23 @@ def remote_collector(
     team = _InStep(policy, actors, planned)
     if asynchronous:
         team = _Ahead(policy, actors, planned, 2 * workers if max_lag is None else max_lag)
+    log = InfoLog(log_info) if log_info else None
     field = "episodes" if episodes else "trajectories"
 
     @middleware(
-        reads="collect_kwargs",
+        reads=("collect_kwargs", "env_parameters"),
         writes=("env_step", "env_episode", "metrics", *(f"{field}.{x}" for x in TRANSITION_FIELDS)),
-        uses={"policy": policy, "workers": team},
+        uses={"policy": policy, "workers": team, "info_log": log},
+        on_finish=log.report if log else None,
         during=team.during,
         detail=f"{unit}={count}, workers={workers}" + ", asynchronous" * asynchronous,
     )
     def remote_collector(ctx: OnlineRLContext) -> None:
         reports = team.collect(ctx)
         forget_collection(ctx)
+        for report in reports:
+            if log and "info_seen" in report:
+                log.see(*report["info_seen"], episodes=report["env_episodes"])
         # Both copy, so nothing is left in the object store's read-only memory.
         if episodes:
             whole = [episode for report in reports for episode in report["episodes"]]
@@ -123,6 +132,17 @@ def remote_collector(
             ctx.metrics.set("workers/replaced", replaced)
 
     return remote_collector
+
+
+class InfoReplica(Replica):
+    """Also reports which keys `info` has had, so that it is the learner that warns, and once."""
+
+    def __init__(self, keys: Sequence[str], build: Any, make_step: Any, *others: Any) -> None:
+        self._log = InfoLog(keys, warns=False)
+        super().__init__(build, functools.partial(make_step, log_info=self._log), *others)
+
+    def run(self, weights: dict[str, Any], fields: dict[str, Any]) -> Report:
+        return super().run(weights, fields) | {"info_seen": self._log.seen()}
 
 
 def _shares(what: str, option: str, total: int, workers: int) -> list[int]:
@@ -200,7 +220,7 @@ class _InStep:
 
 def _fields(ctx: OnlineRLContext, steps_before: int) -> dict[str, Any]:
     """A worker counts on from the steps of those before it, so `random_steps` stays a total."""
-    names = ("iteration", "train_iter", "env_episode", "collect_kwargs")
+    names = ("iteration", "train_iter", "env_episode", "collect_kwargs", "env_parameters")
     return {"env_step": ctx.env_step + steps_before, **{x: getattr(ctx, x) for x in names}}
 
 

@@ -112,8 +112,9 @@ def build(config: CoadaptConfig, run_dir: Path) -> Task[DesignContext]:
     restart = policy_restarter(individual, population if config.copy_population else None)
     begin = [design_setter(env, eval_env), restart, buffer_clearer(own)]
     store = [*config.clipping(), data_pusher(own, shared), first_state_pusher(first_states)]
-    watch = [collector(population, env, steps=config.collect_steps), *store]
-    learn = [collector(individual, env, steps=config.collect_steps), *store]
+    amount: dict[str, Any] = {"steps": config.collect_steps, "log_info": config.info_keys}
+    watch = [collector(population, env, **amount), *store]
+    learn = [collector(individual, env, **amount), *store]
     learn += update_rounds(config, individual, population, own, shared)
     goals: dict[str, Any] = {"stop_value": config.stop_value, "stop_success": config.stop_success}
     evaluate = evaluator(individual, eval_env, episodes=config.eval_episodes, **goals)
@@ -137,14 +138,15 @@ def build(config: CoadaptConfig, run_dir: Path) -> Task[DesignContext]:
     further = in_turn(optimize, design_sampler(space, seed=seed), episodes=config.further_episodes)
     total = len(fixed) + (config.further_designs or math.inf)
     interim = evaluator(individual, eval_env, episodes=config.eval_episodes, chooses_best=False)
+    designs = phases(
+        phase(first, until=lambda ctx: len(ctx.designs) >= len(fixed)),
+        phase(further, until=lambda ctx: len(ctx.designs) >= total),
+    )
     return Task(DesignContext()).use(
         *config.decay("learning_rate", "critic_learning_rate"),
-        phases(
-            phase(first, until=lambda ctx: len(ctx.designs) >= len(fixed)),
-            phase(further, until=lambda ctx: len(ctx.designs) >= total),
-        ),
+        config.under_curriculum(env, designs),
         *([every(interim, **config.period("eval"))] if config.period("eval") else []),
-        *saving(config, run_dir),
+        *saving(config, run_dir, policies=[individual, population]),
     )
 
 

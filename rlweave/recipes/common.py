@@ -1,18 +1,21 @@
 """The parts of a pipeline that recipes share. Each follows a config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rlweave.data import PrioritizedReplayBuffer, ReplayBuffer
 from rlweave.envs import EnvManager
-from rlweave.framework import ConfigError, Middleware, every, linear, repeat
+from rlweave.framework import ConfigError, Middleware, Task, every, linear, repeat
+from rlweave.framework.declare import middleware, walk
 from rlweave.middleware import (
     checkpointer,
     collector,
     data_fetcher,
     data_pusher,
     evaluator,
+    initializer,
     logger,
     remote_collector,
     remote_evaluator,
@@ -23,11 +26,18 @@ from rlweave.recipes.run_options import OffPolicyConfig, RecipeConfig, RunConfig
 
 
 def collecting(config: RunConfig, policy: Any, env: EnvManager, **amount: Any) -> Middleware:
-    """The collector, here or on Ray workers. Either gives an iteration the same amount."""
+    """The collector, here or on Ray workers. Either gives an iteration the same amount.
+
+    It follows the config's curriculum and `info_keys`. With `init_from` it takes no random steps.
+    """
+    amount = {"log_info": config.info_keys, **amount}
+    if not config.starts_at_random:
+        amount["random_steps"] = 0
     if not config.workers:
-        return collector(policy, env, **amount)
-    env.close()  # the workers build their own
-    return remote_collector(policy, config.make_env, **amount, **config.worker_keywords())
+        return config.under_curriculum(env, collector(policy, env, **amount))
+    with env:  # the workers build their own
+        remote = remote_collector(policy, config.make_env, **amount, **config.worker_keywords())
+        return config.under_curriculum(env, remote)
 
 
 def replay_buffer(config: OffPolicyConfig) -> ReplayBuffer:
@@ -62,12 +72,12 @@ def reporting(
     chooses_best: bool = True,
     save_when: Callable[[Any], bool] | None = None,
 ) -> list[Middleware]:
-    """The evaluator, the logger and the checkpointer."""
+    """The evaluator, the logger and the checkpointer, and the loading of `init_from`."""
     goals: dict[str, Any] = {"stop_value": config.stop_value, "stop_success": config.stop_success}
     if not config.period("eval"):
         for name in (name for name, goal in goals.items() if goal is not None):
             raise ConfigError(f"{name} needs evaluations; set eval_{config.unit} too")
-        return saving(config, run_dir, save_when=save_when)
+        return saving(config, run_dir, save_when=save_when, policies=[policy])
     goals["chooses_best"] = chooses_best
     if config.remote_eval:
         goals |= config.eval_env_keywords() | config.period("eval") | config.ray_keywords()
@@ -75,17 +85,26 @@ def reporting(
     else:
         evaluate = evaluator(policy, config.make_eval_env(), episodes=config.eval_episodes, **goals)
         evaluate = every(evaluate, **config.period("eval"))
-    return [evaluate, *saving(config, run_dir, save_when=save_when)]
+    return [evaluate, *saving(config, run_dir, save_when=save_when, policies=[policy])]
 
 
 def saving(
-    config: RecipeConfig, run_dir: Path, *, save_when: Callable[[Any], bool] | None = None
+    config: RecipeConfig,
+    run_dir: Path,
+    *,
+    save_when: Callable[[Any], bool] | None = None,
+    policies: Sequence[Any] = (),
 ) -> list[Middleware]:
-    """The logger and the checkpointer."""
+    """The logger and the checkpointer, and the loading of `init_from`.
+
+    That goes into `policies`; by default into the one that is evaluated, or else trained.
+    """
     sinks = []
     if config.wandb_project:
         sinks.append(wandb_sink(run_dir, project=config.wandb_project, config=config.to_dict()))
     return [
+        *_settings_check(config),
+        *([initializer(config.init_from, *policies)] if config.init_from is not None else []),
         logger(run_dir, **config.period("log"), sinks=sinks),
         checkpointer(
             run_dir,
@@ -96,3 +115,28 @@ def saving(
             settings=config.fixed_settings(),
         ),
     ]
+
+
+def _settings_check(config: RecipeConfig) -> list[Middleware]:
+    """A recipe with a collector of its own making must not ignore these settings in silence."""
+    if not isinstance(config, RunConfig) or not (config.curriculum or config.info_keys):
+        return []
+
+    def require_effect(task: Task[Any]) -> None:
+        if config.info_keys and "info_log" not in task.objects:
+            raise ConfigError(
+                "this recipe ignores info_keys; build its collector with collecting(config, …), "
+                "or give it log_info=config.info_keys"
+            )
+        if config.curriculum and not any("env_parameters" in x.writes for x in walk(task.steps)):
+            raise ConfigError(
+                "this recipe ignores the curriculum; build its collector with collecting(config, "
+                "…), or pass it through config.under_curriculum(env, …)"
+            )
+
+    @contextmanager
+    def during(ctx: Any) -> Iterator[None]:
+        ctx.defer(require_effect)
+        yield
+
+    return [middleware(name="settings_check", during=during)(lambda ctx: None)]

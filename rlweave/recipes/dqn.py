@@ -27,13 +27,19 @@ class DQNConfig(OffPolicyConfig, runs_on_ray=True):
     """Steps from the first to the last."""
     policy: DQNOptions = field(default_factory=DQNOptions)
 
+    @property
+    def first_epsilon(self) -> float:
+        """A policy from `init_from` does not begin with nothing but random actions."""
+        is_wasted = self.epsilon_start == 1 and not self.starts_at_random
+        return self.epsilon_end if is_wasted else self.epsilon_start
+
 
 def build(config: DQNConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env = config.make_env()
     policy = DQNPolicy(env.observation_space, env.action_space, **config.policy_keywords())
     return Task(OnlineRLContext()).use(
         epsilon_greedy(
-            config.epsilon_start, config.epsilon_end, env_steps=config.epsilon_env_steps
+            config.first_epsilon, config.epsilon_end, env_steps=config.epsilon_env_steps
         ),
         collecting(
             config, policy, env, steps=config.collect_steps, random_steps=config.random_steps

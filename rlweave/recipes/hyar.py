@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rlweave import OnlineRLContext, Task, chain, every, linear, phase, phases
 from rlweave.framework.options import Count, Natural, NonNegative, Size
-from rlweave.middleware import collect_schedule, collector, data_pusher
-from rlweave.recipes.common import reporting
+from rlweave.middleware import collect_schedule, data_pusher
+from rlweave.recipes.common import collecting, reporting
 from rlweave.recipes.latent import (
     LatentConfig,
     latent_buffers,
@@ -46,14 +46,16 @@ def build(config: HyARConfig, run_dir: Path) -> Task[OnlineRLContext]:
     policy, buffers = latent_td3(config, env), latent_buffers(config)
     replay, history = buffers[0], buffers[-1]
     noise = linear(
-        config.noise_start,
+        config.noise_start if config.starts_at_random else config.policy.exploration_noise,
         config.policy.exploration_noise,
         env_steps=config.noise_env_steps,
         after=config.random_steps,
     )
     collect = chain(
         collect_schedule(exploration_noise=noise),
-        collector(policy, env, steps=config.collect_steps, random_steps=config.random_steps),
+        collecting(
+            config, policy, env, steps=config.collect_steps, random_steps=config.random_steps
+        ),
         *config.clipping(),
         data_pusher(*buffers),
     )

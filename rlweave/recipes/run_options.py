@@ -17,6 +17,7 @@ from rlweave.framework.options import (
 from rlweave.middleware import reward_clipper, train_schedule
 from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
 from rlweave.policies import PolicyOptions
+from rlweave.recipes.curriculum import CurriculumOptions
 from rlweave.recipes.env_options import EnvOptions
 
 SomeUpdates = Annotated[int, Range("at least 1 and at most 10,000,000 updates", 1, 10**7)]
@@ -108,6 +109,8 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
     _refused: ClassVar[tuple[str, ...]] = ()
     max_train_iters: Natural | None = None
     """Stop at this total of updates."""
+    init_from: str | None = None
+    """Start from the networks and normaliser of this run folder's latest policy, or this file's."""
     policy: PolicyOptions = field(default_factory=PolicyOptions)
 
     @classmethod
@@ -133,7 +136,7 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(RecipeConfig):
+class RunConfig(CurriculumOptions, RecipeConfig):
     """A run that collects, and counts its environments' steps."""
 
     unit: ClassVar[str] = "env_steps"
@@ -154,6 +157,15 @@ class RunConfig(RecipeConfig):
     """Steps between rows of the log."""
     checkpoint_env_steps: Count = 50_000
     """Steps between checkpoints."""
+    info_keys: tuple[str, ...] = ()
+    """Entries of the training environments' info to log. a.b is a nested one."""
+    init_random: bool = False
+    """With init_from, explore at first as a new policy would: by random actions, if it has any."""
+
+    @property
+    def starts_at_random(self) -> bool:
+        """If not, the policy has been trained before, and it acts during the warm-up too."""
+        return self.init_from is None or self.init_random
 
     def make_env(self, num_envs: int | None = None, *, seed: int | None = None) -> EnvManager:
         """The training environments or, with arguments, others of the same kind."""

@@ -24,7 +24,7 @@ class SACHERConfig(SACConfig, runs_on_ray=True):
     goal_strategy: GoalStrategy = "future"
     """That goal is what any later step of the episode achieved, or what its last did."""
     info_keys: tuple[str, ...] = ()
-    """The entries of info that compute_reward and compute_terminated read."""
+    """Entries of info to log, and to keep for compute_reward and compute_terminated."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

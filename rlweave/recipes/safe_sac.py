@@ -10,7 +10,6 @@ from rlweave.data.danger import Label
 from rlweave.framework.options import Count, Size, Updates
 from rlweave.middleware import (
     action_guard,
-    collector,
     danger_evaluator,
     data_fetcher,
     data_pusher,
@@ -20,7 +19,7 @@ from rlweave.middleware import (
     trainer,
 )
 from rlweave.policies import SACOptions, SACPolicy, ShieldedPolicy, ShieldOptions
-from rlweave.recipes.common import replay_updates, reporting
+from rlweave.recipes.common import collecting, replay_updates, reporting
 from rlweave.recipes.run_options import OffPolicyConfig
 
 
@@ -54,13 +53,15 @@ def build(config: SafeSACConfig, run_dir: Path) -> Task[OnlineRLContext]:
         holdout_period=config.holdout_period,
         seed=config.seed,
     )
+    random_steps = config.random_steps if config.starts_at_random else 0
     return Task(OnlineRLContext()).use(
-        collector(
+        collecting(
+            config,
             shield,
             env,
             steps=config.collect_steps,
-            random_steps=config.random_steps,
-            before_step=when(lambda ctx: ctx.env_step < config.random_steps, action_guard(shield)),
+            random_steps=random_steps,
+            before_step=when(lambda ctx: ctx.env_step < random_steps, action_guard(shield)),
             info_keys=failure_info_keys(config.failure),
         ),
         failure_detector(config.failure),

@@ -6,9 +6,9 @@ from pathlib import Path
 from rlweave import OnlineRLContext, Task, chain, every, phase, phases
 from rlweave.data import ReplayBuffer, WeightedMix
 from rlweave.framework.options import Count, Size
-from rlweave.middleware import collector, data_pusher
+from rlweave.middleware import data_pusher
 from rlweave.policies import LatentActionOptions, TD3Options
-from rlweave.recipes.common import reporting
+from rlweave.recipes.common import collecting, reporting
 from rlweave.recipes.latent import (
     LatentConfig,
     latent_buffers,
@@ -46,7 +46,9 @@ def build(config: TD3VAEConfig, run_dir: Path) -> Task[OnlineRLContext]:
     recent = ReplayBuffer(config.vae_period * config.collect_steps * env.num_envs, seed=config.seed)
     halves = WeightedMix({"history": history, "recent": recent}, {"history": 1, "recent": 1})
     collect = chain(
-        collector(policy, env, steps=config.collect_steps, random_steps=config.random_steps),
+        collecting(
+            config, policy, env, steps=config.collect_steps, random_steps=config.random_steps
+        ),
         *config.clipping(),
         data_pusher(*buffers, recent),
     )

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlweave import OnlineRLContext, Task, phase, phases
-from rlweave.middleware import collector, reward_relabeler
+from rlweave.middleware import reward_relabeler
 from rlweave.policies import PPOPolicy
+from rlweave.recipes.common import collecting
 from rlweave.recipes.ppo import PPOConfig, rollout_updates
 from rlweave.recipes.ranking import RankingConfig, blind_reporting, reward_learning
 
@@ -20,7 +21,7 @@ def build(config: TREXConfig, run_dir: Path) -> Task[OnlineRLContext]:
     policy = PPOPolicy(env.observation_space, env.action_space, **config.policy_keywords())
     reward, learn_reward = reward_learning(config, env, run_dir)
     learn_policy = phase(
-        collector(policy, env, steps=config.collect_steps),
+        collecting(config, policy, env, steps=config.collect_steps),
         reward_relabeler(reward),
         *rollout_updates(config, policy),
     )

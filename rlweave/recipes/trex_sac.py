@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlweave import OnlineRLContext, Task, phase, phases
-from rlweave.middleware import collector, reward_relabeler
+from rlweave.middleware import reward_relabeler
 from rlweave.policies import SACPolicy
-from rlweave.recipes.common import replay_updates
+from rlweave.recipes.common import collecting, replay_updates
 from rlweave.recipes.ranking import RankingConfig, blind_reporting, reward_learning
 from rlweave.recipes.sac import SACConfig
 
@@ -21,7 +21,9 @@ def build(config: TREXSACConfig, run_dir: Path) -> Task[OnlineRLContext]:
     policy = SACPolicy(env.observation_space, env.action_space, **config.policy_keywords())
     reward, learn_reward = reward_learning(config, env, run_dir)
     learn_policy = phase(
-        collector(policy, env, steps=config.collect_steps, random_steps=config.random_steps),
+        collecting(
+            config, policy, env, steps=config.collect_steps, random_steps=config.random_steps
+        ),
         reward_relabeler(reward),
         *config.clipping(),
         *config.decay("learning_rate", "critic_learning_rate"),

@@ -15,7 +15,7 @@ NOT_MIDDLEWARE = {"middleware", "combinator", "wandb_sink"}
 NOT_MIDDLEWARE |= {"DesignContext", "failure_info_keys", "load_design"}
 # These need a particular policy, dataset or cluster, so the module's own tests check them.
 CHECKED_APART = {"design", "failure", "latent", "learned_reward", "nest", "restart", "shield"}
-CHECKED_APART |= {"curiosity", "hindsight", "remote_collect", "remote_evaluate"}
+CHECKED_APART |= {"curiosity", "hindsight", "initialize", "remote_collect", "remote_evaluate"}
 
 
 def env():
@@ -102,6 +102,16 @@ CASES = [
     ),
     ("evaluator", lambda _: [evaluate()], lambda ctx: ctx.best_eval_value == 3),
     ("epsilon_greedy", lambda _: [stock.epsilon_greedy(env_steps=9)], did("schedule/epsilon")),
+    (
+        "curriculum",
+        lambda _: [stock.curriculum(render_mode=None), steps()],
+        lambda ctx: ctx.env_parameters == {"render_mode": None},
+    ),
+    (
+        "score_curriculum",
+        lambda _: [stock.score_curriculum(steps(), levels=[{"render_mode": None}], score=1)],
+        did("curriculum/level"),
+    ),
     ("collect_schedule", lambda _: [stock.collect_schedule(noise=1.0)], did("schedule/noise")),
     (
         "train_schedule",

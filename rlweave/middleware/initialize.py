@@ -1,0 +1,147 @@
+"""Starts a new run from the weights and the observation normaliser of another."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rlweave.envs import space_from_data
+from rlweave.framework import ConfigError, Context, Middleware, RlweaveWarning, StateError, Task
+from rlweave.framework.declare import middleware
+from rlweave.framework.state import Record
+from rlweave.middleware.checkpoint import main_policies
+from rlweave.policies import Policy
+from rlweave.policies.core import format1
+from rlweave.policies.core.loading import load_into, read_snapshot
+from rlweave.policies.core.meaning import is_fact
+
+_INNER = "inner."
+_NETWORK = re.compile(r"(?:inner\.)*[^.]+")
+_BOUNDS = re.compile(r"(Box \[[^\]]*\]) from [^;]*")
+_NETWORK_OPTIONS = ("hidden_sizes", "activation", "normalize_observations", "lstm_size", "read_as")
+
+
+def initializer(source: str | os.PathLike[str], *policies: Any) -> Middleware:
+    """Before a new run's first iteration, load another run's networks and normaliser.
+
+    A resumed run does not read the source again. It may stand anywhere in the pipeline.
+
+    Args:
+        source: A run's folder, for its latest policy, or one policy file.
+        policies: Those to load into; by default the one that is evaluated, or else trained.
+    """
+    state = Record(is_done=False)
+
+    def load(task: Task[Any]) -> None:
+        targets = policies or [each for each in main_policies(task) if each is not None][:1]
+        if not targets:
+            raise ConfigError("the pipeline has no policy; name one: initializer(source, policy)")
+        snapshot = read_snapshot(source)
+        notes = [note for policy in targets for note in _load(policy, snapshot, Path(source))]
+        state.is_done = True
+        if notes:
+            message = f"starting from {source}: {'; '.join(dict.fromkeys(notes))}"
+            warnings.warn(message, RlweaveWarning, stacklevel=2)
+
+    @contextmanager
+    def during(ctx: Context) -> Iterator[None]:
+        if not state.is_done:
+            ctx.defer(load)
+        yield
+
+    @middleware(uses={"initializer": state}, during=during, detail=str(source))
+    def initializer(ctx: Context) -> None:
+        if not state.is_done:
+            raise ConfigError("initializer needs a Task; without one, use load_policy(…, into=…)")
+
+    return initializer
+
+
+def _load(policy: Any, snapshot: dict[str, Any], source: Path) -> list[str]:
+    """Load what the two have in common, or nothing. Returns what the user should know."""
+    if not isinstance(policy, Policy) or "options" not in snapshot:
+        load_into(policy, snapshot, source)
+        return []
+    policy, snapshot, notes = _without_lone_wrappers(policy, snapshot)
+    given, own = dict(snapshot["weights"]), policy.weights()
+    if not any(map(is_fact, given)):
+        given |= format1.file_facts(snapshot, policy)
+    notes += _allow_other_bounds(given, own)
+    theirs, ours = _networks(given), _networks(own)
+    if not any(_network(key) in theirs for key, _ in policy.named_parameters()):
+        raise StateError(
+            f"cannot start from {source}: it has {', '.join(theirs)}, and this "
+            f"{type(policy).__name__} has {', '.join(ours)}; use a run of the same algorithm"
+        )
+    fresh, unused = [x for x in ours if x not in theirs], [x for x in theirs if x not in ours]
+    weights = {key: x for key, x in given.items() if _network(key) not in unused}
+    # Whether it is given action masks is a matter of the new environment.
+    weights |= {k: x for k, x in own.items() if _network(k) in fresh or _is(k, "masked")}
+    try:
+        policy.load_weights(weights)
+    except StateError as error:
+        raise StateError(f"cannot start from {source}: {error}{_hint(policy, snapshot)}") from error
+    notes += [f"it has no {', '.join(fresh)}, which starts untrained"] * bool(fresh)
+    return notes + [f"its {', '.join(unused)} is not taken"] * bool(unused)
+
+
+def _without_lone_wrappers(policy: Any, snapshot: dict[str, Any]) -> tuple[Any, Any, list[str]]:
+    """Look through a wrapper that only one side has, if it keeps its inner policy's actions."""
+    inner = getattr(policy, "inner", None)
+    if "inner" not in snapshot and inner is not None and inner.action_space == policy.action_space:
+        policy, name = inner, type(policy).__name__
+        policy, snapshot, notes = _without_lone_wrappers(policy, snapshot)
+        return policy, snapshot, [f"it has no {name}, which starts untrained", *notes]
+    if inner is None and "inner" in snapshot and _keeps_actions(snapshot):
+        inside = [(k, x) for k, x in snapshot["weights"].items() if k.startswith(_INNER)]
+        snapshot = snapshot["inner"] | {"weights": {k.removeprefix(_INNER): x for k, x in inside}}
+        policy, snapshot, notes = _without_lone_wrappers(policy, snapshot)
+        return policy, snapshot, ["the wrapper around its policy is not taken", *notes]
+    return policy, snapshot, []
+
+
+def _keeps_actions(snapshot: dict[str, Any]) -> bool:
+    outer, inner = (space_from_data(x["action_space"]) for x in (snapshot, snapshot["inner"]))
+    return outer == inner
+
+
+def _allow_other_bounds(given: dict[str, Any], own: dict[str, Any]) -> list[str]:
+    """Networks work in [-1, 1], so their actions stretch to whatever the bounds are."""
+    notes = []
+    facts = {_BOUNDS.sub(r"\1", key): key for key in own if is_fact(key) and "action_space" in key}
+    for key in list(given):
+        if (ours := facts.get(_BOUNDS.sub(r"\1", key), key)) != key:
+            given[ours] = given.pop(key)
+            then, now = (fact.partition(" = ")[2] for fact in (key, ours))
+            notes.append(f"its actions are rescaled to the new bounds ({then}, and now {now})")
+    return notes
+
+
+def _network(key: str) -> str | None:
+    """The network that a weight belongs to. `None` for the normaliser, which is never left out."""
+    found = _NETWORK.match(key)
+    is_other = is_fact(key) or _is(key, "masked") or _is(key, "prepare")
+    return None if is_other or not found else found[0]
+
+
+def _is(key: str, name: str) -> bool:
+    return key.replace(_INNER, "").partition(".")[0] == name
+
+
+def _networks(weights: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(_network, weights))))
+
+
+def _hint(policy: Any, snapshot: dict[str, Any]) -> str:
+    while "inner" in snapshot and hasattr(policy, "inner"):
+        policy, snapshot = policy.inner, snapshot["inner"]
+    theirs, ours = snapshot["options"], policy.options.to_dict()
+    differences = [
+        f"policy.{name} is {theirs[name]!r} there and {ours[name]!r} here"
+        for name in _NETWORK_OPTIONS
+        if name in theirs and name in ours and theirs[name] != ours[name]
+    ]
+    return f" ({'; '.join(differences)})" if differences else ""

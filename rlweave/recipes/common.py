@@ -7,8 +7,8 @@ from typing import Any
 
 from rlweave.data import PrioritizedReplayBuffer, ReplayBuffer
 from rlweave.envs import EnvManager
-from rlweave.framework import ConfigError, Middleware, Task, every, linear, repeat
-from rlweave.framework.declare import middleware, walk
+from rlweave.framework import ConfigError, Middleware, every, linear, repeat
+from rlweave.framework.declare import middleware
 from rlweave.middleware import (
     checkpointer,
     collector,
@@ -122,21 +122,9 @@ def _settings_check(config: RecipeConfig) -> list[Middleware]:
     if not isinstance(config, RunConfig) or not (config.curriculum or config.info_keys):
         return []
 
-    def require_effect(task: Task[Any]) -> None:
-        if config.info_keys and "info_log" not in task.objects:
-            raise ConfigError(
-                "this recipe ignores info_keys; build its collector with collecting(config, …), "
-                "or give it log_info=config.info_keys"
-            )
-        if config.curriculum and not any("env_parameters" in x.writes for x in walk(task.steps)):
-            raise ConfigError(
-                "this recipe ignores the curriculum; build its collector with collecting(config, "
-                "…), or pass it through config.under_curriculum(env, …)"
-            )
-
     @contextmanager
     def during(ctx: Any) -> Iterator[None]:
-        ctx.defer(require_effect)
+        ctx.defer(config.require_followed)
         yield
 
     return [middleware(name="settings_check", during=during)(lambda ctx: None)]

@@ -28,25 +28,32 @@ class CurriculumOptions(Options):
 
     def under_curriculum(self, env: EnvManager, collect: Middleware) -> Middleware:
         """`collect`, under the curriculum if there is one. `env` is asked about the names."""
-        steps, score = self.curriculum_env_steps, self.curriculum_score
-        if not self.curriculum:
-            if steps is not None or score is not None or self.curriculum_stepwise:
-                raise ConfigError("the curriculum has no parameter; add --curriculum 'NAME=[A,B]'")
+        if not (points := self.curriculum_points()):
             return collect
-        if (steps is None) == (score is None):
+        env.set_parameters(**{name: values[0] for name, values in points.items()})
+        if self.curriculum_score is None:
+            return chain(curriculum(**self.curriculum_schedules()), collect)
+        levels = [dict(zip(points, row, strict=True)) for row in zip(*points.values(), strict=True)]
+        return score_curriculum(
+            collect, levels=levels, score=self.curriculum_score, episodes=self.curriculum_episodes
+        )
+
+    def curriculum_points(self) -> dict[str, Sequence[float]]:
+        """Each parameter's numbers, once the settings have been checked against each other."""
+        steps, score = self.curriculum_env_steps, self.curriculum_score
+        if not self.curriculum and (steps or score is not None or self.curriculum_stepwise):
+            raise ConfigError("the curriculum has no parameter; add --curriculum 'NAME=[A,B]'")
+        if self.curriculum and (steps is None) == (score is None):
             raise ConfigError("a curriculum takes one of curriculum_env_steps and curriculum_score")
         points = {name: _points(name, given) for name, given in self.curriculum.items()}
-        env.set_parameters(**{name: values[0] for name, values in points.items()})
-        if steps is not None:
-            schedules = {k: _through(x, steps, self.curriculum_stepwise) for k, x in points.items()}
-            return chain(curriculum(**schedules), collect)
-        if len({*map(len, points.values())}) > 1:
+        if score is not None and len({*map(len, points.values())}) > 1:
             raise ConfigError("give each parameter of the curriculum one number for each level")
-        levels = [dict(zip(points, row, strict=True)) for row in zip(*points.values(), strict=True)]
-        assert score is not None
-        return score_curriculum(
-            collect, levels=levels, score=score, episodes=self.curriculum_episodes
-        )
+        return points
+
+    def curriculum_schedules(self) -> dict[str, Schedule]:
+        steps = check("curriculum_env_steps", self.curriculum_env_steps, Count)
+        points = self.curriculum_points().items()
+        return {name: _through(values, steps, self.curriculum_stepwise) for name, values in points}
 
 
 def _points(name: str, given: Any) -> Sequence[float]:

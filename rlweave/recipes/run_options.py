@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar
 
 from rlweave.envs import EnvManager
-from rlweave.framework import ConfigError, Middleware, linear
+from rlweave.framework import ConfigError, Middleware, Task, linear
+from rlweave.framework.declare import walk
 from rlweave.framework.options import (
     Count,
     Fraction,
@@ -177,6 +178,19 @@ class RunConfig(CurriculumOptions, RecipeConfig):
     def worker_keywords(self) -> dict[str, Any]:
         sizes = {"workers": self.workers, "num_envs": self.num_envs, "seed": self.seed}
         return sizes | self.ray_keywords()
+
+    def require_followed(self, task: Task[Any]) -> None:
+        """Refuse a pipeline whose collector would ignore `info_keys` or the curriculum."""
+        if self.info_keys and "info_log" not in task.objects:
+            raise ConfigError(
+                "this recipe ignores info_keys; build its collector with collecting(config, …), "
+                "or give it log_info=config.info_keys"
+            )
+        if self.curriculum and not any("env_parameters" in x.writes for x in walk(task.steps)):
+            raise ConfigError(
+                "this recipe ignores the curriculum; build its collector with collecting(config, "
+                "…), or pass it through config.under_curriculum(env, …)"
+            )
 
     def clipping(self) -> list[Middleware]:
         """The reward clipper, if one is asked for."""

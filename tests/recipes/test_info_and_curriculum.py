@@ -1,10 +1,13 @@
 """The settings `info_keys` and `curriculum`, in every recipe."""
 
+import runpy
+
 import gymnasium as gym
 import pytest
 
 from rlweave import OnlineRLContext, Task
 from rlweave.cli import main
+from rlweave.cli.script import script
 from rlweave.framework import ConfigError
 from rlweave.middleware import collector
 from rlweave.recipes import RECIPES, saving
@@ -85,3 +88,12 @@ def test_a_recipe_that_would_ignore_a_setting_says_so(setting, tmp_path):
     steps = collector(Still(), config.make_env(), steps=1), *saving(config, tmp_path)
     with pytest.raises(ConfigError, match=r"this recipe ignores.*collecting\(config"):
         Task(OnlineRLContext()).use(*steps).run(max_iterations=1)
+
+
+def test_a_generated_script_follows_them_too(tmp_path):
+    settings = {"curriculum": {"wind": [2, 4]}, "curriculum_env_steps": 1, "info_keys": ["result"]}
+    config = tiny_config("ppo", WINDY, max_env_steps=52, **settings)
+    (file := tmp_path / "train.py").write_text(script(config, tmp_path / "run"), encoding="utf-8")
+    runpy.run_path(str(file), run_name="__main__")
+    rows = logged(tmp_path / "run")
+    assert [(row["curriculum/wind"], row["info/result.steps"]) for row in rows] == [(2, 5), (4, 5)]

@@ -77,14 +77,15 @@ def test_a_falling_rate_is_td3s_alone(tmp_path, name):
     with built(name, tmp_path, decay_env_steps=100) as task:
         task.run(max_env_steps=300)
     policy = task.objects["policy"]
-    assert policy.inner._dials["learning_rate"].value == pytest.approx(1.5e-4)
-    assert policy._dials["learning_rate"].value == 1e-4
+    assert policy.inner.actor_optimizer.rate.number == pytest.approx(1.5e-4)
+    assert policy.optimizer.rate.number == 1e-4
 
 
-def as_dict_actions(env):
-    choice, parameters = env.action_space
-    space = gym.spaces.Dict(kind=gym.spaces.Discrete(choice.n, start=5), amounts=parameters)
-    return gym.wrappers.TransformAction(env, lambda a: (a["kind"] - 5, a["amounts"]), space)
+class DictActions(gym.wrappers.TransformAction):
+    def __init__(self, env):
+        choice, parameters = env.action_space
+        space = gym.spaces.Dict(kind=gym.spaces.Discrete(choice.n, start=5), amounts=parameters)
+        super().__init__(env, lambda a: (a["kind"] - 5, a["amounts"]), space)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def as_dict_actions(env):
     [
         ("td3-vae", None, {"prioritized": False, "n_step": 1}),
         ("hyar", None, {"prioritized": False, "n_step": 1}),
-        ("hyar", "rlweave/Moving-v0", {"wrappers": [f"{__name__}:as_dict_actions"]}),
+        ("hyar", "rlweave/Moving-v0", {"wrappers": [f"{__name__}:DictActions"]}),
     ],
 )
 def test_a_run_loads_and_is_scored(tmp_path, capsys, name, env, changes):

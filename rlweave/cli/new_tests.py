@@ -12,10 +12,12 @@ from rlweave import {from_rlweave}
 
 from {name} import {names}
 
+tune_process()  # one thread, on which small networks are fastest
+
 
 def config_for_tests({folder}):
 {recording}\
-    config = recipe.config(env=recipe.example_env{dataset})
+    config = recipe.config(env=recipe.example_env{updates}{dataset})
     return config.merged({{"eval_episodes": 1, "policy": {{"hidden_sizes": (16,)}}}})
 
 
@@ -64,10 +66,12 @@ from rlweave.policies import PGPolicy"""
 
 def tests_of(name: str, recipe: Recipe, policy: type) -> str:
     """The probes need a policy that learns from its own play, so one for datasets gets none."""
+    updates = ", updates=2" * hasattr(recipe.config, "updates")
     if issubclass(recipe.config, DatasetOptions):
         return _FILE.format(
             name=name,
-            from_rlweave="OnlineRLContext, load_policy",
+            updates=updates,
+            from_rlweave="OnlineRLContext, load_policy, tune_process",
             imports=_FOR_RECORDING,
             names="recipe",
             folder="folder",
@@ -77,7 +81,8 @@ def tests_of(name: str, recipe: Recipe, policy: type) -> str:
         )
     return (_FILE + _LEARNS).format(
         name=name,
-        from_rlweave="load_policy",
+        updates=updates,
+        from_rlweave="load_policy, tune_process",
         imports="from rlweave.testing import ObservedAction, check_policy",
         names=f"{policy.__name__}, recipe",
         policy=policy.__name__,

@@ -20,7 +20,9 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any)
     registry.primitive_rule(_number_rule)
     registry.primitive_rule(_numbers_rule)
     registry.primitive_rule(_rows_rule)
-    words = _joined(_joined(arguments, "--env-kwargs"), "--wrappers")
+    words = list(arguments)
+    for flag in ("--env-kwargs", "--wrappers", "--curriculum", "--info-keys"):
+        words = _joined(words, flag)
     try:
         return tyro.cli(kind, prog=f"rlweave {command}", args=words, registry=registry, **options)
     except SystemExit as stop:

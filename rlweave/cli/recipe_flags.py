@@ -34,6 +34,8 @@ _NEEDS = {
         ("priority_alpha", "priority_beta", "priority_beta_env_steps"), ("prioritized",)
     ),
     "max_lag": ("workers",),
+    "init_random": ("init_from",),
+    "curriculum_episodes": ("curriculum",),
     "decay_to": ("decay_env_steps",),
     "sequence_length": ("policy.lstm_size",),
 }

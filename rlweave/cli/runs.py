@@ -185,7 +185,9 @@ def playing_config(flags: Any) -> RecipeConfig:
 
 
 def anchored(config: RecipeConfig) -> RecipeConfig:
-    """With its dataset's whole path, so that the run can be resumed from any directory."""
+    """With the whole paths of what it reads, so that the run can be resumed from any directory."""
+    if config.init_from is not None:
+        config = config.merged({"init_from": str(Path(config.init_from).absolute())})
     if not isinstance(config, DatasetOptions) or config.dataset is None:
         return config
     return config.merged({"dataset": str(find_dataset(config.dataset))})

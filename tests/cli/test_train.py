@@ -10,6 +10,7 @@ import torch
 
 from rlweave import load_policy
 from rlweave.framework import RlweaveWarning
+from rlweave.recipes import load_config
 from tests.cli.conftest import TINY_PPO
 
 
@@ -214,3 +215,12 @@ def test_keywords_for_the_environment_are_laid_over_the_files(cli):
     flags = "--config", "a.toml", "--env-kwargs", "sutton_barto_reward=true", "--run-dir", "run"
     cli("train", *TINY_PPO, *flags)
     assert saved("run")["env_kwargs"] == {"max_episode_steps": 3, "sutton_barto_reward": True}
+
+
+def test_a_warm_start_keeps_its_whole_path_and_repeated_keys_are_joined(cli):
+    cli("train", *TINY_PPO, "--run-dir", "first")
+    cli("train", *TINY_PPO, "--init-from", "first", "--run-dir", "second")
+    assert load_config("second/config.toml").init_from == str(Path("first").absolute())
+    assert "without --init-from" in cli("train", *TINY_PPO, "--init-random", code=2).err
+    source = cli("script", "ppo", "--info-keys", "a", "--info-keys", "b").out
+    assert 'info_keys=("a", "b")' in source

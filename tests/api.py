@@ -21,7 +21,7 @@ PACKAGES += [".policies.nn", ".recipes", ".testing"]
 INTERNAL = {
     "EnvManager.__init__", "forget", "blueprint", "snapshot", "usual_writers", "checksum",
     "MissingExtraError.of", "Phase.__init__", "Phase", "Step.__init__", "Summary.__init__",
-    "build", "update_actor", "update_critics", "sums", "Moments.merge", "ProbeResult.__init__",
+    "sums", "Moments.merge", "ProbeResult.__init__",
     "PolicyReport.__init__",
 }  # fmt: skip
 

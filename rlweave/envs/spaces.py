@@ -9,7 +9,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -230,9 +230,15 @@ def _converter(space: Any) -> Any:
     if not isinstance(space, spaces.Box):
         return operator.methodcaller("astype", space.dtype)
     low, high, dtype = space.low[None], space.high[None], np.dtype(space.dtype)
-    if dtype.kind == "f":
-        return lambda array: np.minimum(np.maximum(array, low), high, dtype=dtype)
-    return lambda array: np.clip(np.rint(array), low, high).astype(dtype)
+    return partial(_clipped if dtype.kind == "f" else _rounded, low, high, dtype)
+
+
+def _clipped(low: np.ndarray, high: np.ndarray, dtype: np.dtype, array: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(array, low), high, dtype=dtype)
+
+
+def _rounded(low: np.ndarray, high: np.ndarray, dtype: np.dtype, array: np.ndarray) -> np.ndarray:
+    return np.clip(np.rint(array), low, high).astype(dtype)
 
 
 def _rows(leaf: Leaf, array: np.ndarray) -> list[Any]:

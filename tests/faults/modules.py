@@ -1,7 +1,6 @@
 """Every stock policy and one of a user's own, each around the same kind of encoder."""
 
 import copy
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -26,6 +25,7 @@ from rlweave.policies import (
     TD3Policy,
     latent_space,
 )
+from tests.policies.cases import NEEDS_ACCEL
 
 SMALL = {"hidden_sizes": (8,), "learning_rate": 0.01}
 
@@ -89,7 +89,6 @@ KINDS = {
     "own": Own,
     "own-torch": lambda *spaces, **options: Own(*spaces, plain_torch=True, **options),
 }
-NEEDS_ACCEL = pytest.mark.skipif(not find_spec("rlweave.policies.accel"), reason="needs accel")
 
 
 def compiled_kinds(*quick):

@@ -1,9 +1,9 @@
 """Faults 49 to 52: a policy is an `nn.Module`, and behaves as one."""
 
 import copy
+import pickle
 import warnings
 
-import cloudpickle
 import pytest
 import torch
 from torch import nn
@@ -367,7 +367,7 @@ def changed_in_inference_mode(policy):
 @pytest.mark.parametrize(
     "detour",
     [
-        lambda policy: cloudpickle.loads(cloudpickle.dumps(policy)),
+        lambda policy: pickle.loads(pickle.dumps(policy)),
         lambda policy: policy.requires_grad_(False).requires_grad_(True),
         converted,
         changed_in_inference_mode,

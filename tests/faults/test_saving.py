@@ -142,9 +142,9 @@ def test_row_25_a_damaged_checkpoint_is_named_and_the_one_before_it_loads(tmp_pa
 
 def test_row_25_a_newer_format_is_refused(run, capsys):
     older, last = list_checkpoints(run)
-    torch.save({**torch.load(last), "format": 2}, last)
+    torch.save({**torch.load(last), "format": 99}, last)
     assert main(["resume", str(run)]) == 1
-    assert "has format 2, and this rlweave reads up to format 1" in capsys.readouterr().err
+    assert "has format 99, and this rlweave reads up to format 2" in capsys.readouterr().err
     assert read_last_checkpoint(older)["context"]["env_step"] == 416
 
 

@@ -1,7 +1,9 @@
 """Small policies, and real batches for them."""
 
 from functools import partial
+from importlib.util import find_spec
 
+import pytest
 import torch
 from torch import nn
 
@@ -11,6 +13,8 @@ from rlweave.envs import make_env
 from rlweave.middleware import collector, epochs, gae_estimator
 from rlweave.policies import DQNPolicy, PGPolicy, PPOPolicy, SACPolicy, TD3Policy
 
+HAS_ACCEL = find_spec("rlweave.policies.accel") is not None
+NEEDS_ACCEL = pytest.mark.skipif(not HAS_ACCEL, reason="needs rlweave.policies.accel")
 KINDS = {
     "pg": (partial(PGPolicy, baseline=True), "CartPole-v1"),
     "ppo": (PPOPolicy, "Pendulum-v1"),

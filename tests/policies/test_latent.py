@@ -14,7 +14,7 @@ from rlweave.framework.files import write_file
 from rlweave.policies import SACPolicy, TD3Policy
 from rlweave.policies.algorithms.latent import LatentActionPolicy, latent_space
 from rlweave.policies.nn.action_vae import kl_from_standard_normal
-from tests.policies.cases import differing
+from tests.policies.cases import HAS_ACCEL, differing
 from tests.policies.test_export import compare, exported
 
 PLANE = spaces.Box(-1, 1, (2,))
@@ -201,7 +201,7 @@ def test_fast_acting_and_a_loaded_policy_agree_with_plain_torch(tmp_path, action
             assert_close(given, wanted, atol=1e-3, rtol=1e-4)
             assert actor.act(obs) in actions
         seen |= set(policy.layout.choice_of(wanted)[0].tolist() if policy.table else [])
-    assert all(policy._choose._lowered.values())
+    assert all(policy._choose._recordings.values()) == HAS_ACCEL
     assert len(seen) > 1 or actions is FORCE
 
 

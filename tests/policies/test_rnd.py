@@ -8,7 +8,7 @@ from gymnasium import spaces
 from rlweave.envs.spaces import Codec
 from rlweave.framework import ConfigError, as_batch
 from rlweave.policies import RNDModel
-from tests.policies.cases import differing
+from tests.policies.cases import NEEDS_ACCEL, differing
 
 LINE = spaces.Box(-np.inf, np.inf, (1,))
 IMAGE = spaces.Box(0, 255, (8, 8), np.uint8)
@@ -85,6 +85,7 @@ def test_bad_input():
         linear().novelty(torch.zeros(3, 2, 1))
 
 
+@NEEDS_ACCEL
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::rlweave.framework.RlweaveWarning")
 def test_the_compiled_update_agrees_as_the_normaliser_moves():

@@ -66,7 +66,7 @@ def test_a_wrapped_policy_trains_resumes_and_is_never_loaded_bare(tmp_path, wrap
     task = Task(OnlineRLContext()).use(*on_policy(second), checkpointer(tmp_path))
     task.resume(tmp_path).run(max_iterations=3)
     assert not differing(bare.state_dict(), second.inner.state_dict())
-    if wrap is PolicyWrapper:
+    if wrap is not Delegating:
         assert not differing(second.weights(), load_policy(tmp_path).weights())
     else:
         with pytest.raises(CheckpointError, match="into=policy"):
@@ -117,7 +117,7 @@ def test_the_trained_policy_is_saved_and_not_one_that_only_collects(tmp_path):
         checkpointer(tmp_path),
     )
     assert not differing(load_policy(tmp_path).weights(), pupil.weights())
-    with pytest.raises(StateError, match="has a policy with the activation 'relu"):
+    with pytest.raises(StateError, match="trained with the activation 'relu"):
         load_policy(tmp_path, into=make_policy("dqn", activation="tanh"))
 
 
@@ -195,6 +195,6 @@ def test_parts_that_do_not_fit_are_named():
         sac.learn(run(collector(sac, env, steps=4)).trajectories)
     with pytest.raises(WiringError, match="move it before gae_estimator"):
         run(*on_policy(ppo)[:2], reward_normalizer(0.9))
-    ppo.critic = nn.Linear(3, 1)
-    with pytest.raises(ConfigError, match=r"no optimiser trains critic\.weight"):
-        ppo.learn(make_batch("ppo"))
+    sac.extra = nn.Linear(3, 1)
+    with pytest.raises(ConfigError, match=r"no optimiser of this SACPolicy trains extra\.weight"):
+        sac.learn(make_batch("sac"))

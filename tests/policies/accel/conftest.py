@@ -1,5 +1,5 @@
 """Without the `accel` package, these tests are left out and all others must pass."""
 
-from importlib.util import find_spec
+from tests.policies.cases import HAS_ACCEL
 
-collect_ignore_glob = [] if find_spec("rlweave.policies.accel") else ["test_*.py"]
+collect_ignore_glob = [] if HAS_ACCEL else ["test_*.py"]

@@ -11,6 +11,7 @@ from statistics import median
 from speed import STEPS, Contender, take_turns
 from variants import VARIANTS
 
+STEPS["cartpole-256"] = (16_384, 131_072)
 NAMES = ["eager", "eager+no-recording", "compiled"]
 NAMES += [f"compiled+{name}" for name in VARIANTS if name != "no-recording"]
 

@@ -12,10 +12,6 @@ def _switch(module: str, **values: Any) -> None:
         setattr(found, name, value)
 
 
-def _keep_as_it_is(*_: Any, **__: Any) -> Any:
-    return NotImplemented
-
-
 def _with_own_parts() -> None:
     """An actor of a user's class, with the stock one's layers, and a loss that runs it again."""
     from torch import Tensor, nn
@@ -43,12 +39,9 @@ def _with_own_parts() -> None:
 
 VARIANTS = {
     "own-parts": _with_own_parts,
-    "no-recording": partial(_switch, "api", record=lambda f, inputs, in_c: (f(*inputs), None)),
-    "no-native": partial(_switch, "lowering", to_native=lambda *_: None),
+    "no-recording": partial(_switch, "api", record=lambda f, inputs: (f(*inputs), None)),
     "no-shortcut": partial(_switch, "compiling", watch_reads=lambda *_, **__: None),
     "no-replay": partial(_switch, "replaying", _runs_only_kernels=lambda call: False),
     "no-products": partial(_switch, "products", _LANES={}),
-    "no-thin": partial(_switch, "inductor", thin_product=_keep_as_it_is),
-    "no-tanh": partial(_switch, "inductor", rational_tanh=_keep_as_it_is),
     "no-adam": partial(_switch, "stepping", _ADAMS=()),
 }

@@ -119,6 +119,14 @@ def calls(text):
 
 def breaks(before, now):
     """What a program written for `before` could trip over."""
+    bases = [name.split(" is a ") for name in now if " is a " in name]
+    now = now | {  # a member may have moved to a public base
+        f"{kind}.{member}": now[name]
+        for kind, base in bases
+        for name in now
+        for owner, _, member in [name.rpartition(".")]
+        if owner.endswith(f".{base}") and f"{kind}.{member}" not in now
+    }
     found = [f"{name} is gone" for name in before if name not in now]
     for name in (name for name in before if name in now and before[name]):
         (ways, needed), (new_ways, now_needed) = calls(before[name]), calls(now[name])

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -112,6 +112,7 @@ class OnlineRLContext(_LearningContext):
     trajectories: Any = transient()  # a Batch [time, env], good until the next collection
     episodes: Any = transient()  # a list with one Batch [time] for each whole episode
     collect_kwargs: dict[str, Any] = transient(dict)  # keywords for the policy's `collect`
+    _: KW_ONLY
     env_parameters: dict[str, Any] = transient(dict)  # attributes for the collector's environments
 
     usual_writers: ClassVar[Mapping[str, str]] = {
@@ -161,7 +162,7 @@ for _name, _alias in ARRAY_FIELDS.items():
 
 
 def field_names(cls: type[Context]) -> list[str]:
-    if any(name not in cls.__dataclass_fields__ for name in inspect.get_annotations(cls)):
+    if inspect.get_annotations(cls).keys() - {"_", *cls.__dataclass_fields__}:
         raise WiringError(f"{cls.__name__} adds fields; decorate it with @dataclass(slots=True)")
     private = ("_stopping", "_deferred", "_padding")
     return [f.name for f in dataclasses.fields(cls) if f.name not in private]

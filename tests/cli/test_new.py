@@ -21,6 +21,7 @@ from rlweave.framework import CheckpointError
 from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.recipes import RECIPES, preset_config
 from tests.forks import EDITS, edit, fork, only, tiny_flags  # noqa: F401
+from tests.policies.cases import NEEDS_ACCEL
 from tests.policies.test_export import session_of
 from tests.runs import assert_same_run, differences, tiny_config, train
 
@@ -65,6 +66,7 @@ def test_an_edited_fork_exports(cli, fork, base):
     np.testing.assert_allclose(actions, [policy.act(row) for row in rows], atol=1e-5)
 
 
+@NEEDS_ACCEL
 @pytest.mark.parametrize("base", only("dqn"))
 def test_an_edited_fork_compiles(cli, fork, base):
     flags = tiny_flags(fork(base, is_edited=True), base, max_env_steps=None, max_train_iters=3)

@@ -20,7 +20,7 @@ def trained(seed):
 
 def is_reset(policy):
     optimizers = policy.actor_optimizer, policy.critic_optimizer
-    return not any(x.any() for o in optimizers for x in (o.step, *o.means, *o.squares))
+    return not any(o.step or o.torch_optimizer.state for o in optimizers)
 
 
 def test_a_restart_takes_the_sources_networks_and_targets_as_copies():

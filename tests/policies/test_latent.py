@@ -187,9 +187,8 @@ def test_the_first_update_adopts_the_normalisers_statistics():
 
 
 @pytest.mark.parametrize("actions", [FORCE, HYBRID, NESTED], ids=["box", "tuple", "dict"])
-@pytest.mark.parametrize("compile", [False, True])
-def test_fast_acting_and_a_loaded_policy_agree_with_plain_torch(tmp_path, actions, compile):
-    policy = lively(actions, compile=compile)
+def test_fast_acting_and_a_loaded_policy_agree_with_plain_torch(tmp_path, actions):
+    policy = lively(actions)
     policy.low[:], policy.high[:] = -3, 2
     write_file(tmp_path / "policy.pt", "policy", policy.snapshot())
     loaded, seen = load_policy(tmp_path / "policy.pt"), set()

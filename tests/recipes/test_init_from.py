@@ -95,7 +95,7 @@ def test_actions_stretch_to_new_bounds_with_a_warning(sac, tmp_path):
         ("sac", {"policy": {"hidden_sizes": (8,)}}, "hidden_sizes is (16,) there and (8,) here"),
         ("sac", {"policy": {"normalize_observations": False}}, "normalize_observations is True"),
         ("td3", {}, "actor.1.2.bias is [2]"),
-        ("sac", {"init_from": "nowhere"}, "no policy in nowhere"),
+        ("sac", {"init_from": "nowhere"}, "nowhere; give the folder of a saved run"),
     ],
 )
 def test_what_cannot_fit_is_refused_and_leaves_no_run(

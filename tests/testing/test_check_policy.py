@@ -18,6 +18,7 @@ from rlweave.testing import (
     TimeLimit,
     check_policy,
 )
+from rlweave.testing.check_module import RULES
 
 SMALL = {"hidden_sizes": (16,), "learning_rate": 0.01, "gamma": 0.8}
 VALUES = {"ConstantReward", "ObservedValue", "Discount", "TimeLimit"}
@@ -30,7 +31,7 @@ sac = partial(SACPolicy, **SMALL, tau=0.2)
 
 
 def passed(report):
-    return {(result.probe, result.actions) for result in report.passed}
+    return {(x.probe, x.actions) for x in report.passed if x.probe not in RULES}
 
 
 def failures(make_policy, **options):
@@ -52,7 +53,8 @@ def failures(make_policy, **options):
 def test_stock_policies_pass_every_probe_that_applies(make_policy, probes, kinds):
     report = check_policy(make_policy)
     assert passed(report) == {(probe, kind) for probe in probes for kind in kinds}
-    assert len(report.skipped) == 14 - len(report.passed)
+    assert len(report.skipped) == 14 + len(RULES) - len(report.passed)
+    assert {"EvalMode", "NewWeights", "Resume"} <= {result.probe for result in report.passed}
 
 
 @pytest.mark.slow

@@ -7,11 +7,9 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from rlweave.policies.accel.replaying import Replay
-from rlweave.policies.accel.rewrites import rational_tanh, thin_product
 
 _OPTIONS = {
     "size_asserts": False,  # the guards, or the shortcut, have checked the inputs
@@ -30,7 +28,6 @@ def replaying_backend(calls: list[GraphCall]) -> Callable[..., Any] | None:
     try:
         inductor = import_module("torch._inductor.compile_fx")
         compile_fx, compile_inner = inductor.compile_fx, inductor.compile_fx_inner
-        table = import_module("torch._inductor.decomposition").select_decomp_table
         autograd = import_module("torch._functorch.config")
         known = import_module("torch._inductor").list_options()
         _ = autograd.enable_autograd_cache
@@ -42,7 +39,6 @@ def replaying_backend(calls: list[GraphCall]) -> Callable[..., Any] | None:
         inner_calls: list[GraphCall] = []
 
         def compile_and_watch(*args: Any, **kwargs: Any) -> Any:
-            kwargs.pop("get_decomp_fn", None)  # applied already, and it would defeat the cache
             code = compile_inner(*args, **kwargs)
             if hasattr(code, "current_callable") and hasattr(code, "mutated_input_idxs"):
                 kernels = Replay(code.current_callable, code.mutated_input_idxs)
@@ -54,15 +50,9 @@ def replaying_backend(calls: list[GraphCall]) -> Callable[..., Any] | None:
                 code.current_callable = watched
             return code
 
-        rewrites = {
-            **table(),
-            torch.ops.aten.mm.default: lambda a, b: thin_product(None, a, b),
-            torch.ops.aten.addmm.default: thin_product,
-            torch.ops.aten.tanh.default: rational_tanh,
-        }
         # That cache would skip `compile_and_watch`. The slow parts have their own.
         with autograd.patch(enable_autograd_cache=False):
-            graph = compile_fx(module, examples, compile_and_watch, options, rewrites)
+            graph = compile_fx(module, examples, compile_and_watch, options)
 
         def recorded(*arguments: Any) -> Any:
             results = graph(*arguments)

@@ -9,7 +9,7 @@ used for as long as the Python state that the function could read stays the same
 import contextvars
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,10 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.tree import Tree, flatten
-from rlweave.policies.accel.native import Call, to_native
 from rlweave.policies.accel.primitives import COMPOSITES, SIGNATURES
 from rlweave.policies.accel.reads import watch_reads
-from rlweave.policies.watch import Watch
 
 _BINARY = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "=="}
 _BINARY |= {"ge": ">=", "gt": ">", "le": "<=", "lt": "<", "__and__": "&", "__or__": "|"}
@@ -76,7 +74,7 @@ class _Recorder(TorchFunctionMode):
         self.lines: list[str] = []
         self.names: dict[int, tuple[str, Tensor]] = {}  # holding the tensor keeps its id unique
         self.is_whole = True  # until a call has no form here
-        self.calls: list[Call] = []
+        self._computed: set[int] = set()  # the ids of results, as opposed to inputs and weights
         self.scope: dict[str, Any] = {"np": np, "torch": torch, "gather": _gather, "inf": np.inf}
         self.scope["zero"] = np.zeros((), np.float32)  # a Python 0 is converted at every call
 
@@ -121,7 +119,7 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         result, is_in_place = NotImplemented, kwargs.get("inplace") or name == "relu_"
-        was_computed = is_in_place and any(call.result is args[0] for call in self.calls)
+        was_computed = is_in_place and id(args[0]) in self._computed
         if self.is_whole and name in COMPOSITES:
             with self, suppress(TypeError):
                 result = COMPOSITES[name](*args, **kwargs)
@@ -168,19 +166,15 @@ class _Recorder(TorchFunctionMode):
         if is_mixed and result.dtype == torch.float32 and name in (*_BINARY, *_UNARY):
             line = f"({line}).astype(np.float32)"
         self.bind(result, line)
-        self.calls.append(Call(name, args, result))
+        self._computed.add(id(result))
         return True
 
 
-class Recording:
-    """A function in NumPy or C, for inputs of one shape. It is true while `is_current()`."""
+class Recording(NamedTuple):
+    """A function of arrays, for inputs of one shape. It is true while `is_current()`."""
 
-    def __init__(
-        self, recorder: _Recorder, inputs: Sequence[Tree], output: Any, in_c: bool, watch: Watch
-    ) -> None:
-        native = to_native(recorder.calls, inputs, output) if in_c else None
-        self.is_native, self.is_current = native is not None, watch.holds
-        self.run = native or _in_numpy(recorder, output)
+    run: Callable[..., Any]
+    is_current: Callable[[], bool]
 
 
 def _in_numpy(recorder: _Recorder, output: Any) -> Callable[..., Any]:
@@ -193,9 +187,7 @@ def _in_numpy(recorder: _Recorder, output: Any) -> Callable[..., Any]:
     return lambda *inputs: quiet.copy().run(scope["run"], *inputs)
 
 
-def record(
-    function: Callable[..., Any], inputs: Sequence[Tree], *, in_c: bool = False
-) -> tuple[Any, Recording | None]:
+def record(function: Callable[..., Any], inputs: Sequence[Tree]) -> tuple[Any, Recording | None]:
     """Call `function(*inputs)` once. There is no recording if it could not stand for every call."""
     if (watch := watch_reads(function)) is None:
         return function(*inputs), None
@@ -209,7 +201,7 @@ def record(
     # A watch that has failed already shows that the function changes Python state itself.
     if not (recorder.is_whole and are_known and watch.holds()):
         return output, None
-    recording = Recording(recorder, inputs, output, in_c, watch)
+    recording = Recording(_in_numpy(recorder, output), watch.holds)
     return output, recording if _agrees(recording, inputs, results) else None
 
 
@@ -218,7 +210,7 @@ def _leaves(trees: Sequence[Tree]) -> list[Any]:
 
 
 def _agrees(recording: Recording, inputs: Sequence[Tree], results: list[Tensor]) -> bool:
-    """A last defence, against a call whose meaning in NumPy or C is not torch's."""
+    """A last defence, against a call whose meaning in NumPy is not torch's."""
     try:
         got = _leaves(recording.run(*(x if x is None else as_arrays(x) for x in inputs)))
     except (ArithmeticError, LookupError, TypeError, ValueError):

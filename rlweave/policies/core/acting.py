@@ -109,11 +109,11 @@ class SavedProgress(nn.Module):
         self.player.state = recurrent.reshape(rows, -1) if rows else None
 
 
-class ArrayFunction:
-    """Calls a learner's method on trees of arrays, through its recorded form where it has one."""
+class Chooser:
+    """Calls a policy's `choose` on trees of arrays, through its recorded form where it has one."""
 
-    def __init__(self, learner: Any, method: str, in_c: bool) -> None:
-        self._learner, self._method, self._in_c = learner, method, in_c
+    def __init__(self, policy: Any) -> None:
+        self._policy = policy
         self._recordings: dict[Any, Any] = {}
         self._refused: dict[Any, int] = {}  # the structure's version that could not be recorded
 
@@ -122,16 +122,14 @@ class ArrayFunction:
         recording = self._recordings.get(signature)
         if recording and recording.is_current():
             return recording.run(*inputs)
-        learner, structure = self._learner, self._learner._structure
+        policy, structure = self._policy, self._policy._structure
         structure.refresh()
-        function = getattr(learner, self._method)
         tensors = [x if x is None else map_leaves(self._tensor, x) for x in inputs]
         with torch.no_grad():
-            if learner.device.type != "cpu" or self._refused.get(signature) == structure.version:
-                results = player.run(learner.device, function, *tensors)
+            if policy.device.type != "cpu" or self._refused.get(signature) == structure.version:
+                results = player.run(policy.device, policy.choose, *tensors)
             else:
-                arguments = function, tensors, self._in_c
-                results, recording = player.run(learner.device, speed.record, *arguments)
+                results, recording = player.run(policy.device, speed.record, policy.choose, tensors)
                 self._recordings[signature] = recording
                 if recording:  # the first call too, or a resumed run would round differently
                     return recording.run(*inputs)
@@ -139,7 +137,7 @@ class ArrayFunction:
         return [x if x is None else as_arrays(x) for x in results]
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._learner.device)
+        return torch.from_numpy(array).to(self._policy.device)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_recordings": {}}  # a copy records over its own weights

@@ -16,7 +16,7 @@ from rlweave.envs.spaces import Codec, space_to_data
 from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.errors import ConfigError, RlweaveWarning
 from rlweave.framework.tree import Tree, first_leaf, leaf_at
-from rlweave.policies.core.acting import ArrayFunction, Player, Progress
+from rlweave.policies.core.acting import Chooser, Player, Progress
 from rlweave.policies.core.learner import Learner, Opts
 from rlweave.policies.core.loading import class_path
 from rlweave.policies.core.marks import takes_arrays
@@ -54,7 +54,7 @@ class Policy(Learner[Opts]):
         self.register_buffer("masked", torch.tensor(False))  # whether it has been given masks
         self._explores_by = set(inspect.signature(self.draw_noise).parameters)
         self._players: dict[str, Player] = {"collect": self.progress, "act": Player(seed, stream=4)}
-        self._choose = ArrayFunction(self, "choose", in_c=self._compiles)
+        self._choose = Chooser(self)
 
     @property
     def gamma(self) -> float:

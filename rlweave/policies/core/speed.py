@@ -38,7 +38,7 @@ def traced_step(optimizer: Any, kind: type, trained: list[Tensor]) -> Any:
     return _accel().traced_step(optimizer, kind, trained)
 
 
-def record(function: Callable[..., Any], inputs: Sequence[Tree], in_c: bool) -> tuple[Any, Any]:
+def record(function: Callable[..., Any], inputs: Sequence[Tree]) -> tuple[Any, Any]:
     """The result of one call, and a quicker form of the function for arrays, or `None`."""
     accel = _accel()
-    return accel.record(function, inputs, in_c=in_c) if accel else (function(*inputs), None)
+    return accel.record(function, inputs) if accel else (function(*inputs), None)

@@ -74,7 +74,7 @@ def test_short_minibatches_of_any_size_do_not_compile_again():
     "name",
     [
         "torch._inductor.compile_fx.compile_fx_inner",
-        "torch._inductor.decomposition.select_decomp_table",
+        "torch._inductor.list_options",
     ],
 )
 def test_without_a_private_name_public_torch_takes_over(name, monkeypatch):

@@ -1,4 +1,4 @@
-"""The NumPy and C forms of acting are the torch form."""
+"""The NumPy form of acting is the torch form."""
 
 import random
 import types
@@ -21,8 +21,8 @@ HYBRID = Tuple([MultiDiscrete([2, 3], start=[-1, 4]), Box(-np.inf, 3, (2,))])
 PUSH = Box(np.float32([0, -100]), np.float32([1, 50]))
 
 
-def lower(function, inputs, in_c=False):
-    return record(function, inputs, in_c=in_c)[1]
+def lower(function, inputs):
+    return record(function, inputs)[1]
 
 
 @pytest.mark.parametrize(
@@ -36,8 +36,7 @@ def lower(function, inputs, in_c=False):
         (SACPolicy, PUSH, {"normalize_observations": True}),
     ],
 )
-@pytest.mark.parametrize("in_c", [False, True])
-def test_the_recording_holds_for_other_inputs_and_later_weights(kind, actions, options, in_c):
+def test_the_recording_holds_for_other_inputs_and_later_weights(kind, actions, options):
     policy, rng = kind(MIXED, actions, hidden_sizes=(8,), **options), np.random.default_rng(0)
 
     def inputs():
@@ -50,8 +49,7 @@ def test_the_recording_holds_for_other_inputs_and_later_weights(kind, actions, o
             policy.normal(7, policy.state_size) if policy.state_size else None,
         )
 
-    lowered = lower(policy.choose, inputs(), in_c=in_c)
-    assert lowered.is_native == in_c
+    lowered = lower(policy.choose, inputs())
     with torch.no_grad():
         for weight in policy.parameters():
             weight.add_(policy.normal(*weight.shape) * 0.1) if weight.dim() else None
@@ -62,8 +60,7 @@ def test_the_recording_holds_for_other_inputs_and_later_weights(kind, actions, o
     assert_close(got, list(expected), atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("in_c", [False, True])
-def test_a_computed_index_is_computed_again_at_each_call(in_c):
+def test_a_computed_index_is_computed_again_at_each_call():
     table = torch.tensor([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]])
 
     def select(x):
@@ -73,9 +70,9 @@ def test_a_computed_index_is_computed_again_at_each_call(in_c):
         return (table[x.argmax(1)],)
 
     first, later = torch.eye(3)[:2], np.float32([[0, 1, 2], [1, 0, 0]])
-    rows, between = lower(select, [first], in_c=in_c).run(later)
+    rows, between = lower(select, [first]).run(later)
     assert between.tolist() == [[False, True, False], [True, False, False]]
-    for got in (rows, lower(subscript, [first], in_c=in_c).run(later)[0]):
+    for got in (rows, lower(subscript, [first]).run(later)[0]):
         assert got.tolist() == [[4, 5], [0, 1]]
 
 
@@ -98,12 +95,10 @@ class Mixed(nn.Module):
         return [torch.relu(torch.cat(pair, dim=-1)) + x.mean(dim=-1, keepdim=True)]
 
 
-@pytest.mark.parametrize("in_c", [False, True])
-def test_a_users_module_is_recorded_too(in_c):
+def test_a_users_module_is_recorded_too():
     torch.manual_seed(0)
     module, (first, later) = Mixed().eval(), torch.randn(2, 5, 3)
-    recording = lower(module, [first], in_c)
-    assert recording.is_native == in_c
+    recording = lower(module, [first])
     assert_close(
         torch.from_numpy(recording.run(later.numpy())[0]), module(later)[0], atol=1e-5, rtol=1e-5
     )
@@ -185,8 +180,7 @@ def test_what_no_recording_could_repeat_is_not_recorded_and_runs_once(capsys):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("in_c", [False, True])
-def test_a_recording_is_right_or_there_is_none(in_c):
+def test_a_recording_is_right_or_there_is_none():
     table, scripted = torch.arange(6.0).view(2, 3), torch.jit.trace(torch.neg, torch.ones(2, 3))
     recorded = (lambda x: x.float().where(x > 1, table), lambda x: x / 255)
     others = (
@@ -198,7 +192,7 @@ def test_a_recording_is_right_or_there_is_none(in_c):
     )
     first, later = torch.zeros(2, 3, dtype=torch.uint8), table.to(torch.uint8)
     for function in (*recorded, *others):
-        recording = lower(lambda x, function=function: [function(x)], [first], in_c)
+        recording = lower(lambda x, function=function: [function(x)], [first])
         assert recording or function in others
         if recording:
             assert_close(torch.from_numpy(recording.run(later.numpy())[0]), function(later))

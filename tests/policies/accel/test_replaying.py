@@ -6,9 +6,7 @@ from torch.testing import assert_close
 
 from rlweave.policies.accel import products
 from rlweave.policies.accel.compiling import CompiledUpdate
-from rlweave.policies.accel.lowering import record
 from rlweave.policies.accel.replaying import Replay
-from rlweave.policies.accel.rewrites import rational_tanh
 
 
 @pytest.fixture(autouse=True, params=["shortcut", "guards"])
@@ -86,19 +84,6 @@ def test_a_graph_that_calls_back_into_torch_is_run_whole(recordings):
             [0, k],
         ]
     assert not recordings and not compiled.is_eager
-
-
-@pytest.mark.parametrize("in_c", [False, True])
-def test_the_rational_tanh_is_as_close_as_it_says_and_keeps_the_ends(in_c):
-    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.logspace(-30, 0, 100)])
-    x = torch.cat([x, torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38, -9.5])])
-    if in_c:
-        _, lowered = record(lambda x: [x.tanh()], [x], in_c=True)
-        assert lowered.is_native
-    y = torch.from_numpy(lowered.run(x.numpy())[0]) if in_c else rational_tanh(x)
-    assert_close(y.double(), x.double().tanh(), atol=0, rtol=4e-7, equal_nan=True)
-    assert y[-4:].tolist() == [1, -1, 1, -1]
-    assert y[:-5].abs().max() == 1
 
 
 def test_an_update_that_returns_nothing_runs_once_a_call(recordings):

@@ -57,8 +57,8 @@ def train_arguments(config, folder):
     return ["train", "--config", str(file), "--run-dir", str(folder)]
 
 
-def train(config, folder):
-    assert main(train_arguments(config, folder)) == 0
+def train(config, folder, *flags):
+    assert main([*train_arguments(config, folder), *flags]) == 0
     return folder
 
 

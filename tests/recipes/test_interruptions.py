@@ -60,7 +60,7 @@ def test_a_signal_saves_and_exits_and_no_other_process_may_write(tmp_path, numbe
 def test_a_second_signal_exits_at_once(tmp_path):
     folder = tmp_path / "run"
     with started(
-        train_arguments(tiny_config("dqn", updates=10**9, collect_steps=99), folder)
+        train_arguments(tiny_config("dqn", updates=10**7, collect_steps=99), folder)
     ) as process:
         wait_until((folder / ".checkpoints.lock").exists, process)
         for _ in range(2):  # its first iteration never ends

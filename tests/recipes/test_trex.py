@@ -51,7 +51,7 @@ def test_the_weights_follow_the_ranking_and_never_the_true_reward(tmp_path, reci
         "noise": noise.merged({"wrappers": [f"{__name__}:noisy"]}),
         "reversed": rewritten(config, tmp_path / "b", lambda k, e: {}, range(8, 0, -1)),
     }
-    runs = [train(each, tmp_path / name) for name, each in configs.items()]
+    runs = [train(each, tmp_path / name, "--trust-code") for name, each in configs.items()]
     true, noise, backwards = (load_policy(run).weights() for run in runs)
     assert differences(true, noise) == []
     assert differences(true, backwards)
@@ -131,7 +131,7 @@ def test_a_run_finds_its_dataset_from_anywhere_and_notices_a_change(tmp_path, mo
     assert main(["resume", "."]) == 0
     rewritten(load_config("config.toml"), tmp_path / "set", lambda k, e: {}, range(8, 0, -1))
     assert main(["resume", "."]) == 1
-    assert "the demonstrations have changed" in capsys.readouterr().err
+    assert "dataset was 'episodes with the checksum" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("recipe", ["trex", "bc"])

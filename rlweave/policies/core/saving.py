@@ -55,6 +55,7 @@ def _before_loading(
     for key in as_entries(stored_facts(state, prefix), prefix):
         del state[key]
     learner._structure.loading = loading = []
+    learner._structure.load_errors = rest[-1]  # torch adds its own as it goes
     for name, held in learner._structure.held.items():
         path, is_ours = prefix + name, isinstance(held, Optimizer)
         if is_ours and not has_facts:
@@ -69,6 +70,8 @@ def _before_loading(
 
 def _after_loading(learner: Any, _: Any) -> None:
     learner._structure.refresh(is_loading=True)  # `assign=True` has replaced the parameters
+    if learner._structure.load_errors:  # torch is about to name the weights that do not fit
+        learner._structure.loading.clear()
     while learner._structure.loading:
         load_state(*learner._structure.loading.pop(0))
 

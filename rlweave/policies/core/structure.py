@@ -43,6 +43,7 @@ class Structure:
         self.beginnings: dict[Any, Any] = {}  # by held object, its state when it was first seen
         self.mode = UpdateMode([], [])
         self.loading: list[Any] = []  # held state that waits for the weights to be loaded
+        self.load_errors: list[str] = []
         self.built_weights: set[str] = set()
         self._targets: list[Target] = []
         self._parts: dict[str, Any] = {}

@@ -19,6 +19,7 @@ from rlweave.framework.tree import Path, flatten, map_leaves, unflatten
 _Columns = dict[Path, np.ndarray]
 _Padding = Callable[[Any], Any]  # from a minibatch of real rows to one of the full size
 _Minibatches = Iterator[tuple[Batch, _Padding | None]]
+_TABLES = ("sequences", "gapped_sequences")
 
 
 def epochs(
@@ -36,7 +37,8 @@ def epochs(
     A learner ends the epochs early with a true `stop_epochs` in its output.
 
     With `sequence_length`, as a recurrent policy needs, the rows are runs of consecutive steps.
-    `sequences` [sequence, time] then holds their row numbers.
+    `sequences` [sequence, time] then holds their row numbers. Beside a learner that takes padding,
+    a minibatch with gaps has `gapped_sequences` instead, with -1 in each gap.
     """
     times, batch_size = check("times", times, Epochs), check("batch_size", batch_size, Count)
     length = check("sequence_length", sequence_length, Count | None)
@@ -127,6 +129,9 @@ def _minibatches(columns: _Columns, groups: np.ndarray, size: int) -> _Minibatch
         batch = map_leaves(itemgetter(rows), table)
         if groups.ndim > 1 and is_unbroken:
             batch["sequences"] = np.arange(len(is_real)).reshape(-1, shape[-1])
+        elif groups.ndim > 1:
+            places = np.where(is_real, is_real.cumsum() - 1, -1)
+            batch["gapped_sequences"] = places.reshape(-1, shape[-1])
         is_full = is_unbroken and len(is_real) == size
         yield as_batch(batch), None if is_full else _padding(is_real, shape)
 
@@ -139,15 +144,12 @@ def _padding(is_real: np.ndarray, shape: tuple[int, ...]) -> _Padding:
         data = as_arrays(batch)
         if type(data) is not dict or np.shape(data.get("weight", 0)) != (count,):
             return batch  # no longer this minibatch
-        rows = {
-            path: leaf
-            for path, leaf in flatten(data).items()
-            if leaf.shape[:1] == (count,) and path != ("sequences",)
-        }
+        leaves = flatten({k: v for k, v in data.items() if k not in _TABLES})
+        rows = {path: leaf for path, leaf in leaves.items() if leaf.shape[:1] == (count,)}
         require_room(size * row_bytes(rows), "a minibatch", {"batch_size": size})
         is_kept = np.concatenate([is_real, np.zeros(size - len(is_real), bool)])
         sources = (is_kept.cumsum() - 1).clip(0)  # a gap repeats a real row, which is finite
-        padded = flatten(data) | {path: leaf.take(sources, 0) for path, leaf in rows.items()}
+        padded = leaves | {path: leaf.take(sources, 0) for path, leaf in rows.items()}
         padded["weight",] *= is_kept
         if len(shape) > 1:
             padded["sequences",] = np.arange(size).reshape(shape)

@@ -77,7 +77,7 @@ class Run:
     @property
     def learned(self):
         """The rows that had any weight in a loss."""
-        data = joined([{k: v for k, v in b.items() if k != "sequences"} for b in self.batches])
+        data = joined([{k: v for k, v in b.items() if "sequences" not in k} for b in self.batches])
         return map_leaves(lambda x: x[data["weight"] > 0], data) if "weight" in data else data
 
     def note_collection(self, ctx):

@@ -109,17 +109,22 @@ class ActorCritic(Policy[Opts]):
         """The action distributions and values of a flat minibatch, with gradients."""
         features = self.encoder(self.prepare(batch["obs"]))
         if self.lstm is not None:
-            if "sequences" not in batch:
-                raise ConfigError(
-                    "a recurrent policy needs sequences; set epochs(sequence_length=…)"
-                )
-            rows = batch["sequences"]
-            state = batch["inference_output"]["state"][rows[:, 0]]
-            is_first = batch["episode_step"].view_as(rows) == 0
-            memory = self.lstm.unroll(features.unflatten(0, rows.shape), state, is_first)
-            features = torch.cat([features, memory.flatten(0, 1)], 1)
+            features = torch.cat([features, self._memory(self.lstm, features, batch)], 1)
         value = None if self.critic is None else self.critic(features).squeeze(1)
         return self._distribution(features, batch.get("action_mask")), value
+
+    @staticmethod
+    def _memory(lstm: LSTM, features: Tensor, batch: dict[str, Any]) -> Tensor:
+        """The LSTM's output for each row. After a gap comes a new episode, or nothing."""
+        rows = batch.get("sequences", batch.get("gapped_sequences"))
+        if rows is None:
+            raise ConfigError("a recurrent policy needs sequences; set epochs(sequence_length=…)")
+        steps, has_gaps = batch["episode_step"], "sequences" not in batch
+        if has_gaps:
+            features, steps = features[rows.flatten()], steps[rows]
+        state = batch["inference_output"]["state"][rows[:, 0]]
+        memory = lstm.unroll(features.unflatten(0, rows.shape), state, steps.view_as(rows) == 0)
+        return memory[rows >= 0] if has_gaps else memory.flatten(0, 1)
 
     @untraced
     def values(self, transitions: Any) -> tuple[Tensor, Tensor] | None:

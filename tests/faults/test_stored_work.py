@@ -275,7 +275,7 @@ def test_row_32_masks_stay_on_in_a_run_whose_checkpoint_holds_no_settings(cli):
 
 
 def test_row_32_a_hand_built_task_names_its_own_settings(tmp_path):
-    scored(tmp_path, [1], settings={"maze": (3, 4), "f": print}).run(max_iterations=1)
+    scored(tmp_path, [1], settings={"maze": (3, 4), "f": abs}).run(max_iterations=1)
     assert scored(tmp_path, [], settings={"maze": [3, 4], "f": len}).resume(tmp_path).ctx.iteration
     with pytest.raises(StateError, match=r"maze was \[3, 4\] and is now \[4, 3\]"):
         scored(tmp_path, [], settings={"maze": (4, 3)}).resume(tmp_path)

@@ -204,7 +204,7 @@ def test_row_45_absurd_networks_are_refused():
         f"{ppo} --policy.lstm-size 1e6": "limit.*lstm_size",
         f"{ppo} --batch-size 5e6 --policy.hidden-sizes 512 512": "limit.*batch_size",
         f"{ppo} --collect-steps 1e10": "limit.*collect_steps",
-        "train pg --env CartPole-v1 --collect-episodes 1e10": "limit.*collect_episodes",
+        "train pg --env CartPole-v1 --collect-episodes 1e9": "limit.*collect_episodes",
         "train hyar --env rlweave/HardMove-v0 --vae.latent-size 1e9": "limit",
         "train trex --env Pendulum-v1 --reward.members 1e6": "members must be between",
         f"{design} --swarm.rounds 1e9": "rounds must be between",

@@ -52,7 +52,7 @@ class _Shortcut:
     ) -> None:
         paths = {id(leaf): path for path, leaf in leaves.items()}
         places = {id(result): k for k, result in enumerate(call.results)}
-        self.graph, self._arguments, self._watch = call.graph, list(call.arguments), watch
+        self.graph, self._arguments, self.watch = call.graph, list(call.arguments), watch
         self._slots = [
             (k, paths[id(x)], (x.shape, x.stride(), x.dtype))
             for k, x in enumerate(call.arguments)
@@ -62,8 +62,6 @@ class _Shortcut:
 
     def __call__(self, inputs: Any) -> Output | None:
         """The update's output, or `None` if the graph does not stand for this call."""
-        if not self._watch.holds():
-            return None
         arguments = self._arguments.copy()
         for k, path, form in self._slots:
             x = arguments[k] = leaf_at(inputs, path)
@@ -103,7 +101,8 @@ class CompiledUpdate:
             shortcut = self._shortcuts.get(variant)
         except TypeError:  # such as a list among the inputs
             return self._around(self._guarded, inputs)
-        if shortcut and shortcut.known is known:
+        # The watch is of the state between updates, so it is asked before `around` changes modes.
+        if shortcut and shortcut.known is known and shortcut.watch.holds():
             output = self._around(shortcut, inputs) if shortcut.graph.may_draw else shortcut(inputs)
             if output is not None:
                 self._misses = 0

@@ -70,13 +70,13 @@ class Updater:
             structure.is_busy = False
 
     def _may_run_compiled(self, batch: dict[str, Any], rows: int) -> bool:
-        if self.compiled is None:
-            return False
         if "weight" in batch:  # short minibatches come in every size, and each would compile
             progress = self._learner.progress
             progress.most_rows = max(progress.most_rows, rows)
             if rows < progress.most_rows:
                 return False
+        if self.compiled is None:
+            return False
         return all([optimizer.prepare_graph() for optimizer in self._learner._structure.optimizers])  # noqa: C419
 
     def _scheduled_rates(self, scheduled: Mapping[str, float]) -> list[tuple[Any, float]]:

@@ -429,6 +429,7 @@ def test_row_49_a_target_shares_plain_attributes_and_lags_in_its_buffers():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.parametrize("name", ["bc", "ppo"])
 def test_row_50_a_scripted_module_trains_only_in_updates(name):
     policy = make(name, encoder := torch.jit.script(encoder_with(nn.BatchNorm1d(6))))

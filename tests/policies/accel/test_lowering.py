@@ -181,7 +181,9 @@ def test_what_no_recording_could_repeat_is_not_recorded_and_runs_once(capsys):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_recording_is_right_or_there_is_none():
-    table, scripted = torch.arange(6.0).view(2, 3), torch.jit.trace(torch.neg, torch.ones(2, 3))
+    table, scripted = torch.arange(6.0).view(2, 3), torch.neg
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+        scripted = torch.jit.trace(scripted, table)
     recorded = (lambda x: x.float().where(x > 1, table), lambda x: x / 255)
     others = (
         lambda x: scripted(x.float()) + 1,

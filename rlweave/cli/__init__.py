@@ -8,7 +8,14 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from rlweave.framework.errors import ConfigError, EnvError, RlweaveError, RlweaveWarning, suggest
+from rlweave.framework.errors import (
+    SIGNAL_CODES,
+    ConfigError,
+    EnvError,
+    RlweaveError,
+    RlweaveWarning,
+    suggest,
+)
 
 # Each command's module, which has `main(arguments)`, and its line in the help.
 _COMMANDS = {
@@ -30,8 +37,6 @@ _HELP = "\n".join(
         "\nFor a command's options: rlweave train ppo --help, rlweave eval --help, and so on.",
     ]
 )
-
-SIGNAL_CODES = (130, 143)
 
 
 class ParserExit(SystemExit):

@@ -20,12 +20,13 @@ from rlweave.framework.checkpoints import (
 )
 from rlweave.middleware.checkpoint_folder import RUN_ID
 from rlweave.middleware.design import DESIGNS
+from rlweave.middleware.logfiles import METRICS
 from rlweave.middleware.sinks import WANDB_ID
 from rlweave.policies.algorithms.reward_ensemble import REWARD_FILE
 
 ASIDE = ".overwritten"
 _CONTENTS = (
-    *(CONFIG, VERSIONS, RECORDS, "metrics.jsonl", "log.txt", RUN_ID, WANDB_ID),
+    *(CONFIG, VERSIONS, RECORDS, METRICS, "log.txt", RUN_ID, WANDB_ID),
     *("tensorboard/events.out.tfevents.0", "policy.onnx", "policy-best.onnx"),
     *(REWARD_FILE, DESIGNS),  # what single recipes add
     *(f"{stem}*.{SUPERSEDED}" for stem in ("metrics", "designs", "policies/", "checkpoints/")),

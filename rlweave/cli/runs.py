@@ -15,11 +15,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rlweave.cli import SIGNAL_CODES
 from rlweave.cli.trust import require_trust
 from rlweave.data.datasets import find_dataset, save_demonstrations
 from rlweave.data.demonstrations import Demonstrations
 from rlweave.framework import ConfigError, EnvError, RlweaveWarning, Task, tune_process
+from rlweave.framework.errors import SIGNAL_CODES
 from rlweave.framework.files import replacing
 from rlweave.framework.origins import is_run
 from rlweave.framework.user_code import located

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlweave.framework.errors import ConfigError, RlweaveWarning
+from rlweave.framework.tree import map_leaves
 
 _NONE = -1
 LeadsTo = Callable[[int, int], bool | None]  # do these slots' observations join up, if it has any
@@ -81,15 +82,11 @@ class Successors:
         return np.stack(path, axis=1), steps
 
     def save(self, size: int) -> dict[str, Any]:
-        return {"next": self._next[:size], "tails": _copied(self._tails)}
+        return {"next": self._next[:size], "tails": map_leaves(list, self._tails)}
 
     def load(self, saved: dict[str, Any]) -> None:
         self._next[: len(saved["next"])] = saved["next"]
-        self._tails = _copied(saved["tails"])
-
-
-def _copied(tails: dict[int, list[tuple[int, int]]]) -> dict[int, list[tuple[int, int]]]:
-    return {episode: list(each) for episode, each in tails.items()}
+        self._tails = map_leaves(list, saved["tails"])
 
 
 class EpisodeIndex:

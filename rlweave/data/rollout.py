@@ -98,10 +98,6 @@ def _write(columns: dict[str, Tree], step: dict[str, Tree], time: int, path: Pat
             raise ValueError(".".join((*path, key))) from error
 
 
-def _copied(begun: dict[int, list[Tree]]) -> dict[int, list[Tree]]:
-    return {env: list(pieces) for env, pieces in begun.items()}
-
-
 class EpisodeStorage:
     """Cuts trajectories into whole episodes, and keeps the beginnings of unfinished ones."""
 
@@ -150,8 +146,8 @@ class EpisodeStorage:
         return [as_batch(episode) for episode in taken]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"begun": _copied(self._begun), "whole": list(self._whole)}
+        return {"begun": map_leaves(list, self._begun), "whole": list(self._whole)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._begun = _copied(state["begun"])
+        self._begun = map_leaves(list, state["begun"])
         self._whole = [map_leaves(np.copy, episode) for episode in state["whole"]]

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import signal
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rlweave.envs.spaces import Codec
-from rlweave.framework.errors import ConfigError, EnvError, RlweaveError
+from rlweave.framework.errors import SIGNAL_CODES, ConfigError, EnvError, RlweaveError
 
 Leaves = list[np.ndarray]
 _MOST_RECENT = 256  # steps
@@ -49,7 +48,7 @@ FAILURES = (Exception, SystemExit, TimedOut)  # what may come out of an environm
 
 def failure(what: str, error: BaseException) -> BaseException:
     """The error to raise for one of `FAILURES`. `what` is such as "environment 3 failed"."""
-    if isinstance(error, SystemExit) and error.code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+    if isinstance(error, SystemExit) and error.code in SIGNAL_CODES:
         return SystemExit(error.code)  # a signal's handler ran while the environment did
     if isinstance(error, RlweaveError):  # our own check, so its place is of no interest
         return EnvError(f"{what}: {error}")

@@ -225,9 +225,8 @@ class EnvManager:
         returns = self._episode_return[played]
         step = Step(transition, count, played, returns, lengths[played], outcome.info)
         self._begin_episodes(ended)
-        self._position.episode_step[ended] = self._earlier_steps[ended] = self._episode_return[
-            ended
-        ] = 0
+        self._position.episode_step[ended] = self._earlier_steps[ended] = 0
+        self._episode_return[ended] = 0
         return step
 
     def _begin_episodes(self, rows: np.ndarray) -> None:

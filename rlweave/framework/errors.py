@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
+SIGNAL_CODES = (130, 143)  # of a `SystemExit` that SIGINT or SIGTERM has caused
+
 
 class RlweaveError(Exception):
     """The base of all of them. The command line prints these without a traceback."""

@@ -8,6 +8,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from rlweave.framework.errors import ConfigError
+
 _MARKS = ("versions.json", "run-id.txt", "metrics.jsonl", "policies/*.pt", "checkpoints/iter*.pt")
 
 
@@ -53,6 +55,15 @@ def doubt_of_module(module: str, received: Path | None, wanted: str) -> str | No
     if parts[0] in sys.stdlib_module_names or "__main__" in parts:
         return f"it is not {wanted}"
     return None
+
+
+def require_own_module(file: Path, folder: Path | None, kind: str, name: str, target: str) -> None:
+    """Refuse the recipe or policy that `file` names, if importing its `target` needs trust."""
+    if why := doubt_of_module(target.partition(":")[0], received_with(folder), f"a {kind}"):
+        raise ConfigError(
+            f"{file} would run code that needs your trust:\n  {kind} {name!r}: {why}\n"
+            "If you wrote it, or have read it, add --trust-code (in Python, trust_code=True)"
+        )
 
 
 def places(module: str) -> Iterator[Path]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlweave.envs.spaces import space_from_data
 from rlweave.framework.errors import CheckpointError, ConfigError
-from rlweave.framework.origins import doubt_of_module, is_elsewhere, is_run, received_with
+from rlweave.framework.origins import is_elsewhere, is_run, require_own_module
 from rlweave.framework.user_code import import_users, is_target, located
 from rlweave.policies import algorithms
 from rlweave.policies.core import Policy, PolicyWrapper
@@ -98,11 +98,7 @@ def _require_own(name: str, path: Path) -> None:
     folder, parent = run_folder_of(path), path.absolute().parent
     if folder is None and (is_run(parent) or is_elsewhere(parent)):
         folder = parent
-    if why := doubt_of_module(name.partition(":")[0], received_with(folder), "a policy"):
-        raise ConfigError(
-            f"{path} would run code that needs your trust:\n  policy {name!r}: {why}\n"
-            "If you wrote it, or have read it, add --trust-code (in Python, trust_code=True)"
-        )
+    require_own_module(path, folder, "policy", name, name)
 
 
 def can_build(blueprint: dict[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from rlweave.framework.errors import suggest
 from rlweave.framework.files import replacing
 from rlweave.framework.migrations import FORMAT_VERSION, upgraded
 from rlweave.framework.options import Count, check
-from rlweave.framework.origins import doubt_of_module, is_elsewhere, is_run, received_with
+from rlweave.framework.origins import is_elsewhere, is_run, require_own_module
 from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_target
 from rlweave.recipes.run_options import RecipeConfig, RunConfig
 from rlweave.recipes.toml_files import check_counts, plain_floats, read_toml, replaced
@@ -115,12 +115,8 @@ def require_own_recipe(file: Path, *, is_runs: bool = False) -> None:
         target = None if name is None or origin.is_users else recipe_target(name)
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from error
-    received = received_with(origin.folder)
-    if target and (why := doubt_of_module(target.partition(":")[0], received, "a recipe")):
-        raise ConfigError(
-            f"{file} would run code that needs your trust:\n  recipe {name!r}: {why}\n"
-            "If you wrote it, or have read it, add --trust-code (in Python, trust_code=True)"
-        )
+    if target:
+        require_own_module(file, origin.folder, "recipe", str(name), target)
 
 
 def lengthened(before: RecipeConfig, after: RecipeConfig, given: Collection[str]) -> RecipeConfig:

@@ -9,13 +9,13 @@ import warnings
 from contextlib import ExitStack, chdir, redirect_stderr, suppress
 from pathlib import Path
 
-from rlweave.cli import SIGNAL_CODES, runs, sources
+from rlweave.cli import runs, sources
 from rlweave.cli.evaluate import with_design
 from rlweave.cli.saved_policy import policy_and_design
 from rlweave.cli.sweep.results import ERROR, RunResult
 from rlweave.framework import CheckpointError, NonFiniteError, OnlineRLContext, RlweaveWarning
 from rlweave.framework.checkpoints import locked
-from rlweave.framework.errors import ConfigError
+from rlweave.framework.errors import SIGNAL_CODES, ConfigError
 from rlweave.middleware import evaluator
 from rlweave.recipes import RecipeConfig
 

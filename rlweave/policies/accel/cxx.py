@@ -32,13 +32,13 @@ def _setting(command: str) -> bytes:
 
 
 @functools.lru_cache(64)
-def build(source: str, *flags: str, loader: Any = ctypes.CDLL) -> Any:
+def build(source: str, *flags: str) -> Any:
     """The function `run` of this source, or `None` if the compiler cannot build it."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rlweave")
     try:
         key = hashlib.sha256(repr((source, flags)).encode() + _setting(compiler())).hexdigest()
         with suppress(OSError):
-            return loader(cache / f"{key}.so").run
+            return ctypes.CDLL(str(cache / f"{key}.so")).run
         with tempfile.TemporaryDirectory() as folder:
             library = os.path.join(folder, "rlweave.so")
             command = [
@@ -59,6 +59,6 @@ def build(source: str, *flags: str, loader: Any = ctypes.CDLL) -> Any:
                 Path(shutil.copy(library, cache / f"{key}.{os.getpid()}")).replace(
                     cache / f"{key}.so"
                 )
-            return loader(library).run
+            return ctypes.CDLL(library).run
     except (OSError, subprocess.CalledProcessError):
         return None

@@ -10,7 +10,7 @@ from rlweave.framework.errors import StateError
 from rlweave.policies.core.held import flattened
 from rlweave.policies.core.meaning import as_entries, basic_facts, reading_facts
 from rlweave.policies.core.optimizer import Optimizer
-from rlweave.policies.core.torch_optimizers import kind_of
+from rlweave.policies.core.torch_optimizers import kind_of, parameters_of
 from rlweave.policies.nn.readings import Reading
 
 
@@ -41,7 +41,7 @@ def file_facts(blueprint: Mapping[str, Any], learner: Any, prefix: str = "") -> 
 def upgrade_optimizer(state: dict[str, Tensor], name: str, optimizer: Optimizer) -> None:
     """It had Adam's or RAdam's moments as `mean_K` and `square_K`, for what was not frozen."""
     step, moments = state.get(f"{name}.step"), {}
-    weights = [p for group in optimizer.param_groups for p in group["params"]]
+    weights = parameters_of(optimizer)
     places = [place for place, weight in enumerate(weights) if weight.requires_grad]
     for k, place in enumerate(places):
         mean, square = (state.pop(f"{name}.{x}_{k}", None) for x in ("mean", "square"))

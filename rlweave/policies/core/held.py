@@ -54,12 +54,8 @@ def _kind(held: Any) -> str:
 
 def saved_state(name: str, held: Any) -> dict[str, Tensor]:
     """As a flat dict of tensors, whose keys begin with `name`."""
-    state = (
-        held.saved()
-        if isinstance(held, Optimizer)
-        else stateful_among({name: held})[name].state_dict()
-    )
     is_ours = isinstance(held, Optimizer)
+    state = held.saved() if is_ours else stateful_among({name: held})[name].state_dict()
     if is_ours and not (state["state"] or any(state["changes"]) or "pending" in state):
         return {}  # it is as it was built
     return flattened(name, {"kind": _kind(held), "state": state})

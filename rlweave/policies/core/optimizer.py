@@ -17,6 +17,7 @@ from rlweave.policies.core.torch_optimizers import (
     BareAdam,
     OptimizerFactory,
     kind_of,
+    parameters_of,
     repoint,
     settings_of,
     torch_optimizer,
@@ -86,17 +87,14 @@ class Optimizer(nn.Module):
 
     def _make_gradients(self) -> None:
         before = dict(zip(self.trained, self._grads, strict=True))
-        self.trained = [
-            p for group in self.param_groups for p in group["params"] if p.requires_grad
-        ]
+        self.trained = [p for p in parameters_of(self) if p.requires_grad]
         for weight in self.trained:
             if weight.dtype != torch.float32 or weight.device != self.step.device:
                 raise ConfigError(
                     f"a trained parameter is {weight.dtype} on {weight.device}; make it float32 "
                     f"on {self.step.device}, or freeze it"
                 )
-        known = [*before, *(p for group in self.param_groups for p in group["params"])]
-        for weight in set(known) - set(self.trained):
+        for weight in {*before, *parameters_of(self)} - set(self.trained):
             weight.grad = None  # torch's optimisers step whatever has one
         self._is_dense = all(map(Tensor.is_contiguous, self.trained))
         if self.param_groups[0].get("fused") and not self._is_dense:
@@ -228,7 +226,7 @@ class Optimizer(nn.Module):
         return saved
 
     def load(self, saved: dict[str, Any]) -> None:
-        inner, weights = self._inner, [p for group in self.param_groups for p in group["params"]]
+        inner, weights = self._inner, parameters_of(self)
         for k, state in saved["state"].items():
             moment = state.get("exp_avg")
             if k >= len(weights) or (moment is not None and moment.shape != weights[k].shape):

@@ -135,5 +135,9 @@ def repoint(optimizer: Any, successor: Callable[[Any], Any], *, keep_state: bool
                 optimizer.state[new] = state
 
 
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
 def settings_of(optimizer: Any) -> list[dict[str, Any]]:
     return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]

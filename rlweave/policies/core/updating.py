@@ -14,6 +14,7 @@ from rlweave.framework.tree import first_leaf
 from rlweave.policies.core import speed
 from rlweave.policies.core.dial import Dial
 from rlweave.policies.core.optimizer import Optimizer
+from rlweave.policies.core.torch_optimizers import parameters_of
 
 
 class Updater:
@@ -150,7 +151,7 @@ def _require_rows_apart(learner: Any) -> None:
 def _require_all_trained(learner: Any) -> None:
     structure, kinds = learner._structure, Optimizer | torch.optim.Optimizer
     optimizers = [held for held in structure.held.values() if isinstance(held, kinds)]
-    trained = {p for each in optimizers for group in each.param_groups for p in group["params"]}
+    trained = {p for each in optimizers for p in parameters_of(each)}
     trained.update(p for inner in structure.learners.values() for p in inner.parameters())
     for key, weight in learner.named_parameters() if optimizers else ():
         # Beside torch's own optimisers, a hand-made target network is often left unfrozen.

@@ -9,6 +9,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from rlweave.envs import sizes
+from rlweave.envs.arrays import ArrayManager
 from rlweave.envs.atari.make import game_as_is, separate_game, vector_game
 from rlweave.envs.backend import FAILURES, Backend, failure
 from rlweave.envs.keywords import plain_keywords
@@ -95,7 +96,7 @@ def make_env(
                 if workers
                 else LocalEnvs(factory, range(count), **shared)
             )
-    return EnvManager(timed(backend, limit) if limit else backend, seed=seed, mask_key=mask_key)
+    return ArrayManager(timed(backend, limit) if limit else backend, seed=seed, mask_key=mask_key)
 
 
 def _require_room(env: Any, count: int, workers: int, is_vector: bool) -> None:

@@ -26,6 +26,13 @@ class BoxToNormalize(spaces.Box):
     """Raw observations that the policy must normalise, in place of `NormalizeObservation`."""
 
 
+class PrivilegedDict(spaces.Dict):
+    """A simulator's observation groups, of which the actor must not see all."""
+
+    actor_keys: tuple[str, ...]
+    critic_keys: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Leaf:
     """One Box, Discrete, MultiDiscrete or MultiBinary inside a space."""

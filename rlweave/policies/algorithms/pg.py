@@ -48,6 +48,7 @@ class PGPolicy(ActorCritic[PGOptions]):
         encoder: nn.Module | None = None,
         actor: nn.Module | None = None,
         critic: nn.Module | None = None,
+        critic_encoder: nn.Module | None = None,
         extra_loss: ExtraLoss | None = None,
         **options: Any,
     ) -> None:
@@ -55,7 +56,8 @@ class PGPolicy(ActorCritic[PGOptions]):
         super().__init__(observation_space, action_space, defaults, **options)
         if critic is not None and not self.options.baseline:
             raise ConfigError("the critic would go unused; set baseline=True, or leave it out")
-        self.build(encoder, actor, critic, extra_loss, has_critic=self.options.baseline)
+        parts = encoder, actor, critic, extra_loss
+        self.build(*parts, has_critic=self.options.baseline, critic_encoder=critic_encoder)
 
     @ignores_padding
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:

@@ -52,12 +52,14 @@ class PPOPolicy(ActorCritic[PPOOptions]):
         encoder: nn.Module | None = None,
         actor: nn.Module | None = None,
         critic: nn.Module | None = None,
+        critic_encoder: nn.Module | None = None,
         extra_loss: ExtraLoss | None = None,
         **options: Any,
     ) -> None:
         super().__init__(observation_space, action_space, PPOOptions(), **options)
         self.clip_range = self.dial("clip_range", self.options.clip_range)
-        self.build(encoder, actor, critic, extra_loss, lstm_size=self.options.lstm_size)
+        parts = encoder, actor, critic, extra_loss
+        self.build(*parts, lstm_size=self.options.lstm_size, critic_encoder=critic_encoder)
 
     @ignores_padding
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:

@@ -75,12 +75,14 @@ class SACPolicy(TwinQ[SACOptions]):
         encoder: nn.Module | None = None,
         actor: nn.Module | None = None,
         critic: nn.Module | Sequence[nn.Module] | None = None,
+        critic_encoder: nn.Module | None = None,
         extra_loss: ExtraLoss | None = None,
         extra_critic_loss: ExtraLoss | None = None,
         **options: Any,
     ) -> None:
         super().__init__(observation_space, action_space, SACOptions(), **options)
-        self.build(encoder, actor, critic, extra_loss, extra_critic_loss, outputs_per_action=2)
+        parts = encoder, actor, critic, extra_loss, extra_critic_loss
+        self.build(*parts, outputs_per_action=2, critic_encoder=critic_encoder)
         kind = _LearnedTemperature if self.options.learn_temperature else _FixedTemperature
         self.temperature = kind(self)
 

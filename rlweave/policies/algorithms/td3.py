@@ -42,12 +42,14 @@ class TD3Policy(TwinQ[TD3Options]):
         encoder: nn.Module | None = None,
         actor: nn.Module | None = None,
         critic: nn.Module | Sequence[nn.Module] | None = None,
+        critic_encoder: nn.Module | None = None,
         extra_loss: ExtraLoss | None = None,
         extra_critic_loss: ExtraLoss | None = None,
         **options: Any,
     ) -> None:
         super().__init__(observation_space, action_space, TD3Options(), **options)
-        self.build(encoder, actor, critic, extra_loss, extra_critic_loss, outputs_per_action=1)
+        parts = encoder, actor, critic, extra_loss, extra_critic_loss
+        self.build(*parts, outputs_per_action=1, critic_encoder=critic_encoder)
         self.target_actor = Target(self.actor, self.device)
 
     def draw_noise(

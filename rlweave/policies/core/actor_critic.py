@@ -12,7 +12,7 @@ from rlweave.framework.batch import as_arrays, as_dict
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, NonNegative
 from rlweave.framework.tree import Tree, first_leaf, flatten, leaf_at, map_leaves
-from rlweave.policies.core.options import PolicyOptions
+from rlweave.policies.core.options import KeyedOptions
 from rlweave.policies.core.policy import Choice, Policy
 from rlweave.policies.nn.distributions import ActionDistribution
 from rlweave.policies.nn.losses import ExtraLoss
@@ -25,7 +25,7 @@ _FLOAT32, _FLOOR = np.dtype(np.float32), np.array(1e-30, np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActorCriticOptions(PolicyOptions):
+class ActorCriticOptions(KeyedOptions):
     hidden_sizes: tuple[Count, ...] = (64, 64)
     """Widths of the hidden layers, in the actor and in the critic."""
     activation: Activation = "tanh"
@@ -44,6 +44,8 @@ Opts = TypeVar("Opts", bound=ActorCriticOptions)
 class ActorCritic(Policy[Opts]):
     """One encoder and an optional LSTM, then separate networks for the actor and the critic.
 
+    A critic that sees other keys has its own encoder, and still reads the actor's memory.
+
     It learns from its own sample, which it stores in the inference output. Clipping, or a
     middleware that replaces the action, is then a part of the environment.
     """
@@ -57,14 +59,23 @@ class ActorCritic(Policy[Opts]):
         *,
         has_critic: bool = True,
         lstm_size: int | None = None,
+        critic_encoder: nn.Module | None = None,
     ) -> None:
         layout, self._logits = self.layout, self.layout.logits
         self.noise_size, self.state_size = layout.logits + layout.reals, 2 * (lstm_size or 0)
+        is_apart = critic_encoder is not None or self.options.critic_keys != self.acting_keys
+        if not has_critic and critic_encoder is not None:
+            raise ConfigError("critic_encoder would go unused; set baseline=True, or leave it out")
         with self.building():
-            self.encoder, width = self.make_encoder(encoder)
+            self.encoder, width = self.make_encoder(encoder, self.options.actor_keys)
             self.lstm = LSTM(width, lstm_size) if lstm_size else None
             width += lstm_size or 0  # the heads see the features beside the memory
             self.actor = self.make_head("actor", actor, width, self.noise_size)
+            self.critic_encoder: nn.Module | None = None
+            if is_apart and has_critic:
+                keys = self.options.critic_keys
+                self.critic_encoder, width = self.make_encoder(critic_encoder, keys)
+                width += lstm_size or 0
             self.critic = self.make_head("critic", critic, width, 1) if has_critic else None
             for head, given, gain in ((self.actor, actor, 0.01), (self.critic, critic, 1.0)):
                 if head is not None and given is None:
@@ -84,18 +95,25 @@ class ActorCritic(Policy[Opts]):
             parts.append(rng.standard_normal((rows, self.noise_size - logits), np.float32))
         return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
 
-    def _features(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        features = self.encoder(self.prepare(obs))
+    def _features(self, prepared: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        features = self.encoder(prepared)
         if self.lstm is None:
             return features, None
         memory, state = self.lstm(features, state)
         return torch.cat([features, memory], 1), state
 
+    def _value(self, prepared: Tree, features: Any) -> Tensor:
+        """`features` are the actor's, which end with its memory."""
+        if self.critic_encoder is not None:
+            own, lstm = self.critic_encoder(prepared), self.lstm
+            features = own if lstm is None else torch.cat([own, features[:, -lstm.size :]], 1)
+        return self.critic(features).squeeze(1)  # type: ignore[misc]
+
     def _distribution(self, features: Tensor, mask: Tensor | None) -> ActionDistribution:
         return ActionDistribution(self.layout, self.actor(features), self.log_std, mask)
 
     def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
-        features, next_state = self._features(obs, state)
+        features, next_state = self._features(self.prepare(obs), state)
         distribution = self._distribution(features, mask)
         sample = distribution.sample(noise)
         output = {**sample, "log_prob": distribution.log_prob(sample)}
@@ -107,10 +125,11 @@ class ActorCritic(Policy[Opts]):
 
     def assess(self, batch: dict[str, Any]) -> tuple[ActionDistribution, Tensor | None]:
         """The action distributions and values of a flat minibatch, with gradients."""
-        features = self.encoder(self.prepare(batch["obs"]))
+        prepared = self.prepare(batch["obs"])
+        features = self.encoder(prepared)
         if self.lstm is not None:
             features = torch.cat([features, self._memory(self.lstm, features, batch)], 1)
-        value = None if self.critic is None else self.critic(features).squeeze(1)
+        value = None if self.critic is None else self._value(prepared, features)
         return self._distribution(features, batch.get("action_mask")), value
 
     @staticmethod
@@ -153,10 +172,10 @@ class ActorCritic(Policy[Opts]):
         values, states = [], []
         for start in range(0, len(first_leaf(obs)), _ROWS_AT_ONCE):
             part = itemgetter(slice(start, start + _ROWS_AT_ONCE))
-            features, after = self._features(
-                map_leaves(part, obs), None if state is None else part(state)
-            )
-            values.append(self.critic(features)[:, 0])  # type: ignore[misc]
+            prepared, features, after = self.prepare(map_leaves(part, obs)), None, None
+            if state is not None or self.critic_encoder is None:
+                features, after = self._features(prepared, None if state is None else part(state))
+            values.append(self._value(prepared, features))
             states += [] if after is None else [after]
         return torch.cat(values).cpu(), torch.cat(states) if states else None
 

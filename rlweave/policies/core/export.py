@@ -26,8 +26,8 @@ def export_onnx(
 ) -> None:
     """Write what `policy.act(obs)` computes, for a batch of any size.
 
-    The inputs are `obs` (or `obs.KEY` for each leaf), then `action_mask` if the policy learned
-    with masks that are not under the observation's `mask_key`, then `state` if it is recurrent.
+    The inputs are `obs` (or `obs.KEY` for each leaf that the actor sees), then `action_mask` if
+    it learned with masks that are not among those, as `mask_key`, then `state` if it is recurrent.
     The outputs are `action` (or `action.KEY`), then `next_state`. Leaves have their spaces' dtypes.
     """
     if not isinstance(policy, Policy):
@@ -71,15 +71,15 @@ class _Actor(nn.Module):
         super().__init__()
         self.policy = policy
         self.training = False  # `eval()` would reach into the caller's policy
-        leaves = policy.observations.leaves if policy.masked else []
+        leaves = policy.acts_on.leaves if policy.masked else []
         self.mask_leaves = [k for k, leaf in enumerate(leaves) if leaf.keys[:1] == (mask_key,)]
         self.takes_mask = bool(policy.masked) and not self.mask_leaves
         self.casts = nn.ModuleList(_Cast(leaf, policy.device) for leaf in policy.actions.leaves)
-        self.dtypes = [_torch_dtype(leaf.dtype) for leaf in policy.observations.leaves]
+        self.dtypes = [_torch_dtype(leaf.dtype) for leaf in policy.acts_on.leaves]
 
     def examples(self) -> dict[str, Tensor]:
         """The inputs, by name and in order."""
-        policy, leaves = self.policy, self.policy.observations.leaves
+        policy, leaves = self.policy, self.policy.acts_on.leaves
         kinds = {
             name: (leaf.shape, _torch_dtype(leaf.space.dtype))
             for name, leaf in zip(_names("obs", leaves), leaves, strict=True)
@@ -101,7 +101,7 @@ class _Actor(nn.Module):
             mask = torch.cat([leaves[k].reshape(rows, -1).bool() for k in self.mask_leaves], 1)
         state = inputs[-1] if policy.state_size else None
         noise = torch.zeros(rows, policy.noise_size, device=policy.device)
-        action, _, state = policy.choose(policy.observations.to_tree(leaves), noise, mask, state)
+        action, _, state = policy.choose(policy.acts_on.to_tree(leaves), noise, mask, state)
         parts = policy.actions.from_tree(action)
         outputs = [cast(parts[k]) for k, cast in enumerate(self.casts)]
         return outputs if state is None else [*outputs, state]

@@ -1,7 +1,7 @@
 """What anything that trains networks shares: building them, the update step and saving."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -21,13 +21,14 @@ from rlweave.policies.core.acting import Progress, SavedProgress
 from rlweave.policies.core.device import may_use_bfloat16, usable_device
 from rlweave.policies.core.dial import Dial
 from rlweave.policies.core.held import reset
+from rlweave.policies.core.keys import settled_keys
 from rlweave.policies.core.marks import ignores_padding
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.options import NetworkOptions
 from rlweave.policies.core.structure import EXTRA_LOSSES, Structure
 from rlweave.policies.core.updating import Updater
 from rlweave.policies.nn.networks import mlp, output_width
-from rlweave.policies.nn.observations import Encoder, Preprocessor
+from rlweave.policies.nn.observations import Encoder, Pick, Preprocessor
 
 Opts = TypeVar("Opts", bound=NetworkOptions)
 
@@ -81,7 +82,8 @@ class Learner(nn.Module, Generic[Opts]):
         self._factory = options.pop("optimizer") if callable(options.get("optimizer")) else None
         if isinstance(observation_space, BoxToNormalize):
             options |= {k: True for k in ["normalize_observations"] if k in defaults.to_dict()}
-        self.options: Opts = defaults.merged(options)
+        asked = defaults.merged(options)
+        self.options: Opts = asked.merged(settled_keys(observation_space, asked))
         self.seed = check("seed", seed, Natural)
         self.device = usable_device(device)
         self._is_on_cpu, self._compiles = self.device.type == "cpu", compile and speed.may_compile()
@@ -112,9 +114,16 @@ class Learner(nn.Module, Generic[Opts]):
             yield
         self.to(self.device)
 
-    def make_encoder(self, given: nn.Module | None) -> tuple[nn.Module, int]:
-        """The user's encoder or the default one, and the width of its features."""
-        encoder = Encoder(self.prepare) if given is None else given
+    def make_encoder(
+        self, given: nn.Module | None, keys: Sequence[str] = ()
+    ) -> tuple[nn.Module, int]:
+        """The user's encoder or the default one, and the width of its features.
+
+        With `keys`, it sees only those of a Dict observation.
+        """
+        encoder = Encoder(self.prepare, keys) if given is None else given
+        if keys and isinstance(given, nn.Module):
+            encoder = nn.Sequential(Pick(keys), given)
         return encoder, output_width("encoder", encoder, self.prepare.dummy())
 
     def make_head(self, name: str, given: nn.Module | None, inputs: int, outputs: int) -> Any:

@@ -62,3 +62,15 @@ class PolicyOptions(NetworkOptions):
     """The discount."""
     normalize_observations: bool = False
     """Standardise Box observations, other than pictures and grids, by their running moments."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyedOptions(PolicyOptions):
+    """For a policy with an actor and a critic, which may see different things."""
+
+    meaningful: ClassVar[tuple[str, ...]] = ("activation", "actor_keys", "critic_keys")
+
+    actor_keys: tuple[str, ...] = ()
+    """The keys of a Dict observation that the actor sees; by default all, or a simulator's own."""
+    critic_keys: tuple[str, ...] = ()
+    """Those that the critic sees. Acting needs none of them."""

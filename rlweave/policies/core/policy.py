@@ -17,6 +17,7 @@ from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.errors import ConfigError, RlweaveWarning
 from rlweave.framework.tree import Tree, first_leaf, leaf_at
 from rlweave.policies.core.acting import Chooser, Player, Progress
+from rlweave.policies.core.keys import part_of
 from rlweave.policies.core.learner import Learner, Opts
 from rlweave.policies.core.loading import class_path
 from rlweave.policies.core.marks import takes_arrays
@@ -51,10 +52,15 @@ class Policy(Learner[Opts]):
         super().__init__(observation_space, defaults, **run, **options)
         self.action_space, self.actions = action_space, Codec(action_space, is_action=True)
         self.layout = ActionLayout(self.actions)
+        self._act_on(getattr(self.options, "actor_keys", ()))
         self.register_buffer("masked", torch.tensor(False))  # whether it has been given masks
         self._explores_by = set(inspect.signature(self.draw_noise).parameters)
         self._players: dict[str, Player] = {"collect": self.progress, "act": Player(seed, stream=4)}
         self._choose = Chooser(self)
+
+    def _act_on(self, keys: tuple[str, ...]) -> None:
+        """Acting reads only these keys of a Dict observation, or all of it if there are none."""
+        self.acting_keys, self.acts_on = keys, Codec(part_of(self.observation_space, keys))
 
     @property
     def gamma(self) -> float:
@@ -109,13 +115,15 @@ class Policy(Learner[Opts]):
         elif self.masked:
             message = "this policy learned with masks; pass the current one, act(…, action_mask=…)"
             warnings.warn(message, RlweaveWarning, stacklevel=2)
-        rows = self.observations.to_tree([leaf[None] for leaf in self.observations.read(obs)])
+        rows = self.acts_on.to_tree([leaf[None] for leaf in self.acts_on.read(obs)])
         action, _ = self._play(self._players["act"], rows, action_mask, deterministic, {})
         return self.actions.to_values(self.actions.from_tree(action))[0]
 
     def _play(
         self, player: Player, obs: Tree, mask: Any, deterministic: bool, exploration: dict[str, Any]
     ) -> tuple[Tree, dict[str, Any]]:
+        if self.acting_keys:
+            obs = {key: obs[key] for key in self.acting_keys}
         first = obs if type(obs) is np.ndarray else first_leaf(obs)
         rows = len(first)
         if deterministic:
@@ -166,7 +174,8 @@ class Policy(Learner[Opts]):
         if self.progress.refreshed_at != self.progress.updates:
             self.progress.refreshed_at = self.progress.updates
             for path, normalizer in self._normalizers:
-                normalizer.refresh(leaf_at(obs, path))
+                is_given = not path or path[0] in obs
+                normalizer.refresh(leaf_at(obs, path) if is_given else None)
 
     @contextmanager
     def evaluating(self, seed: int) -> Iterator[None]:

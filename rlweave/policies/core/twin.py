@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Fraction, NonNegative, Positive
 from rlweave.framework.tree import Tree
-from rlweave.policies.core.options import PolicyOptions
+from rlweave.policies.core.options import KeyedOptions
 from rlweave.policies.core.policy import Policy
 from rlweave.policies.core.target import Target
 from rlweave.policies.nn.actions import require_bounded_boxes
@@ -20,7 +20,7 @@ from rlweave.policies.nn.returns import n_step_target
 
 
 @dataclass(frozen=True, kw_only=True)
-class TwinOptions(PolicyOptions):
+class TwinOptions(KeyedOptions):
     critic_learning_rate: NonNegative | None = None
     """The critics' step size, if it is not the actor's."""
     tau: Fraction = 0.005
@@ -49,18 +49,23 @@ class TwinQ(Policy[Opts]):
         extra_critic_loss: ExtraLoss | None,
         *,
         outputs_per_action: int,
+        critic_encoder: nn.Module | None = None,
     ) -> None:
         require_bounded_boxes(self.actions, type(self).__name__.removesuffix("Policy"))
         reals = self.noise_size = self.layout.reals
         with self.building():
-            made, width = self.make_encoder(encoder)
+            made, width = self.make_encoder(encoder, self.options.actor_keys)
             head = self.make_head("actor", actor, width, outputs_per_action * reals)
             self.actor = nn.Sequential(made, head)
             given: Any = list(critic) if isinstance(critic, list | tuple) else [critic]
             if len(given) not in (1, 2):
                 raise ConfigError(f"critic takes one module or a pair, not {len(given)}")
+            is_apart = critic_encoder is not None or self.options.critic_keys != self.acting_keys
+            if is_apart:
+                critics_encoder, width = self.make_encoder(critic_encoder, self.options.critic_keys)
             heads = [self.make_head("critic", each, width + reals, 1) for each in given]
-            critics_encoder = reinitialized(made) if encoder is None else copied(made)
+            if not is_apart:
+                critics_encoder = reinitialized(made) if encoder is None else copied(made)
             if len(heads) == 1 or heads[0] is heads[1]:
                 heads[1:] = [reinitialized(heads[0]) if critic is None else copied(heads[0])]
             self.critic = TwinCritic(critics_encoder, *heads)

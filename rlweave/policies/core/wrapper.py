@@ -50,6 +50,8 @@ class PolicyWrapper(Policy[Opts]):
             )
         self.inner = inner
         self.noise_size, self.state_size = inner.noise_size, inner.state_size
+        # A `choose` of its own may read any key.
+        self._act_on(inner.acting_keys if type(self).choose is PolicyWrapper.choose else ())
         self._explores_by |= inner._explores_by
         self._players = inner._players  # so a wrapper that changes nothing explores as `inner` does
         # For its own updates. With one seed, the two would otherwise draw the same noise.

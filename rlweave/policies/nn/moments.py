@@ -69,12 +69,13 @@ class Normalizer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) * self.scale).clamp(-self.clip, self.clip)
 
-    def refresh(self, current: np.ndarray) -> None:
+    def refresh(self, current: Any) -> None:
         """Adopt the moments. Until there are any, at least centre on the `current` rows."""
         if self.is_frozen:
             return
         if self.moments.count < 2:
-            self.mean.copy_(torch.as_tensor(current.mean(axis=0)))
+            if current is not None:
+                self.mean.copy_(torch.as_tensor(current.mean(axis=0)))
             return
         self.mean.copy_(torch.as_tensor(self.moments.mean))
         self.scale.copy_(torch.as_tensor((self.moments.variance + 1e-8) ** -0.5))

@@ -104,8 +104,14 @@ class Preprocessor(nn.Module):
         self.take_stock()
 
     def forward(self, obs: Tree) -> Tree:
-        prepared = [step(leaf_at(obs, self.paths[k])) for k, step in enumerate(self.steps)]
-        return unflatten(zip(self.paths, prepared, strict=True))
+        """Keys of a Dict may be absent, as the critic's are in acting."""
+        return unflatten(
+            [
+                (path, self.steps[k](leaf_at(obs, path)))
+                for k, path in enumerate(self.paths)
+                if not path or path[0] in obs
+            ]
+        )
 
     def dummy(self) -> Tree:
         """Two prepared observations, to measure a network's output with."""
@@ -124,16 +130,28 @@ class _Float(nn.Module):
         return x.float()
 
 
+class Pick(nn.Module):
+    """Passes on only these keys of a Dict observation."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        super().__init__()
+        self.keys = tuple(keys)
+
+    def forward(self, prepared: Tree) -> Tree:
+        return {key: prepared[key] for key in self.keys}
+
+
 class Encoder(nn.Module):
     """The default encoder: a CNN for each picture or large grid, then all leaves side by side."""
 
-    def __init__(self, preprocessor: Preprocessor) -> None:
+    def __init__(self, preprocessor: Preprocessor, keys: Sequence[str] = ()) -> None:
         super().__init__()
-        self.paths = preprocessor.paths
+        seen = [k for k, path in enumerate(preprocessor.paths) if not keys or path[0] in keys]
+        self.paths = [preprocessor.paths[k] for k in seen]
         self.cnns = nn.ModuleDict(
             {
                 str(k): cnn(step.channels, step.size)
-                for k, step in enumerate(preprocessor.steps)
+                for k, step in enumerate(preprocessor.steps[place] for place in seen)
                 if isinstance(step, _Planes) and step.is_large
             }
         )

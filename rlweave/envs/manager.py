@@ -1,9 +1,10 @@
 """The environment manager: what the middleware know of a batch of environments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +25,9 @@ class Step:
     returns: np.ndarray | None = None  # and their undiscounted returns, in the task's own rewards
     lengths: np.ndarray | None = None
     info: dict[str, list[Any]] | None = None  # by key, then by environment; None where missing
+    # With several agents, each is a row, while `count` and the episodes are of worlds.
+    group_returns: dict[str, np.ndarray] | None = None  # by group, of the episodes that it played
+    worlds: dict[str, Tree] | None = None  # inside `scoring`: the step, with a row for each world
 
 
 class EnvManager(ABC):
@@ -38,7 +42,13 @@ class EnvManager(ABC):
     action_space: Any
     step_limit: int | None  # no episode is longer; None if that is not known
     device: Any = None  # where a simulator's tensors are; None for NumPy arrays
+    groups: Mapping[str, Any] = MappingProxyType({})  # with several agents, each `Group` by name
     _closed = False
+
+    @property
+    def num_worlds(self) -> int:
+        """Episodes that run at once. With several agents, `num_envs` has a row for each agent."""
+        return self.num_envs
 
     @property
     @abstractmethod

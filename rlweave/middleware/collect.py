@@ -155,6 +155,8 @@ def rolloutor(
             ctx.env_episode += len(ended)
             ctx.metrics.add("episode/return", step.returns)
             ctx.metrics.add("episode/length", step.lengths)
+            for group, returns in (step.group_returns or {}).items():
+                ctx.metrics.add(f"{group}/episode/return", returns)
         if reset and (ended is not None or not all_real):
             # An autoreset step belongs to no episode, so it must leave no memory either.
             reset(transition["terminated"] | transition["truncated"] | ~transition["valid"])
@@ -189,6 +191,8 @@ def collector(
     """
     unit, count = one_unit("collector", steps=steps, episodes=episodes)
     require_manager(env)
+    if episodes and len(env.groups) > 1:
+        raise ConfigError("several groups of agents are collected by steps=, not by episodes=")
     if episodes:
         require_room(count * 4096, "a collection", {"episodes (collect_episodes)": count})
     else:

@@ -37,6 +37,7 @@ def evaluator(
     max_episode_steps: int = USUAL_CUT_OFF,
     name: str | None = None,
     chooses_best: bool | None = None,
+    group: str | None = None,
 ) -> Middleware:
     """Play `episodes` episodes, from the same seeds each time, and leave training untouched.
 
@@ -51,9 +52,12 @@ def evaluator(
             gives way to a longer time limit of the environment's own.
         name: For a further evaluator: prefixes its metrics, in place of "eval".
         chooses_best: Whether its scores choose the best policy; by default, if it has no name.
+        group: With several agents, the group whose return is the score; by default all agents'.
     """
     require_same_spaces(policy, env)
-    episodes = checked_episodes(episodes, env.num_envs)
+    episodes = checked_episodes(episodes, env.num_worlds)
+    if group not in (None, *env.groups):
+        raise ConfigError(f"there is no group {group!r}; this environment has {[*env.groups]}")
     deterministic = check("deterministic", deterministic, bool)
     stop_value = check("stop_value", stop_value, float | None)
     stop_success = check("stop_success", stop_success, Fraction | None)
@@ -78,13 +82,17 @@ def evaluator(
             with evaluating(env.seed), env.scoring():
                 rounds = [
                     _play(policy, env, number, episodes - first, deterministic, limit)
-                    for number, first in enumerate(range(0, episodes, env.num_envs))
+                    for number, first in enumerate(range(0, episodes, env.num_worlds))
                 ]
         finally:
             env.forget()
-        returns, lengths, successes = map(np.concatenate, zip(*rounds, strict=True))
-        ctx.eval_value = float(returns.mean())
-        output = {"returns": returns, "lengths": lengths}
+        returns, lengths, successes, *rest = map(np.concatenate, zip(*rounds, strict=True))
+        by_group = dict(zip(env.groups, rest, strict=True))  # NaN where a group never played
+        ctx.eval_value = float(returns.mean() if group is None else np.nanmean(by_group[group]))
+        output: dict[str, Any] = {"returns": returns, "lengths": lengths}
+        output |= {"group_returns": by_group} if by_group else {}
+        for each, own in by_group.items():
+            ctx.metrics.add(f"{each}/{name or 'eval'}/return", own[~np.isnan(own)])
         if not np.isnan(successes).all():  # some environments give the key only on success
             output["successes"] = successes > 0
             ctx.metrics.add(f"{name or 'eval'}/success", output["successes"].astype(float))
@@ -123,26 +131,31 @@ def _successes(info: dict[str, np.ndarray], rows: np.ndarray) -> np.ndarray:
 def _play(
     policy: Any, env: EnvManager, number: int, most: int, deterministic: bool, limit: int
 ) -> tuple[np.ndarray, ...]:
-    """The return, length and success of one episode in each of the first `most` environments."""
+    """Of an episode in each of the first `most` worlds: return, length, success, group returns."""
     env.reset(episode=number)
     if hasattr(policy, "reset"):
         policy.reset(np.ones(env.num_envs, bool))
-    playing = np.arange(env.num_envs) < most
-    returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
-    successes = np.full(env.num_envs, np.nan)
+    playing = np.arange(env.num_worlds) < most
+    returns, lengths = np.zeros(env.num_worlds), np.zeros(env.num_worlds, np.int64)
+    successes, *by_group = np.full((1 + len(env.groups), env.num_worlds), np.nan)
     for _ in range(limit):
         _, action, _ = choose(policy, env, {"deterministic": deterministic})
         step = env.step(as_arrays(action), info_keys=_SUCCESS_KEYS)
-        returns += step.transition["reward"] * playing
-        lengths += step.transition["valid"] & playing
+        world = step.worlds or step.transition
+        returns += world["reward"] * playing
+        lengths += world["valid"] & playing
+        for own, so_far in zip(by_group, world.get("group_returns", ()), strict=True):
+            own[playing] = so_far[playing]
+        if step.worlds and hasattr(policy, "reset"):  # an agent that joins has no memory
+            policy.reset(~step.transition["valid"])
         if step.ended is not None and step.returns is not None:
             counted = step.ended[playing[step.ended]]
             returns[counted] = step.returns[playing[step.ended]]  # summed in float64
-            successes[counted] = _successes(step.transition["info"], counted)
+            successes[counted] = _successes(world["info"], counted)
             playing[step.ended] = False
             if not playing.any():
                 break
     else:
         message = f"an evaluation episode was cut off at {limit} steps; give it a time limit"
         warnings.warn(message, RlweaveWarning, stacklevel=2)
-    return returns[:most], lengths[:most], successes[:most]
+    return tuple(each[:most] for each in (returns, lengths, successes, *by_group))

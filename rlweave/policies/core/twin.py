@@ -50,6 +50,8 @@ class TwinQ(Policy[Opts]):
         *,
         outputs_per_action: int,
         critic_encoder: nn.Module | None = None,
+        critic_outputs: int = 1,
+        has_target: bool = True,
     ) -> None:
         require_bounded_boxes(self.actions, type(self).__name__.removesuffix("Policy"))
         reals = self.noise_size = self.layout.reals
@@ -63,7 +65,7 @@ class TwinQ(Policy[Opts]):
             is_apart = critic_encoder is not None or self.options.critic_keys != self.acting_keys
             if is_apart:
                 critics_encoder, width = self.make_encoder(critic_encoder, self.options.critic_keys)
-            heads = [self.make_head("critic", each, width + reals, 1) for each in given]
+            heads = [self.make_head("critic", x, width + reals, critic_outputs) for x in given]
             if not is_apart:
                 critics_encoder = reinitialized(made) if encoder is None else copied(made)
             if len(heads) == 1 or heads[0] is heads[1]:
@@ -71,7 +73,8 @@ class TwinQ(Policy[Opts]):
             self.critic = TwinCritic(critics_encoder, *heads)
             self._starts_as_doubles = _are_doubles(*heads)
             self.extra_loss, self.extra_critic_loss = extra_loss, extra_critic_loss
-        self.target_critic = Target(self.critic, self.device)
+        if has_target:
+            self.target_critic = Target(self.critic, self.device)
         self.actor_optimizer = self.make_optimizer(self.actor, extra_loss)
         self.critic_optimizer = self.make_optimizer(
             self.critic, extra_critic_loss, rate="critic_learning_rate"
@@ -85,12 +88,18 @@ class TwinQ(Policy[Opts]):
         self, batch: dict[str, Any], obs: Tree, next_value: Tensor
     ) -> dict[str, Tensor]:
         """Move both critics towards the reward plus the discounted `next_value`."""
-        reward, weight = batch["reward"] * self.options.reward_scale, batch.get("weight")
+        first, second = self.critic(obs, self.layout.real_of(batch["action"]))
+        return self.fit_critics(batch, first, second, next_value)
+
+    def fit_critics(
+        self, batch: dict[str, Any], first: Tensor, second: Tensor, next_value: Tensor
+    ) -> dict[str, Tensor]:
+        """The same, given the critics' values of the batch's actions."""
+        reward = batch["reward"] * self.options.reward_scale
         target = n_step_target(
             reward, next_value, batch["terminated"], gamma=self.gamma, steps=batch.get("steps")
         )
-        first, second = self.critic(obs, self.layout.real_of(batch["action"]))
-        weights = self._halves(target, weight) if self._starts_as_doubles else (weight, weight)
+        weights = self.critic_weights(batch)
         loss = td_loss(first, target, weight=weights[0]) + td_loss(
             second, target, weight=weights[1]
         )
@@ -104,9 +113,13 @@ class TwinQ(Policy[Opts]):
             "priority": ((first - target).abs() + (second - target).abs()) / 2,
         }
 
-    def _halves(self, target: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Equal critics would stay equal on equal data, so each learns from every other row."""
-        rows = torch.arange(len(target), device=target.device)
+    def critic_weights(self, batch: dict[str, Any]) -> tuple[Tensor | None, Tensor | None]:
+        """Each row's weight in the loss of each critic."""
+        weight = batch.get("weight")
+        if not self._starts_as_doubles:
+            return weight, weight
+        # Equal critics would stay equal on equal data, so each learns from every other row.
+        rows = torch.arange(len(batch["reward"]), device=self.device)
         first = 2 * ((rows + self.critic_optimizer.step % 2) % 2)
         return (first, 2 - first) if weight is None else (first * weight, (2 - first) * weight)
 

@@ -13,6 +13,7 @@ from rlweave.framework.errors import ConfigError
 from rlweave.policies.core import speed
 from rlweave.policies.core.dial import Dial
 from rlweave.policies.core.options import OptimizerOptions
+from rlweave.policies.core.peers import Peers
 from rlweave.policies.core.torch_optimizers import (
     BareAdam,
     OptimizerFactory,
@@ -56,7 +57,7 @@ class Optimizer(nn.Module):
         self.register_buffer("step", torch.zeros((), device=device))
         # The gradients that are summed so far, and whether this update ends their step.
         self.register_buffer("pending", torch.zeros((), device=device), persistent=False)
-        self.is_stepping = True
+        self.is_stepping, self.peers = True, Peers()
         # Python's numbers would be made tensors at each step.
         self._one = torch.ones((), device=device)
         self._most_norm = torch.tensor(options.max_grad_norm or 0.0, device=device)
@@ -132,10 +133,13 @@ class Optimizer(nn.Module):
         """Take one step down the loss. Returns the gradient's norm, before it is scaled down.
 
         With `accumulate`, only the last of that many updates steps, down their mean gradient.
+        Among several learners, the loss is taken for a mean over this one's rows.
         """
         accumulates = self.options.accumulate > 1
         if not self.trained:
             return torch.zeros_like(self.step)
+        if not self.peers.is_alone:
+            loss = loss * self.peers.share
         if torch.compiler.is_compiling():
             grads = torch.autograd.grad(loss, self.trained, materialize_grads=True)
             for kept, grad in zip(self._grads, grads, strict=True):
@@ -151,6 +155,8 @@ class Optimizer(nn.Module):
                 for stretch in self._stretches:
                     stretch.div_(self.pending)
                 self.pending.zero_()
+            if not self.peers.is_alone:
+                self._add_up_gradients()
             norm = self._clip()
             if torch.compiler.is_compiling():
                 self._traced_step(self._grads)
@@ -176,6 +182,15 @@ class Optimizer(nn.Module):
         if not all(map(is_, map(_GRAD, self.trained), self._grads)):  # as after `zero_grad`
             for weight, grad in zip(self.trained, self._grads, strict=True):
                 weight.grad = grad
+
+    def _add_up_gradients(self) -> None:
+        if len(self._stretches) == 1:
+            self.peers.add_up(self._stretches[0])
+            return
+        self.peers.add_up(flat := torch.cat([x.flatten() for x in self._grads]))
+        sums = flat.split([x.numel() for x in self._grads])
+        for grad, total in zip(self._grads, sums, strict=True):
+            grad.copy_(total.view(grad.shape))
 
     def _norm(self) -> Tensor:
         if len(self._stretches) == 1:

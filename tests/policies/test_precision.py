@@ -27,3 +27,14 @@ def test_a_processor_without_the_format_says_so_and_uses_float32(monkeypatch):
     for policy in (full, half):
         policy.learn(batch)
     assert not differing(full.state_dict(), half.state_dict())
+
+
+def test_bfloat16_reaches_the_default_cnn(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    task, bare = "rlweave/Catch-v0", {"hidden_sizes": ()}
+    batch = make_batch("ppo", task, **bare)
+    full, half = (make_policy("ppo", task, precision=x, **bare) for x in ("float32", "bfloat16"))
+    norms = [policy.learn(batch, learning_rate=0.0).grad_norm for policy in (full, half)]
+    assert norms[0] != norms[1]
+    assert_close(*norms, rtol=0.05, atol=0)
+    assert torch.equal(full.collect(batch.obs)[1].log_prob, half.collect(batch.obs)[1].log_prob)

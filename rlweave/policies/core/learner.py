@@ -121,7 +121,7 @@ class Learner(nn.Module, Generic[Opts]):
 
         With `keys`, it sees only those of a Dict observation.
         """
-        encoder = Encoder(self.prepare, keys) if given is None else given
+        encoder = Encoder(self.prepare, keys, reduced=self._is_reduced) if given is None else given
         if keys and isinstance(given, nn.Module):
             encoder = nn.Sequential(Pick(keys), given)
         return encoder, output_width("encoder", encoder, self.prepare.dummy())

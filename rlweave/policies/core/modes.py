@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from rlweave.policies.nn.networks import ReducedLinear
+from rlweave.policies.nn.networks import ReducedConv2d, ReducedLinear
 
 
 def frozen_among(modules: Sequence[nn.Module]) -> set[nn.Module]:
@@ -27,7 +27,8 @@ class UpdateMode:
         inside, wanted = {m for x in self._deciding for m in x.modules()}, set(training)
         self._held_back = [module for module in inside if module not in wanted]
         self._flagged = [(m, "training") for m in training if m not in inside]
-        self._flagged += [(m, "is_reduced") for m in reduced if isinstance(m, ReducedLinear)]
+        kinds = ReducedLinear, ReducedConv2d
+        self._flagged += [(m, "is_reduced") for m in reduced if isinstance(m, kinds)]
         self.has_batch_statistics = any(hasattr(m, "track_running_stats") for m in training)
 
     def switch(self, on: bool) -> None:

@@ -49,7 +49,7 @@ class NetworkOptions(OptimizerOptions):
     activation: Activation = "relu"
     """What follows each hidden layer."""
     precision: Literal["float32", "bfloat16"] = "float32"
-    """For products between hidden layers, in updates, on hardware that has bfloat16."""
+    """For convolutions and between hidden layers, in updates, on hardware that has bfloat16."""
     read_as: dict[str, str] = field(default_factory=dict)
     """How to read leaves of the observation, as values, picture or grid: obs=grid obs.map=values"""
 

@@ -34,6 +34,19 @@ class ReducedLinear(nn.Linear):
         return nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float() + self.bias
 
 
+class ReducedConv2d(nn.Conv2d):
+    """Works in bfloat16 while `is_reduced`, and gives that to the next layer. Weights do not."""
+
+    is_reduced = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.is_reduced:
+            return super().forward(input)
+        assert self.bias is not None
+        operands = input.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16()
+        return nn.functional.conv2d(*operands, self.stride, self.padding)
+
+
 def require_room_to_train(weights: int, settings: dict[str, Any]) -> None:
     require_room(weights * _BYTES_TO_TRAIN, f"a network of {weights:,} weights", settings)
 
@@ -60,18 +73,19 @@ def mlp(
     return nn.Sequential(*layers[:-1])
 
 
-def cnn(channels: int, size: tuple[int, int]) -> nn.Sequential:
+def cnn(channels: int, size: tuple[int, int], *, reduced: bool = False) -> nn.Sequential:
     """The network of Mnih et al. (2015), or a smaller one for images under 36 pixels."""
     given, is_large = size, min(size) >= 36
     shapes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large else [(16, 4, 2), (32, 3, 2)]
+    conv, linear = (ReducedConv2d, ReducedLinear) if reduced else (nn.Conv2d, nn.Linear)
     layers: list[nn.Module] = []
     for width, kernel, stride in shapes:
         padding = 0 if is_large else 1
-        layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU()]
+        layers += [conv(channels, width, kernel, stride, padding), nn.ReLU()]
         height, breadth = ((side + 2 * padding - kernel) // stride + 1 for side in size)
         channels, size = width, (height, breadth)
     require_room_to_train(512 * channels * math.prod(size), {"the picture's size": given})
-    last = nn.Linear(channels * math.prod(size), 512 if is_large else 128)
+    last = linear(channels * math.prod(size), 512 if is_large else 128)
     return orthogonal(nn.Sequential(*layers, nn.Flatten(), last, nn.ReLU()), math.sqrt(2))
 
 

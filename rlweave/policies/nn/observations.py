@@ -144,13 +144,15 @@ class Pick(nn.Module):
 class Encoder(nn.Module):
     """The default encoder: a CNN for each picture or large grid, then all leaves side by side."""
 
-    def __init__(self, preprocessor: Preprocessor, keys: Sequence[str] = ()) -> None:
+    def __init__(
+        self, preprocessor: Preprocessor, keys: Sequence[str] = (), *, reduced: bool = False
+    ) -> None:
         super().__init__()
         seen = [k for k, path in enumerate(preprocessor.paths) if not keys or path[0] in keys]
         self.paths = [preprocessor.paths[k] for k in seen]
         self.cnns = nn.ModuleDict(
             {
-                str(k): cnn(step.channels, step.size)
+                str(k): cnn(step.channels, step.size, reduced=reduced)
                 for k, step in enumerate(preprocessor.steps[place] for place in seen)
                 if isinstance(step, _Planes) and step.is_large
             }
@@ -165,6 +167,6 @@ class Encoder(nn.Module):
         for k, path in enumerate(self.paths):
             x = leaf_at(prepared, path)
             if k in self.images:
-                x = self.cnns[str(k)](x)
+                x = self.cnns[str(k)](x.contiguous(memory_format=torch.channels_last))  # quicker
             parts.append(x if x.dim() == 2 else x.reshape(-1, math.prod(x.shape[1:])))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -63,7 +63,7 @@ class PGPolicy(ActorCritic[PGOptions]):
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         share, advantage = shares(batch.get("weight")), batch["advantage"]
         if self.options.normalize_advantage:
-            advantage = standardized(advantage, share)
+            advantage = standardized(advantage, share, self.peers.mean)
         distribution, value = self.assess(batch)
         log_prob = distribution.log_prob(batch["inference_output"])
         terms = {

@@ -65,7 +65,7 @@ class PPOPolicy(ActorCritic[PPOOptions]):
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         share, advantage = shares(batch.get("weight")), batch["advantage"]
         if self.options.normalize_advantage:
-            advantage = standardized(advantage, share)
+            advantage = standardized(advantage, share, self.peers.mean)
         distribution, value = self.assess(batch)
         assert value is not None
         collected = batch["inference_output"]
@@ -92,7 +92,8 @@ class PPOPolicy(ActorCritic[PPOOptions]):
             "grad_norm": grad_norm,
         }
         if self.options.target_kl:
-            output["stop_epochs"] = (output["approx_kl"] > 1.5 * self.options.target_kl).float()
+            kl = self.peers.mean(output["approx_kl"])
+            output["stop_epochs"] = (kl > 1.5 * self.options.target_kl).float()
         if self.options.adaptive_kl:
             output["learning_rate"] = self.optimizer.rate.tensor.clone()
         return output

@@ -25,6 +25,7 @@ from rlweave.policies.core.keys import settled_keys
 from rlweave.policies.core.marks import ignores_padding
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.options import NetworkOptions
+from rlweave.policies.core.peers import Peers
 from rlweave.policies.core.structure import EXTRA_LOSSES, Structure
 from rlweave.policies.core.updating import Updater
 from rlweave.policies.nn.networks import mlp, output_width
@@ -93,6 +94,7 @@ class Learner(nn.Module, Generic[Opts]):
         self.saved_progress, self.rng = SavedProgress(self.progress), self.progress.rng
         self._normalizers = self.prepare.normalizers()
         self._is_reduced = self.options.precision == "bfloat16" and may_use_bfloat16(self.device)
+        self.peers = Peers()
         self._structure = Structure(self)
         self._updater = Updater(self, self._compiles)
         saving.install(self)
@@ -231,7 +233,7 @@ class Learner(nn.Module, Generic[Opts]):
     @ignores_padding
     def learn(self, batch: Any, **scheduled: float) -> Batch:
         """Update once. Keywords, such as `learning_rate`, hold for this call only."""
-        return as_batch(self._updater(self.on_device(batch), scheduled))
+        return as_batch(self.peers.update(self, self.on_device(batch), scheduled))
 
     def check_batch(self, batch: dict[str, Any]) -> None:
         """Before the first update, refuse mistakes that would be silent or cryptic in it."""

@@ -24,10 +24,16 @@ def weighted_mean(values: Tensor, share: Tensor | None) -> Tensor:
     return values.dot(share)
 
 
-def standardized(values: Tensor, share: Tensor | None = None) -> Tensor:
-    """Mean 0 and deviation 1 over real rows. A single row gives 0, not NaN."""
-    centred = values - weighted_mean(values, share)
-    return centred * weighted_mean(centred * centred, share).clamp(min=1e-16).rsqrt()
+def standardized(
+    values: Tensor, share: Tensor | None = None, pool: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """Mean 0 and deviation 1 over real rows. A single row gives 0, not NaN.
+
+    With a learner's `peers.mean` as `pool`, that is over the rows of all the processes.
+    """
+    pool = pool or (lambda mean: mean)
+    centred = values - pool(weighted_mean(values, share))
+    return centred * pool(weighted_mean(centred * centred, share)).clamp(min=1e-16).rsqrt()
 
 
 def policy_gradient_loss(

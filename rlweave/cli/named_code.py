@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from rlweave.envs.agents.make import world_module
 from rlweave.recipes import RecipeConfig, SafeSACConfig
 
 
@@ -17,7 +18,9 @@ class Name(NamedTuple):
 
 def named_code(config: RecipeConfig) -> list[Name]:
     names = []
-    if ":" in config.env:
+    if module := world_module(config.env):
+        names.append(Name("environment", module, config.env))
+    elif ":" in config.env:
         names.append(Name("environment", config.env.rpartition(":")[0], config.env))
     for key, value in config.env_kwargs.items():
         names += [Name("argument", text, f"{key}={text}") for text in _texts(value)]

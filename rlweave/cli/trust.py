@@ -26,7 +26,12 @@ from rlweave.recipes import RecipeConfig
 
 
 def _is_wrapper(value: Any) -> bool:
-    return inspect.isclass(value) and issubclass(value, gym.Wrapper | gym.vector.VectorWrapper)
+    if not inspect.isclass(value):
+        return False
+    is_pettingzoos = any(
+        base.__module__.startswith("pettingzoo.utils.wrappers") for base in value.__mro__
+    )
+    return is_pettingzoos or issubclass(value, gym.Wrapper | gym.vector.VectorWrapper)
 
 
 def _is_failure_rule(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Gymnasium environments, stepped together and read as trees of NumPy arrays."""
 
+from rlweave.envs.agents.groups import Group
 from rlweave.envs.design import Designable, WithDesign, design_wrapper
 from rlweave.envs.make import env_factory, make_env
 from rlweave.envs.manager import EnvManager, Step
@@ -11,6 +12,7 @@ __all__ = [
     "Codec",
     "Designable",
     "EnvManager",
+    "Group",
     "SelectObservation",
     "Step",
     "WithDesign",

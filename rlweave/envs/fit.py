@@ -13,6 +13,7 @@ def require_fitting_spaces(
 
     The order of a Dict does not count, nor an observation's bounds unless that is asked for.
     """
+    _require_same_groups(name, own, env, mend)
     for kind, has_bounds in (("observation", observation_bounds), ("action", True)):
         pair = [getattr(side, f"{kind}_space", None) for side in (own, env)]
         if None not in pair and _form(pair[0], has_bounds) != _form(pair[1], has_bounds):
@@ -20,6 +21,23 @@ def require_fitting_spaces(
             raise ConfigError(
                 f"{name}'s {kind} space is {ours}, but the environment's is {theirs}; {mend}"
             )
+
+
+def _require_same_groups(name: str, own: Any, env: Any, mend: str) -> None:
+    ours, theirs = (
+        [(key, list(group.agents)) for key, group in getattr(side, "groups", {}).items()]
+        for side in (own, env)
+    )
+    if max(len(ours), len(theirs)) < 2 or ours == theirs:
+        return
+    if ours:
+        raise ConfigError(f"{name} is for the groups {dict(ours)}, not {dict(theirs)}; {mend}")
+    if hasattr(own, "observation_space"):
+        raise ConfigError(
+            f"the environment's agents are in the groups {', '.join(dict(theirs))}, and each "
+            "needs a policy of its own; train them with ppo, mappo, dqn, sac or td3, or in "
+            "Python with a Team, as policy_for(env, PPOPolicy) gives"
+        )
 
 
 def _form(space: Any, has_bounds: bool) -> dict[Any, Any]:

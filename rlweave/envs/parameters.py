@@ -116,10 +116,11 @@ def _owner(env: Any, name: str) -> Any:
     holds_singles = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
     if holds_singles and all(base.call("has_wrapper_attr", name)):
         return None
-    for layer in layers(env):
+    own = [*base.inner_layers()] if hasattr(type(base), "inner_layers") else [*layers(env)]
+    for layer in own:
         if hasattr(layer, name):
             return layer
-    stack = [*layers(base.envs[0] if isinstance(base, SyncVectorEnv) else env)]
+    stack = [*layers(base.envs[0])] if isinstance(base, SyncVectorEnv) else own
     known = {k for layer in stack for k, x in vars(layer).items() if isinstance(x, int | float)}
     names = sorted(k for k in known if not k.startswith("_"))
     advice = suggest(name, names) if names else "give it an attribute of that name"

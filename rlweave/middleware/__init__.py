@@ -22,6 +22,7 @@ from rlweave.middleware.estimate import gae_estimator, monte_carlo_estimator
 from rlweave.middleware.evaluate import evaluator
 from rlweave.middleware.failure import failure_detector, failure_info_keys
 from rlweave.middleware.feed import data_fetcher, data_pusher
+from rlweave.middleware.groups import for_each_group, for_group
 from rlweave.middleware.hindsight import goal_relabeler
 from rlweave.middleware.initialize import initializer
 from rlweave.middleware.latent import latent_bounds_fitter, latent_relabeler
@@ -67,6 +68,8 @@ __all__ = [
     "failure_detector",
     "failure_info_keys",
     "first_state_pusher",
+    "for_each_group",
+    "for_group",
     "gae_estimator",
     "goal_relabeler",
     "inferencer",

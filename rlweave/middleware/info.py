@@ -32,6 +32,9 @@ class InfoLog:
         assert step.info is not None
         rows = np.flatnonzero(step.transition["valid"]).tolist()
         ended = set() if step.ended is None else set(step.ended.tolist())
+        if len(step.transition["valid"]) > step.count:  # agents, whose episodes end one by one
+            is_last = step.transition["terminated"] | step.transition["truncated"]
+            ended = set(np.flatnonzero(is_last).tolist()) & set(rows)
         found = set()
         for key in self.keys:
             column = step.info[key]

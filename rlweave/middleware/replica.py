@@ -18,6 +18,10 @@ from rlweave.policies.stock import build_policy, can_build
 
 EnvFactory = Callable[..., EnvManager]  # (num_envs, seed=…)
 PolicyFactory = Callable[..., Any]  # (observation_space, action_space, seed=…)
+_ONE_AGENT = (
+    "Ray workers take environments with one agent; leave out workers and remote_eval, and step "
+    "several agents' worlds in parallel with env_workers"
+)
 
 
 def factories(
@@ -29,6 +33,8 @@ def factories(
             f"workers build their own environments, so give a factory, not a "
             f'{type(make_env).__name__}: functools.partial(make_env, "CartPole-v1")'
         )
+    if getattr(policy, "groups", None):
+        raise ConfigError(_ONE_AGENT)
     if make_policy is None:
         blueprint = policy.blueprint() if isinstance(policy, Policy) else {"policy": None}
         if not can_build(blueprint):
@@ -56,6 +62,9 @@ def _build(
     make_env: EnvFactory, make_policy: PolicyFactory, num_envs: int, seed: int
 ) -> tuple[Any, EnvManager]:
     require_manager(env := make_env(num_envs, seed=seed))
+    if env.groups:
+        env.close()
+        raise ConfigError(_ONE_AGENT)
     if (env.num_envs, env.seed) != (num_envs, seed):  # or all workers would play the same episodes
         env.close()
         raise ConfigError("the environments' factory must pass num_envs and seed on to make_env")

@@ -7,13 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rlweave.envs.agents.groups import Group
 from rlweave.envs.spaces import space_from_data
 from rlweave.framework.errors import CheckpointError, ConfigError
 from rlweave.framework.origins import is_elsewhere, is_run, require_own_module
 from rlweave.framework.user_code import import_users, is_target, located
 from rlweave.policies import algorithms
 from rlweave.policies.core import Policy, PolicyWrapper
-from rlweave.policies.core.loading import load_into, read_snapshot
+from rlweave.policies.core.loading import group_snapshot, load_into, read_snapshot
+from rlweave.policies.core.team import Team
 
 # The policies that a file may name without a module. Their names are a part of the file format.
 _STOCK: dict[str, Any] = {"PolicyWrapper": PolicyWrapper} | {
@@ -29,6 +31,7 @@ def load_policy(
     path: str | os.PathLike[str],
     *,
     best: bool = False,
+    group: str | None = None,
     into: Any = None,
     device: str = "cpu",
     trust_code: bool = False,
@@ -38,8 +41,12 @@ def load_policy(
     Snapshots hold no code. A subclass of `Policy` of your own is imported from your installation
     or working directory, and from the run's folder only with `trust_code`. For a policy that was
     given networks, build it again and pass it as `into`.
+
+    A run of several agents gives a `Team`, or with `group` that group's policy.
     """
     snapshot = read_snapshot(path, best=best)
+    if group is not None:
+        snapshot = group_snapshot(snapshot, group, Path(path))
     if into is None:
         into = rebuilt(snapshot, Path(path), device=device, trust_code=trust_code)
     return load_into(into, snapshot, Path(path))
@@ -49,6 +56,13 @@ def rebuilt(
     snapshot: dict[str, Any], path: Path, *, device: str = "cpu", trust_code: bool = False
 ) -> Any:
     """A policy for the weights of the snapshot that was read from `path`."""
+    if members := snapshot.get("members"):
+        if scripted := [name for name, member in members.items() if member is None]:
+            why = f"has a team in which {scripted[0]} is scripted; load one other group, or"
+            raise UnbuildableError(f"{path} {why} build the team again and pass it as `into`")
+        build = partial(rebuilt, path=path, device=device, trust_code=trust_code)
+        groups = {name: Group.from_data(data) for name, data in snapshot["groups"].items()}
+        return Team(groups, {name: build(member) for name, member in members.items()})
     if not can_build(snapshot):
         raise _unbuildable(path, "has a policy with its own networks, hooks or arguments")
     find = partial(_find_class, path=path, trust_code=trust_code)

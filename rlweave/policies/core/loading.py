@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlweave.framework.checkpoints import policy_path
-from rlweave.framework.errors import CheckpointError, StateError
+from rlweave.framework.errors import CheckpointError, ConfigError, StateError, suggest
 from rlweave.framework.files import read_file
 from rlweave.policies.core import format1
 from rlweave.policies.core.meaning import is_fact
@@ -43,7 +43,26 @@ def read_snapshot(path: str | os.PathLike[str], *, best: bool = False) -> dict[s
     return read_file(file, "policy")
 
 
+def group_snapshot(snapshot: dict[str, Any], group: str | None, path: Path) -> dict[str, Any]:
+    """One policy's snapshot out of a team's. A lone group needs no name."""
+    if (members := snapshot.get("members")) is None:
+        if group is not None:
+            raise ConfigError(f"{path} has one policy, and no groups; leave out the group")
+        return snapshot
+    if group is None and len(members) > 1:
+        raise ConfigError(f"{path} has a policy for each of {', '.join(members)}; name one group")
+    if (group := group or next(iter(members))) not in members:
+        raise ConfigError(f"{path} has no group {group!r}; {suggest(group, members)}")
+    if members[group] is None:
+        raise CheckpointError(f"in {path}, {group} was scripted, and so it has nothing to load")
+    return members[group]
+
+
 def load_into(policy: Any, snapshot: dict[str, Any], path: Path) -> Any:
+    if hasattr(type(policy), "load_snapshot"):
+        policy.load_snapshot(snapshot, path)
+        return policy
+    snapshot = group_snapshot(snapshot, None, path)
     weights = snapshot["weights"]
     try:
         if "options" not in snapshot:

@@ -1,0 +1,1 @@
+"""Several agents: PettingZoo's parallel environments, with a row for each agent."""

@@ -14,6 +14,7 @@ from rlweave.cli import sources
 from rlweave.cli.overwrite import ASIDE
 from rlweave.cli.runs import CONFIG
 from rlweave.framework import ConfigError, RlweaveWarning
+from rlweave.framework.statistics import interval, mean_over_tasks
 from rlweave.framework.tree import flatten
 from rlweave.middleware.design import DESIGNS
 from rlweave.middleware.logfiles import METRICS
@@ -186,14 +187,16 @@ def smoothed(curve: Curve, width: float) -> Curve:
 
 
 def band(curves: Sequence[Curve]) -> Band:
-    """The mean across runs, with its percentile bootstrap interval. No curve is extended."""
+    """The mean across runs, with its bootstrap interval. No curve is extended."""
     x = np.unique(np.concatenate([xs for xs, _ in curves]))
     x = x[np.linspace(0, len(x) - 1, min(len(x), _MOST_POINTS)).round().astype(int)]
     values = np.array([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves])
     present, ends = np.isfinite(values), np.empty((2, len(x)))
-    rng = np.random.default_rng(0)
     for runs in np.unique(present.T, axis=0):
-        places, n = (runs == present.T).all(1), int(runs.sum())
-        means = rng.multinomial(n, np.full(n, 1 / n), _RESAMPLES) @ values[runs][:, places] / n
-        ends[:, places] = np.percentile(means, [2.5, 97.5], axis=0)
+        places = (runs == present.T).all(1)
+        known = [values[runs][:, places].T]
+        is_one = runs.sum() == 1
+        ends[:, places] = (
+            known[0].T if is_one else interval(mean_over_tasks, known, resamples=_RESAMPLES)
+        )
     return Band(x, np.nanmean(values, 0), ends[0], ends[1], present.sum(0))

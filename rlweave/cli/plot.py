@@ -22,7 +22,7 @@ from rlweave.framework.options import Fraction, check
 _AXES = {"env_step": "environment steps", "train_iter": "updates", "iteration": "iterations"}
 _RETURNS = {"episode/return_mean": "training return", "eval/return_mean": "evaluation return"}
 # Names and settings are users' text, in which $ and _ mean nothing.
-_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
+STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str]) -> None:
 
     import matplotlib
 
-    with matplotlib.rc_context(_STYLE), replacing(path) as file:
+    with matplotlib.rc_context(STYLE), replacing(path) as file:
         figure = draw(shown, metric, smooth, designs)
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
     print(f"wrote {path}: {metric}{' and the designs' * bool(designs)} of {_counted(shown)}")

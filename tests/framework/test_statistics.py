@@ -3,8 +3,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.coverage import coverage
 from rlweave.framework import ConfigError
-from rlweave.framework.statistics import bootstrap_interval, interquartile_mean
+from rlweave.framework.statistics import (
+    bootstrap_interval,
+    improvement,
+    improvement_interval,
+    interquartile_mean,
+    pooled_iqm,
+)
 
 SCORES = st.lists(st.integers(-1000, 1000), min_size=2, max_size=12)
 
@@ -26,10 +33,11 @@ def test_the_interquartile_mean_drops_a_quarter_at_each_end(scores, expected):
 
 def test_the_interval_is_that_of_all_possible_resamples():
     # A resample of [0, 0, 0, 8] holds k eights with k ~ Binomial(4, 1/4). Its middle two average
-    # 0 for k < 2 (73.8%), 4 for k = 2 (21.1%) and 8 for k > 2 (5.1%).
+    # 0 for k < 2 (73.8%), 4 for k = 2 (21.1%) and 8 for k > 2 (5.1%). For four runs a confidence
+    # of 70% reaches Φ(√(4/3) × 1.250) = 92.6% into them, and one of 30% reaches 68.8%.
     assert bootstrap_interval([0, 0, 0, 8]) == (0, 8)
-    assert bootstrap_interval([0, 0, 0, 8], confidence=0.8) == (0, 4)
-    assert bootstrap_interval([0, 0, 0, 8], confidence=0.4) == (0, 0)
+    assert bootstrap_interval([0, 0, 0, 8], confidence=0.7) == (0, 4)
+    assert bootstrap_interval([0, 0, 0, 8], confidence=0.3) == (0, 0)
 
 
 def test_each_task_is_resampled_apart():
@@ -37,10 +45,35 @@ def test_each_task_is_resampled_apart():
     assert bootstrap_interval([0, 10] * 4) == (0, 10)
 
 
-def test_the_interval_holds_the_true_value_about_as_often_as_it_says():
-    samples = np.random.default_rng(0).normal(size=(300, 20))
-    ends = np.array([bootstrap_interval(sample, resamples=400) for sample in samples])
-    assert 0.9 < np.mean((ends[:, 0] < 0) & (ends[:, 1] > 0)) < 0.98
+def test_a_task_with_more_runs_weighs_no_more():
+    assert pooled_iqm([np.zeros(2), np.full(14, 10.0)]) == pytest.approx(5)
+    few, many = np.array([1.0, 2, 6, 90]), np.array([0.0, 3, 4, 5])
+    assert pooled_iqm([few, many.repeat(2)]) == pytest.approx(pooled_iqm([few, many])) == 3.5
+
+
+def test_the_chance_of_improvement_counts_pairs_of_runs_and_averages_tasks():
+    ours, theirs = np.array([1.0, 2, 3]), np.array([2.0, 0])  # 4 wins and a tie in 6
+    assert improvement([ours], [theirs]) == pytest.approx(0.75)
+    assert improvement([ours, np.zeros(5)], [theirs, np.ones(9)]) == pytest.approx(0.375)
+
+
+def test_a_clean_sweep_of_few_runs_still_leaves_doubt():
+    ours = np.arange(5.0)
+    assert improvement_interval([ours + 9], [ours]) == pytest.approx((0.025 ** (1 / 8), 1))
+    assert improvement_interval([ours], [ours + 9]) == pytest.approx((0, 1 - 0.025 ** (1 / 8)))
+
+
+@pytest.mark.parametrize(
+    ("measure", "shape", "runs", "tasks"),
+    [
+        ("iqm", "normal", 5, 1),
+        ("iqm", "two peaks", 10, 1),
+        ("iqm", "skewed", 3, 5),
+        ("improvement", "normal", 5, 1),
+    ],
+)
+def test_an_interval_holds_the_truth_about_as_often_as_it_says(measure, shape, runs, tasks):
+    assert 0.9 <= coverage(measure, shape, runs, tasks, trials=200, resamples=500) <= 0.995
 
 
 @given(SCORES)

@@ -20,12 +20,13 @@ from rlweave.framework.errors import (
 # Each command's module, which has `main(arguments)`, and its line in the help.
 _COMMANDS = {
     "train": ("train", "RECIPE --env ID   train with ppo, dqn, sac or another recipe"),
-    "resume": ("resume", "DIR               go on with a run, exactly where it was"),
+    "resume": ("resume", "DIR               go on with a run or a sweep, exactly where it was"),
     "eval": ("evaluate", "DIR               score a run's policy, or film it"),
     "plot": ("plot", "DIR…              draw learning curves"),
+    "compare": ("compare", "DIR…              score groups of runs against each other"),
     "export": ("export", "DIR               write a run's policy as ONNX"),
     "demos": ("demos", "DIR               record a run's snapshots playing, as a Minari dataset"),
-    "sweep": ("sweep", "RECIPE --env ID   train many seeds, and search for settings"),
+    "sweep": ("sweep", "RECIPE… --env ID… train many seeds, and search for settings"),
     "describe": ("describe", "RECIPE | DIR      show a pipeline, with its reads and writes"),
     "new": ("new", "NAME --from sac   fork an algorithm into one file, which all commands take"),
     "script": ("script", "RECIPE            print a recipe as a script to edit"),

@@ -21,7 +21,7 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any)
     registry.primitive_rule(_numbers_rule)
     registry.primitive_rule(_rows_rule)
     words = list(arguments)
-    for flag in ("--env-kwargs", "--wrappers", "--curriculum", "--info-keys"):
+    for flag in ("--env-kwargs", "--wrappers", "--curriculum", "--info-keys", "--scale"):
         words = _joined(words, flag)
     try:
         return tyro.cli(kind, prog=f"rlweave {command}", args=words, registry=registry, **options)

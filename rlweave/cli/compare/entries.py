@@ -1,0 +1,157 @@
+"""Finds the runs to compare, sorts them into groups and tasks, and scores their policies."""
+
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from rlweave.cli import runs
+from rlweave.cli.curves import Run, by_environment, find_runs, grouped
+from rlweave.cli.evaluate import with_design
+from rlweave.cli.saved_policy import policy_and_design
+from rlweave.framework import ConfigError, NonFiniteError, OnlineRLContext
+from rlweave.framework.checkpoints import policy_path
+from rlweave.middleware import evaluator
+from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
+from rlweave.policies.core.loading import read_snapshot
+from rlweave.recipes import RecipeConfig
+
+_UNITS = {"env_step": "steps", "train_iter": "updates"}
+
+
+class Playing(NamedTuple):
+    episodes: int
+    seed: int
+    env: str | None  # for runs that have no config
+    trust_code: bool
+
+
+class Entry(NamedTuple):
+    run: Run
+    config: RecipeConfig
+    seed: int
+    budget: int  # what it has trained for, without the overshoot of its last iteration
+    unit: str
+    score: float = math.nan
+
+
+Groups = dict[str, dict[str, list[Entry]]]  # by name, then by task
+
+
+def gather(words: Sequence[str], playing: Playing) -> tuple[Groups, list[str]]:
+    """The groups, on the tasks that all of them have, and notes on what is left out."""
+    notes: list[str] = []
+    named: dict[str | None, list[Path]] = {}
+    for word in words:
+        name, _, folder = word.rpartition("=") if not Path(word).exists() else ("", "", word)
+        while "=" in name and not Path(folder).exists():  # either may hold a "="
+            name, _, more = name.rpartition("=")
+            folder = f"{more}={folder}"
+        named.setdefault(name.strip() or None, []).append(Path(folder).expanduser())
+    groups: Groups = {}
+    taken: set[Path] = set()
+    for given in sorted(named, key=lambda name: name is None):
+        found = [run for run in find_runs(named[given]) if run.folder.resolve() not in taken]
+        taken |= {run.folder.resolve() for run in found}
+        if unsaved := [x for x in found if not policy_path(x.folder, "latest").is_file()]:
+            notes.append(
+                "left out, as they have saved no policy; if they failed, the rest flatter their "
+                f"group: {_folders(unsaved)}"
+            )
+        entries = {run.folder: _entry(run, playing) for run in found if run not in unsaved}
+        for label, members in _labelled(list(entries.values()), given):
+            task = entries[members[0].folder].config.env
+            if task in groups.setdefault(label, {}):
+                raise ConfigError(f"two groups are called {label!r}; give one another name")
+            groups[label][task] = _distinct([entries[run.folder] for run in members], notes)
+    if not groups:
+        raise ConfigError("none of these runs has saved a policy yet; let them train for longer")
+    return _on_common_tasks(groups, notes), notes
+
+
+def _folders(found: Sequence[Run]) -> str:
+    return ", ".join(str(run.folder) for run in found)
+
+
+def _entry(run: Run, playing: Playing) -> Entry:
+    has_config = (run.folder / runs.CONFIG).is_file()
+    flags = SimpleNamespace(
+        dir=run.folder,
+        env=None if has_config else playing.env,
+        env_kwargs=None,
+        wrappers=None,
+        trust_code=playing.trust_code,
+    )
+    config, saved = runs.playing_config(flags), read_snapshot(run.folder)
+    limits = config.limits() if has_config else {}
+    counter = "env_step" if saved.get("env_step") else "train_iter"
+    budget = min(saved.get(counter) or 0, limits.get(f"max_{counter}s") or math.inf)
+    # Unlike in a plot, runs of other lengths are other groups: their last scores are what counts.
+    run = run._replace(settings=run.settings and run.settings | limits)
+    seed = config.seed if has_config else saved.get("seed", 0)
+    return Entry(run, config, seed, int(budget), _UNITS[counter])
+
+
+def _labelled(entries: Sequence[Entry], name: str | None) -> list[tuple[str, list[Run]]]:
+    """Each task's runs by their label. Presets differ between tasks, and that splits no group."""
+    labelled = []
+    for env, members in by_environment([entry.run for entry in entries]).items():
+        parts = grouped(members)
+        if name is not None and len(parts) > 1:
+            raise ConfigError(
+                f"{name}={members[0].folder.parent}… holds runs of several configs on {env}: "
+                f"{'; '.join(parts)}. Give each its own NAME=DIR, or leave the name out"
+            )
+        labelled += [(name or label, part) for label, part in parts.items()]
+    return labelled
+
+
+def _distinct(entries: Sequence[Entry], notes: list[str]) -> list[Entry]:
+    """One config with one seed is one run, however often it was trained or copied."""
+    if not entries[0].run.settings:  # a hand-built run's seed is not known for sure
+        return list(entries)
+    kept = {x.seed: x for x in sorted(entries, key=lambda x: x.budget)}  # the longest of each
+    if repeats := [entry.run for entry in entries if kept[entry.seed] is not entry]:
+        notes.append(f"left out, as they repeat another run's config and seed: {_folders(repeats)}")
+    return [kept[seed] for seed in sorted(kept)]
+
+
+def _on_common_tasks(groups: Groups, notes: list[str]) -> Groups:
+    tasks = sorted({task for group in groups.values() for task in group})
+    common = [task for task in tasks if all(task in group for group in groups.values())]
+    if not common:
+        listed = "; ".join(f"{name} has {', '.join(group)}" for name, group in groups.items())
+        raise ConfigError(
+            f"no environment has runs of every group: {listed}. Give fewer folders, or join "
+            "groups by giving them one name, as NAME=DIR"
+        )
+    if others := [task for task in tasks if task not in common]:
+        notes.append(f"left out, as not every group has runs on them: {', '.join(others)}")
+    return {name: {task: group[task] for task in common} for name, group in groups.items()}
+
+
+def score(groups: Groups, playing: Playing) -> Groups:
+    count = sum(len(entries) for group in groups.values() for entries in group.values())
+    print(f"scoring {count:,} runs on {playing.episodes:,} episodes each", file=sys.stderr)
+    return {
+        name: {task: [_scored(x, playing) for x in entries] for task, entries in group.items()}
+        for name, group in groups.items()
+    }
+
+
+def _scored(entry: Entry, playing: Playing) -> Entry:
+    """Each seed has episodes of its own, so that their luck is a part of the intervals."""
+    folder, ctx = entry.run.folder, OnlineRLContext()
+    policy, design = policy_and_design(folder, trust_code=playing.trust_code)
+    config = with_design(entry.config, design)
+    # Beyond those of the run's own evaluations, and of `rlweave eval`.
+    seed = entry.seed + (3 + playing.seed) * EVAL_SEED_OFFSET
+    with runs.unbuildable_as_bad_input():
+        env = config.make_env(min(playing.episodes, config.eval_envs), seed=seed)
+    with env:
+        evaluator(policy, env, episodes=playing.episodes, chooses_best=False)(ctx)
+    if ctx.eval_value is None or not math.isfinite(ctx.eval_value):
+        raise NonFiniteError(f"the mean return of {folder} is {ctx.eval_value}; check the rewards")
+    return entry._replace(score=ctx.eval_value)

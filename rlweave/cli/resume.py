@@ -12,13 +12,14 @@ import tyro
 
 from rlweave.cli import runs, sources
 from rlweave.cli.flags import parse
+from rlweave.cli.sweep import course
 from rlweave.cli.trust import require_trust
 from rlweave.framework import ConfigError, RlweaveWarning, StateError, Task
 from rlweave.framework.checkpoints import locked, policy_path, read_last_checkpoint
 from rlweave.framework.files import DamagedFileError
+from rlweave.framework.origins import SWEEP
 from rlweave.framework.schedules import COUNTERS
 from rlweave.middleware.checkpoint import main_policies
-from rlweave.middleware.logfiles import logged_rows
 from rlweave.policies import load_policy
 from rlweave.recipes import RecipeConfig, save_config
 from rlweave.recipes.configs import lengthened
@@ -27,10 +28,10 @@ from rlweave.recipes.offline import OfflineConfig
 
 @dataclass(frozen=True)
 class ResumeFlags:
-    """Go on with a run from its last whole checkpoint, exactly as it would have gone."""
+    """Go on with a run from its last whole checkpoint, or with a sweep, as it would have gone."""
 
     dir: tyro.conf.Positional[Path]
-    """The run's folder."""
+    """The folder of the run or the sweep."""
     max_env_steps: int | None = None
     """A new total of transitions. A new limit replaces the old ones and the stop value."""
     max_train_iters: int | None = None
@@ -41,6 +42,10 @@ class ResumeFlags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(ResumeFlags, "resume", arguments)
+    if (flags.dir / SWEEP).is_file():
+        if (flags.max_env_steps, flags.max_train_iters) != (None, None):
+            raise ConfigError("a sweep keeps its limits; give a new one to any one of its runs")
+        return course.resume(flags.dir, trust_code=flags.trust_code)
     folder, stored = flags.dir, runs.stored_config(flags.dir, trust_code=flags.trust_code)
     require_trust(
         stored, stored, folder, is_trusted=flags.trust_code, uses_ray=runs.uses_ray(stored)
@@ -50,7 +55,7 @@ def main(arguments: Sequence[str]) -> None:
         _warn_of_other_versions(folder)
         sources.warn_if_changed(config, folder)  # first, as it may be why the state does not fit
         _load(task, config, folder)
-        if _has_reached_its_goal(config, task.ctx, folder):
+        if runs.has_reached_its_goal(config, task.ctx, folder):
             flag = f"--max-{config.unit.replace('_', '-')}"
             print(f"{folder} has reached its stop value; to go on, give {flag}")
             return
@@ -92,16 +97,6 @@ def _check_format_1(task: Task[Any], config: RecipeConfig, folder: Path, objects
     if policy_path(folder, "latest").is_file():
         with suppress(DamagedFileError):  # which has the policy's options and spaces
             load_policy(folder, into=next(filter(None, main_policies(task))))
-
-
-def _has_reached_its_goal(config: RecipeConfig, ctx: Any, folder: Path) -> bool:
-    if config.stop_value is not None and ctx.best_eval_value >= config.stop_value:
-        return True
-    if config.stop_success is None:
-        return False
-    # Only the log holds the rate. A row after the checkpoint is about to be taken back.
-    rates = (row.get("eval/success") for row in logged_rows(folder, ctx.iteration))
-    return any(rate is not None and rate >= config.stop_success for rate in rates)
 
 
 def _warn_of_other_versions(folder: Path) -> None:

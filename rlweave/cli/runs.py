@@ -23,6 +23,7 @@ from rlweave.framework.errors import SIGNAL_CODES
 from rlweave.framework.files import replacing
 from rlweave.framework.origins import is_run
 from rlweave.framework.user_code import located
+from rlweave.middleware.logfiles import logged_rows
 from rlweave.recipes import (
     OffPolicyConfig,
     RecipeConfig,
@@ -112,6 +113,16 @@ def run_task(task: Task[Any], config: RecipeConfig, folder: Path) -> None:
         print(f"to score it, run: rlweave eval {_quoted(folder)}")
     else:
         warnings.warn(untrained(config), RlweaveWarning, stacklevel=2)
+
+
+def has_reached_its_goal(config: RecipeConfig, ctx: Any, folder: Path) -> bool:
+    if config.stop_value is not None and ctx.best_eval_value >= config.stop_value:
+        return True
+    if config.stop_success is None:
+        return False
+    # Only the log holds the rate. A row after the checkpoint is about to be taken back.
+    rates = (row.get("eval/success") for row in logged_rows(folder, ctx.iteration))
+    return any(rate is not None and rate >= config.stop_success for rate in rates)
 
 
 def untrained(config: RecipeConfig) -> str:

@@ -73,9 +73,12 @@ def read_last_checkpoint(
 
 
 @contextmanager
-def locked(folder: Path, part: str) -> Iterator[None]:
-    """Be the only writer of one part of a run folder. The system frees a dead process's lock."""
-    lock = FileLock(folder / f".{part}.lock", timeout=0)
+def locked(folder: Path, part: str, *, patience: float = 0) -> Iterator[None]:
+    """Be the only writer of one part of a run folder. The system frees a dead process's lock.
+
+    `patience` is how many seconds to wait for another writer.
+    """
+    lock = FileLock(folder / f".{part}.lock", timeout=patience)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()

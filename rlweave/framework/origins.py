@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rlweave.framework.errors import ConfigError
 
+SWEEP, BASE = "sweep.json", "base.toml"  # a sweep's plan, and the config of each of its studies
 _MARKS = ("versions.json", "run-id.txt", "metrics.jsonl", "policies/*.pt", "checkpoints/iter*.pt")
 
 
@@ -28,9 +29,11 @@ def received_with(folder: Path | None) -> Path | None:
         return None
     folder = folder.resolve()
     if re.fullmatch(r"setting-\d+", folder.parent.name):
-        return folder.parent.parent
-    is_best = folder.name == "best" and (folder.parent / "results.json").exists()
-    return folder.parent if is_best else folder
+        folder = folder.parent.parent
+    elif folder.name == "best" and (folder.parent / "results.json").exists():
+        folder = folder.parent
+    is_one_of_several = (folder / BASE).exists() and (folder.parent / SWEEP).exists()
+    return folder.parent if is_one_of_several else folder
 
 
 def use_working_directory() -> None:

@@ -8,10 +8,11 @@ import pytest
 
 from rlweave.cli.recipe_flags import parse_recipe
 from rlweave.cli.sweep import report
-from rlweave.cli.sweep.command import Sweep, SweepFlags
+from rlweave.cli.sweep.command import SweepFlags
 from rlweave.cli.sweep.results import RunResult, Setting, best_of, ranked
 from rlweave.cli.sweep.run import advance
 from rlweave.cli.sweep.space import Choices, Span, grid, read_space, size, try_out, with_values
+from rlweave.cli.sweep.study import Study
 from rlweave.cluster.connection import Cluster
 from rlweave.framework import ConfigError
 from rlweave.framework.checkpoints import read_last_checkpoint
@@ -97,7 +98,9 @@ def test_a_mistake_in_the_space_is_named_with_its_mend(words, mend):
         ("--search epochs=1,2 --search epochs=3,4", "searched twice"),
         ("--search env-kwargs.gravty=1,2", "--search env_kwargs.gravty=1: "),
         ("--search wrappers=[],['Nope()']", '--search wrappers=["Nope()"]: '),
-        ("--search epochs=1,2 --env CartPol-v1", "CartPole"),
+        ("--search epochs=1,2 --env CartPol-v1", "ppo on CartPol-v1: "),
+        ("--env CartPole-v1", "would be trained twice"),
+        ("--gpus-per-run 999", "lower --gpus-per-run"),
         ("--search epochs=1..3 --settings 1e9", "between 1 and 1,000"),
         ("--settings 3", "add --search"),
         ("--workers 2", "--workers 0"),
@@ -221,7 +224,7 @@ def test_the_plot_shows_each_seed_and_keeps_names_as_text(tmp_path):
 
 
 def test_a_sweep_that_was_interrupted_at_once_reports_it_and_can_be_resumed(tmp_path, capsys):
-    sweep = Sweep(PPO, range(3, 5), 10, tmp_path)
+    sweep = Study(PPO, range(3, 5), 10, tmp_path)
     sweep.begin({"epochs": 7})
     sweep.report()
     assert "interrupted" in capsys.readouterr().out

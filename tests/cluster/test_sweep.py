@@ -16,12 +16,13 @@ from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.recipes import load_config
 from tests.cli.conftest import TINY_PPO, cli  # noqa: F401
 from tests.cluster.test_across_nodes import nodes  # noqa: F401
+from tests.cluster.toys import wait_until
 from tests.runs import RLWEAVE, assert_same_run
 
 # ruff: noqa: F811
 
 WAGE = (
-    *(*TINY_PPO, "--env", "tests.cluster.wages:Wage-v0", "--seeds", "4"),
+    *("ppo", "--env", "tests.cluster.wages:Wage-v0", *TINY_PPO[3:], "--seeds", "4"),
     *("--eval-episodes", "1", "--eval-env-steps", "None"),
 )
 # Each run takes the whole of the shared cluster, so one worker process serves them all.
@@ -41,7 +42,7 @@ def test_a_search_ends_with_the_best_setting_across_seeds(cli, local_ray):
     Path("s/setting-9/seed-0").mkdir(parents=True)
     for name in ("setting-9/seed-0/metrics.jsonl", "results.json", "notes.txt"):
         Path("s", name).write_text("from before")
-    search = "--search", "env-kwargs.kind=steady,lucky,broken,shaky"
+    search = "--search", "env-kwargs.kind=steady,lucky,broken,shaky", "--early-stopping"
     done = cli("sweep", *WAGE, *ONE_WORKER, *search, "--run-dir", "s", "--overwrite")
 
     assert done.out.splitlines()[:5] == [
@@ -63,6 +64,9 @@ def test_a_search_ends_with_the_best_setting_across_seeds(cli, local_ray):
     assert load_config("s/best/config.toml").env_kwargs == {"kind": "shaky"}
     cli("train", "--config", "s/best/config.toml", "--seed", "2", "--run-dir", "again")
     assert_same_run(Path("again"), Path("s/setting-4/seed-2"))
+    scored = {path: path.stat().st_mtime_ns for path in Path("s").rglob("scores.json")}
+    assert cli("resume", "s").out == done.out
+    assert {path: path.stat().st_mtime_ns for path in scored} == scored
     cli("resume", "s/setting-2/seed-0")
     assert steps("s/setting-2/seed-0") == 128
     assert "mean return" in cli("eval", "s/setting-3/seed-0").out
@@ -77,7 +81,7 @@ def test_runs_that_fit_no_machine_are_refused_and_the_old_sweep_stays(cli, local
     assert Path("s/results.json").read_text() == "from before"
 
 
-def searched(space, count, outcome, refuse=lambda values: None):
+def searched(space, count, outcome, refuse=lambda values: None, earlier=None):
     """The settings that the searcher proposes, when each ends as `outcome` says."""
     from rlweave.cli.sweep.search import SettingSearcher, quiet_libraries
 
@@ -88,7 +92,7 @@ def searched(space, count, outcome, refuse=lambda values: None):
         return settings[-1]
 
     with quiet_libraries():
-        searcher = SettingSearcher(space, count, 0, begin, ended.append)
+        searcher = SettingSearcher(space, count, 0, begin, ended.append, (earlier or {}).get)
         for name in map(str, range(count)):
             if searcher.suggest(name) == searcher.FINISHED:
                 break
@@ -110,6 +114,18 @@ def test_no_setting_is_tried_twice():
     space = {"a": Choices(((8,), (8, 8), None)), "b": Span(1, 5, True)}
     settings = searched(space, 14, lambda a, b: (1, b))
     assert len({tuple(each.values.values()) for each in settings}) == 14
+
+
+def test_a_resumed_search_keeps_its_settings_and_goes_on_as_an_unbroken_one():
+    space = {"a": Choices(((8,), (8, 8))), "x": Span(0.0, 1.0, False)}
+
+    def values(earlier):
+        settings = searched(space, 12, lambda a, x: (1, x), earlier=earlier)
+        return [json.loads(json.dumps(each.values)) for each in settings]
+
+    whole = values({})
+    assert values(dict(enumerate(whole[:10], 1))) == whole
+    assert values({2: {"a": [8, 8], "x": 0.5}})[1] == {"a": [8, 8], "x": 0.5}
 
 
 @pytest.mark.parametrize("bad", [{1}, {2, 3}, {1, 2, 3}])
@@ -153,7 +169,7 @@ def wait_for_checkpoints(sweep, runs):
 @pytest.mark.slow
 def test_ctrl_c_ends_the_runs_side_by_side_and_reports(cli, no_ray):
     flags = ("--max-env-steps", "1e9", "--checkpoint-env-steps", "64", "--seeds", "2")
-    with started(*flags, "--cpus", "2") as sweep:
+    with started(*flags, "--cpus", "2", "--search", "epochs=1..2", "--settings", "1") as sweep:
         wait_for_checkpoints(sweep, runs=2)
         sweep.send_signal(signal.SIGINT)
         assert "interrupted" in sweep.communicate(timeout=120)[0]
@@ -168,15 +184,34 @@ def test_ctrl_c_ends_the_runs_side_by_side_and_reports(cli, no_ray):
 def test_a_sweep_on_a_given_cluster_outlives_the_machine_that_it_was_training_on(cli, nodes):
     # Only the added machines are large enough for a run.
     first = nodes.add_node(num_cpus=3)
-    config = ("--max-env-steps", "2048", "--checkpoint-env-steps", "64", "--env-workers", "1")
+    config = ("--max-env-steps", "2048", "--checkpoint-env-steps", "64", "--eval-env-steps", "None")
     flags = ("--seeds", "1", "--cpus-per-run", "3", "--ray-address", nodes.address)
-    with started(*config, *flags) as sweep:
-        wait_for_checkpoints(sweep, runs=1)
+    # A worker trains on for a second after its node has gone, which is enough for this whole run.
+    # So the environment holds it at one step, and only the next worker gets further.
+    gate = ("--wrappers", f"tests.cluster.wages:Gate({str(Path.cwd())!r})")
+    with started(*config, *flags, *gate) as sweep:
+        wait_until(Path("reached").exists, 300)
+        assert 0 < steps("s/setting-1/seed-0") < 2048
         nodes.remove_node(first, allow_graceful=False)
-        assert steps("s/setting-1/seed-0") < 2048
         nodes.add_node(num_cpus=3)
         assert "finished" in sweep.communicate(timeout=600)[0]
     assert sweep.returncode == 0
     assert load_config("s/best/config.toml").ray_address is None
-    cli("train", "--config", "s/best/config.toml", "--run-dir", "again")
+    cli("train", "--config", "s/best/config.toml", "--run-dir", "again", "--trust-code")
     assert_same_run(Path("again"), Path("s/setting-1/seed-0"))
+
+
+@pytest.mark.slow
+def test_a_search_that_is_killed_ends_as_an_unbroken_one(cli, local_ray):
+    search = ("--search", "policy.learning-rate=1e-4..1e-1:log", "--settings", "4", "--seeds", "1")
+    flags = (*search, *ONE_WORKER, "--max-env-steps", "1024", "--checkpoint-env-steps", "64")
+    flags += ("--ray-address", local_ray.get_runtime_context().gcs_address)
+    with started(*flags) as sweep:
+        wait_for_checkpoints(sweep, runs=3)
+        sweep.kill()
+    assert len(results("s")[1]) < 4
+    cli("resume", "s", "--trust-code")
+    cli("sweep", *TINY_PPO, *flags, "--run-dir", "whole")
+    assert results("s") == results("whole")
+    for number in range(1, 5):
+        assert_same_run(*(Path(x, f"setting-{number}/seed-0") for x in ("s", "whole")))

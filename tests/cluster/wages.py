@@ -1,6 +1,7 @@
 """An environment whose evaluation return is known beforehand, for each kind and seed."""
 
 import os
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -44,6 +45,21 @@ class Wage(gym.Env):
             False,
             {},
         )
+
+
+class Gate(gym.Wrapper):
+    """The first environment to reach its 500th step stays there, until its process is ended."""
+
+    def __init__(self, env, folder):
+        super().__init__(env)
+        self.mark, self.steps = Path(folder, "reached"), 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 500 and not self.mark.exists():
+            self.mark.touch()
+            time.sleep(600)
+        return self.env.step(action)
 
 
 gym.register("Wage-v0", Wage)

@@ -1,6 +1,5 @@
 """How a sweep ends: the table, the plot and `results.json`."""
 
-import json
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlweave.cli.curves import METRICS, band, find_runs, smoothed
+from rlweave.cli.sweep.plan import write_json
 from rlweave.cli.sweep.results import RunResult, Setting, best_of, ranked
 from rlweave.cli.sweep.space import shown
 from rlweave.framework.files import replacing
@@ -86,9 +86,7 @@ def write_results(settings: Sequence[Setting], path: Path) -> None:
         for setting in ranked(settings)
     ]
     best = best_of(settings)
-    results = {"format": 1, "best": best and best.number, "settings": rows}
-    with replacing(path) as file:
-        file.write(json.dumps(results, indent=2).encode() + b"\n")
+    write_json(path, {"format": 1, "best": best and best.number, "settings": rows})
 
 
 def write_plot(settings: Sequence[Setting], title: str, path: Path) -> None:

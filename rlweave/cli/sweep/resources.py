@@ -1,26 +1,25 @@
-"""What each run of a sweep takes, and the cluster that gives it."""
+"""What each run of a sweep takes, and the machine or cluster that gives it."""
 
 import os
 import re
-from typing import Annotated, Any
+from math import ceil
+from typing import Any
+
+import torch
 
 from rlweave.cluster.connection import Cluster, ClusterError
 from rlweave.framework import ConfigError
-from rlweave.framework.options import NonNegative, Positive, Range, check
 from rlweave.recipes import RecipeConfig
 
-Many = Annotated[int, Range("between 1 and 1,000", 1, 1_000)]
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def needs_of(config: RecipeConfig, cpus: float | None, gpus: float | None) -> dict[str, float]:
     if config.workers or config.remote_eval:  # runs could fill the cluster, and wait for ever
         raise ConfigError(
-            "a sweep fills the cluster with whole runs, which have no Ray workers of their own; "
-            "give --workers 0 and --no-remote-eval, and --cpus N to size a local cluster"
+            "a sweep fills the CPUs with whole runs, which have no Ray workers of their own; "
+            "give --workers 0 and --no-remote-eval, and --cpus N to use N of this machine's"
         )
-    cpus = check("--cpus-per-run", cpus, Positive | None)
-    gpus = check("--gpus-per-run", gpus, NonNegative | None)
     for flag, amount in (("--cpus-per-run", cpus), ("--gpus-per-run", gpus)):
         if amount and (amount < 0.01 or (amount > 1 and amount % 1)):
             raise ConfigError(f"{flag} must be from 0.01 to 1, or a whole number, not {amount:g}")
@@ -33,7 +32,7 @@ def needs_of(config: RecipeConfig, cpus: float | None, gpus: float | None) -> di
 def cluster_for(
     address: str | None, cpus: int | None, cpus_per_run: float, total_runs: int
 ) -> Cluster:
-    cluster, cpus = Cluster(address), check("--cpus", cpus, Many | None)
+    cluster = Cluster(address)
     if (cluster.address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://"):
         raise ConfigError(
             "a sweep cannot go through a ray:// client; run it on one of the cluster's "
@@ -43,11 +42,36 @@ def cluster_for(
         if cpus:
             raise ConfigError("--cpus sizes a local cluster; here, use --parallel-settings")
         return cluster
+    return cluster.reserve(min(_fitting(cpus, cpus_per_run), total_runs), cpus_per_run)
+
+
+def _fitting(cpus: int | None, cpus_per_run: float) -> int:
     if cpus and cpus < cpus_per_run:
         raise ConfigError(f"a run takes {cpus_per_run:g} CPUs; raise --cpus or set --cpus-per-run")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    fitting = int((cpus or cores or 1) / cpus_per_run)
-    return cluster.reserve(min(max(fitting, 1), total_runs), cpus_per_run)
+    return max(int((cpus or cores or 1) / cpus_per_run), 1)
+
+
+def local_slots(cpus: int | None, needs: dict[str, float]) -> list[dict[str, str]]:
+    """For each run that fits on this machine at once, the variables that give it its share."""
+    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(ceil(needs["num_cpus"])))}
+    fitting, asked = _fitting(cpus, needs["num_cpus"]), needs["num_gpus"]
+    if not asked:
+        return [threads] * fitting
+    gpus, each = _visible_gpus(), ceil(asked)
+    sets = [",".join(gpus[k : k + each]) for k in range(0, len(gpus) - each + 1, each)]
+    if not sets:
+        raise ConfigError(
+            f"this machine has {len(gpus)} GPUs, and a run takes {asked:g}; lower --gpus-per-run, "
+            "or give --device cpu"
+        )
+    return [threads | {_VISIBLE: visible} for visible in sets * max(int(1 / asked), 1)][:fitting]
+
+
+def _visible_gpus() -> list[str]:
+    if (visible := os.environ.get(_VISIBLE)) is None:
+        return [str(k) for k in range(torch.cuda.device_count())]
+    return [gpu.strip() for gpu in visible.split(",") if gpu.strip()]
 
 
 def room_on(ray: Any, needs: dict[str, float]) -> int:
@@ -69,10 +93,10 @@ def room_on(ray: Any, needs: dict[str, float]) -> int:
 
 
 def placement(device: str, gpus_per_run: float, is_local: bool) -> tuple[str, dict[str, str]]:
-    """The device as a run must name it, and the environment variables to start Ray with.
+    """The device as a run must name it, and the environment variables to sweep with.
 
-    Ray shows a run only the GPUs that it has reserved, numbered from 0. So one particular GPU is
-    chosen by showing Ray no other.
+    A run sees only the GPUs that are reserved for it, numbered from 0. So one particular GPU is
+    chosen by showing the sweep no other.
     """
     match = re.fullmatch(r"cuda:(\d+)", device)
     if not match or not gpus_per_run:  # a run that reserves none sees them all
@@ -84,7 +108,6 @@ def placement(device: str, gpus_per_run: float, is_local: bool) -> tuple[str, di
         )
     if visible is None:
         return "cuda", {_VISIBLE: str(index)}
-    gpus = [gpu.strip() for gpu in visible.split(",") if gpu.strip()]
-    if index >= len(gpus):
+    if index >= len(gpus := _visible_gpus()):
         raise ConfigError(f"there is no {device} with {_VISIBLE}={visible}; give a lower number")
     return "cuda", {_VISIBLE: gpus[index]}

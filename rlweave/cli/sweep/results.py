@@ -1,5 +1,6 @@
 """What a sweep knows of its runs and settings, and the order in which it ranks them."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,8 +9,12 @@ from typing import Any, Literal, NamedTuple
 from rlweave.framework.statistics import bootstrap_interval, interquartile_mean
 
 ERROR = "error.txt"  # in the folder of a run that failed
+SCORES = "scores.json"  # and in that of any run: its result at each stage that it has ended
+RETRIES = 2  # after a run's process has died; it goes on from its last checkpoint
 Status = Literal["finished", "stopped", "interrupted", "failed"]
 _STANDING = ("finished", "stopped", "interrupted", "failed")
+
+_interval = functools.lru_cache(1_000)(bootstrap_interval)  # each report asks for all of them again
 
 
 class RunResult(NamedTuple):
@@ -31,6 +36,9 @@ class Setting:
     runs: list[RunResult] = field(default_factory=list)  # at that stage, in the seeds' order
     earlier: list[float] = field(default_factory=list)  # its score at each stage before
     error: str | None = None  # a fault that is no one run's
+    # From before the sweep was resumed: the furthest share of any run, and where it was stopped.
+    reached: float = 0.0
+    stopped_at: float | None = None
 
     @property
     def scores(self) -> list[float]:
@@ -45,12 +53,18 @@ class Setting:
     @property
     def interval(self) -> tuple[float, float] | None:
         has_spread = self.score is not None and len(self.scores) > 1
-        return bootstrap_interval(self.scores) if has_spread else None
+        return _interval(tuple(self.scores)) if has_spread else None
 
     def record(self, share: float, runs: list[RunResult]) -> None:
         if self.score is not None:
             self.earlier.append(self.score)
         self.share, self.runs = share, runs
+
+    def conclude(self) -> None:
+        if self.error or self.score is None:
+            self.status = "failed"
+        else:
+            self.status = "finished" if self.share == 1 else "stopped"
 
 
 def ranked(settings: Iterable[Setting]) -> list[Setting]:

@@ -1,6 +1,7 @@
-"""What a Ray worker does for a sweep: take one run some of its way, and score it."""
+"""What a worker does for a sweep: take one run some of its way, and score it."""
 
 import io
+import json
 import math
 import os
 import sys
@@ -12,19 +13,23 @@ from pathlib import Path
 from rlweave.cli import runs, sources
 from rlweave.cli.evaluate import with_design
 from rlweave.cli.saved_policy import policy_and_design
-from rlweave.cli.sweep.results import ERROR, RunResult
+from rlweave.cli.sweep.plan import read_json, write_json
+from rlweave.cli.sweep.results import ERROR, SCORES, RunResult
 from rlweave.framework import CheckpointError, NonFiniteError, OnlineRLContext, RlweaveWarning
 from rlweave.framework.checkpoints import locked
 from rlweave.framework.errors import SIGNAL_CODES, ConfigError
 from rlweave.middleware import evaluator
 from rlweave.recipes import RecipeConfig
 
+# A worker whose node Ray has given up for dead trains on until it notices, and holds the folder.
+_LOCK_SECONDS = 120.0
 
-def advance(folder: Path, share: float, working_dir: Path) -> RunResult:
+
+def advance(folder: Path, share: float, working_dir: Path | None = None) -> RunResult:
     """Go on with the run in `folder` to this share of its limits. A failure is a result too."""
     with ExitStack() as stack:
         # As on the command line: for `--env module:Id`, and for relative paths in the config.
-        if working_dir.is_dir():
+        if working_dir and working_dir.is_dir():
             stack.enter_context(chdir(working_dir))
             sys.path += {os.getcwd()} - {*sys.path}
         stack.enter_context(redirect_stderr(io.StringIO()))  # progress is in log.txt
@@ -33,7 +38,7 @@ def advance(folder: Path, share: float, working_dir: Path) -> RunResult:
             result = _train(folder, share)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and error.code in SIGNAL_CODES:
-                raise  # the run has been saved, and Ray takes it elsewhere
+                raise  # the run has been saved, and goes on in another process
             with suppress(OSError):
                 (folder / ERROR).write_text(traceback.format_exc(), encoding="utf-8")
             result = RunResult(error=f"{type(error).__name__}: {error}")
@@ -48,15 +53,46 @@ def _train(folder: Path, share: float) -> RunResult:
             "that all of them mount at the same path"
         )
     config = runs.stored_config(folder, trust_code=True)  # the sweep has just written it
-    limits = {name: n and math.ceil(n * share) for name, n in config.limits().items()}
-    with locked(folder, "run"), runs.build_task(config, folder) as task:
+    limits = _limits(config, share)
+
+    def record(result: RunResult) -> RunResult:
+        stage = {"share": share, "score": result.score, "is_whole": result.is_whole}
+        write_json(folder / SCORES, read_json(folder / SCORES) | {json.dumps(limits): stage})
+        return result
+
+    with locked(folder, "run", patience=_LOCK_SECONDS):
+        if (result := recorded(folder, share)) and result.score is not None:
+            return result
+        (folder / ERROR).unlink(missing_ok=True)  # of an earlier attempt
+        # Recorded before it is scored: a run that has stopped itself must not be taken further.
+        result = result or record(RunResult(is_whole=_run(config, folder, limits) or share == 1))
+        return record(result._replace(score=_score(config, folder)))
+
+
+def _limits(config: RecipeConfig, share: float) -> dict[str, int | None]:
+    return {name: n and math.ceil(n * share) for name, n in config.limits().items()}
+
+
+def recorded(folder: Path, share: float) -> RunResult | None:
+    """The run's result at this share of its present limits, if it has trained so far before."""
+    if not (stages := read_json(folder / SCORES)):
+        return None
+    stage = stages.get(json.dumps(_limits(runs.stored_config(folder, trust_code=True), share)))
+    return RunResult(stage["score"], stage["is_whole"]) if stage else None
+
+
+def _run(config: RecipeConfig, folder: Path, limits: dict[str, int | None]) -> bool:
+    """Whether it has stopped itself."""
+    with runs.build_task(config, folder) as task:
         runs.save_versions(folder)
         sources.warn_if_changed(config, folder)
         sources.record(config, folder)
-        ctx = task.resume(folder, missing_ok=True).run(**limits)
-    if share == 1 and not ctx.train_iter:
+        ctx = task.resume(folder, missing_ok=True).ctx
+        has_won = runs.has_reached_its_goal(config, ctx, folder)
+        task.run(**limits, max_iterations=ctx.iteration if has_won else None)
+    if limits == config.limits() and not ctx.train_iter:
         raise ConfigError(runs.untrained(config))
-    return RunResult(_score(config, folder), is_whole=share == 1 or ctx.is_stopping)
+    return has_won or ctx.is_stopping
 
 
 def _score(config: RecipeConfig, folder: Path) -> float:

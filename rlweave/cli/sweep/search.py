@@ -4,11 +4,11 @@ Bergstra et al. (2011), "Algorithms for Hyper-Parameter Optimization" (TPE).
 Li et al. (2020), "A System for Massively Parallel Hyperparameter Tuning" (ASHA).
 """
 
+import json
 import logging
 import os
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
@@ -23,7 +23,6 @@ from ray.tune.schedulers import ASHAScheduler
 from rlweave.cli.sweep.results import RunResult, Setting
 from rlweave.cli.sweep.space import Choices, Space, Span, grid, size
 from rlweave.cli.sweep.trial import SettingTrial
-from rlweave.framework import RlweaveWarning
 
 _STAGES = [1, 2, 4]  # in quarters of the limits
 _RANDOM_SETTINGS = 8  # before TPE has enough to go by
@@ -37,6 +36,7 @@ class SettingSearcher(tune.search.Searcher):
         count: Settings to propose. If the space has no more, they come in its order.
         begin: Given the values, makes the setting and its runs' folders.
         end: Called with each setting once it has its status.
+        recall: Given a setting's number, the values that it had before an interruption, if any.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class SettingSearcher(tune.search.Searcher):
         seed: int,
         begin: Callable[[dict[str, Any]], Setting],
         end: Callable[[Setting], None],
+        recall: Callable[[int], dict[str, Any] | None] = lambda number: None,
     ) -> None:
         super().__init__(metric="score", mode="max")
         self.count, self._space, self._begin, self._end = count, space, begin, end
@@ -55,18 +56,31 @@ class SettingSearcher(tune.search.Searcher):
         self._study = optuna.create_study(direction="maximize", sampler=sampler)
         self._grid = list(grid(space)) if count >= size(space) else []
         self._trials: dict[str, tuple[Any, Setting]] = {}
-        self._warned: set[str] = set()
+        self._recall = recall
 
     def suggest(self, trial_id: str) -> Any:
         while len(self._trials) < self.count:
-            trial, values = self._new_values()
+            trial, values = self._next_values()
             setting = self._begin(values)
             if not setting.error:
                 self._trials[trial_id] = trial, setting
-                return {"folders": [str(path.absolute()) for path in setting.folders.values()]}
+                folders = [str(path.absolute()) for path in setting.folders.values()]
+                earlier = {"reached": setting.reached, "stopped_at": setting.stopped_at}
+                return {"folders": folders, **earlier}
             self._trials[f"refused-{setting.number}"] = trial, setting  # its values clash
             self._finish(trial, setting)
         return self.FINISHED
+
+    def _next_values(self) -> tuple[Any, dict[str, Any]]:
+        # A resumed search draws again too, so that it goes on as an unbroken one would.
+        trial, values = self._new_values()
+        earlier = self._recall(len(self._trials) + 1)
+        if self._grid or earlier in (None, _as_json(values)):
+            return trial, values
+        self._study.tell(trial, state=TrialState.FAIL)  # results had come in another order
+        self._study.enqueue_trial({k: _place(earlier[k], x) for k, x in self._space.items()})
+        trial = self._study.ask()
+        return trial, {key: _drawn(trial, key, part) for key, part in self._space.items()}
 
     def _new_values(self) -> tuple[Any, dict[str, Any]]:
         if self._grid:
@@ -86,9 +100,6 @@ class SettingSearcher(tune.search.Searcher):
         setting.record(result["share"], [RunResult(*run) for run in result["runs"]])
         if setting.score is not None:
             trial.report(setting.score, result["stage"])
-        for message in sorted({m for run in setting.runs for m in run.warnings} - self._warned):
-            self._warned.add(message)
-            warnings.warn(message, RlweaveWarning, stacklevel=1)
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
@@ -101,10 +112,7 @@ class SettingSearcher(tune.search.Searcher):
         self._finish(trial, setting)
 
     def _finish(self, trial: Any, setting: Setting) -> None:
-        if setting.error or setting.score is None:
-            setting.status = "failed"
-        else:
-            setting.status = "finished" if setting.share == 1 else "stopped"
+        setting.conclude()
         if setting.status == "finished":
             self._study.tell(trial, setting.score)
         else:
@@ -123,12 +131,31 @@ def _drawn(trial: Any, key: str, part: Choices | Span) -> Any:
     return trial.suggest_float(key, part.low, part.high, log=part.log)
 
 
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value))
+
+
+def _place(value: Any, part: Choices | Span) -> Any:
+    """What Optuna has for a value."""
+    return _as_json(part.values).index(value) if isinstance(part, Choices) else value
+
+
+class _ResumingASHA(ASHAScheduler):
+    """What was decided before an interruption stands, in whatever order the results come now."""
+
+    def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        decision = super().on_trial_result(controller, trial, result)
+        if result["share"] == trial.config["stopped_at"]:
+            return self.STOP
+        return self.CONTINUE if result["share"] < trial.config["reached"] else decision
+
+
 def run_search(
     searcher: SettingSearcher, needs: Mapping[str, float], *, at_once: int, early_stopping: bool
 ) -> None:
     """Train the searcher's settings on the connected cluster. Each run takes `needs` of it."""
     stages = _STAGES if early_stopping else _STAGES[-1:]
-    asha = ASHAScheduler("stage", max_t=stages[-1], grace_period=stages[0], reduction_factor=2)
+    asha = _ResumingASHA("stage", max_t=stages[-1], grace_period=stages[0], reduction_factor=2)
     # Trials stay on this machine, so that they outlive any other and can use its scratch folder.
     here = tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.001}])
     with tempfile.TemporaryDirectory(prefix="rlweave-tune-", ignore_cleanup_errors=True) as scratch:

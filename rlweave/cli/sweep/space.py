@@ -22,7 +22,7 @@ _TOKEN = re.compile(r"""  "[^"]*"  |  '[^']*'  |  .  """, re.VERBOSE | re.DOTALL
 _MOST_CHOICES = 100
 _FIXED = {
     "seed": "every setting trains with the same seeds; use --seeds N",
-    "env": "returns of different environments share no scale; run a sweep for each",
+    "env": "returns of different environments share no scale; list them after --env",
     **dict.fromkeys(
         ("max_env_steps", "max_train_iters", "eval_episodes", "eval_envs"),
         "every setting gets the same budget and the same test; give it as a flag",

@@ -8,10 +8,8 @@ from typing import Any
 import ray
 from ray import tune
 
-from rlweave.cli.sweep.results import RunResult
+from rlweave.cli.sweep.results import RETRIES, RunResult
 from rlweave.framework.statistics import interquartile_mean
-
-_RETRIES = 2  # after a worker or its machine has died; the run goes on from its last checkpoint
 
 
 class SettingTrial(tune.Trainable):
@@ -40,7 +38,7 @@ class SettingTrial(tune.Trainable):
         share, working_dir = stage / stages[-1], Path(self.config["working_dir"])
         # "DEFAULT" leaves the trial's placement group, which holds no CPUs.
         run = self._run.options(
-            **self.config["needs"], max_retries=_RETRIES, scheduling_strategy="DEFAULT"
+            **self.config["needs"], max_retries=RETRIES, scheduling_strategy="DEFAULT"
         )
         pending = {
             folder: run.remote(folder, share, working_dir)

@@ -36,7 +36,18 @@ from rlweave.recipes.configs import CONFIG, require_own_recipe
 from rlweave.recipes.offline import DatasetOptions
 
 VERSIONS = "versions.json"
-_LIBRARIES = ("rlweave", "torch", "numpy", "gymnasium", "mujoco", "Box2D", "ale-py", "envpool")
+_LIBRARIES = (
+    "rlweave",
+    "torch",
+    "numpy",
+    "gymnasium",
+    "mujoco",
+    "Box2D",
+    "ale-py",
+    "envpool",
+    "pettingzoo",
+    "mpe2",
+)
 
 
 def build_task(config: RecipeConfig, folder: Path, *, profile: bool = False) -> Task[Any]:

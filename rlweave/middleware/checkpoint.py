@@ -21,6 +21,7 @@ from rlweave.framework.signals import stopping_on_signals
 from rlweave.middleware.checkpoint_folder import claim, holds_run, require_free
 from rlweave.policies import PolicyWrapper
 from rlweave.policies.core.loading import take_snapshot
+from rlweave.policies.core.team import Team
 
 
 def checkpointer(
@@ -213,7 +214,7 @@ def main_policies(task: Task[Any]) -> list[Any]:
     acting = [step.uses["policy"] for step in steps if "policy" in step.uses]
     return [
         *(step.uses.get("policy") for step in steps if "eval_env" in step.uses),
-        *(policy for policy in acting if isinstance(policy, PolicyWrapper)),
+        *(policy for policy in acting if isinstance(policy, PolicyWrapper | Team)),
         *(used for step in steps if "train_data" in step.reads for used in step.uses.values()
           if hasattr(used, "collect")),
         *acting,

@@ -45,6 +45,8 @@ from rlweave.policies.core import (
     takes_arrays,
 )
 from rlweave.policies.nn import Moments, discounted_returns, gae, n_step_target, td_loss
+from rlweave.policies.core.fixed import Frozen
+from rlweave.policies.core.team import Team, policy_for
 from rlweave.policies.stock import load_policy
 
 __all__ = [
@@ -56,6 +58,7 @@ __all__ = [
     "DQNOptions",
     "DQNPolicy",
     "Dial",
+    "Frozen",
     "LatentActionOptions",
     "LatentActionPolicy",
     "Learner",
@@ -82,6 +85,7 @@ __all__ = [
     "TD3Options",
     "TD3Policy",
     "Target",
+    "Team",
     "TwinOptions",
     "TwinQ",
     "discounted_returns",
@@ -92,6 +96,7 @@ __all__ = [
     "load_policy",
     "load_reward",
     "n_step_target",
+    "policy_for",
     "takes_arrays",
     "td_loss",
 ]

@@ -18,7 +18,9 @@ class Name(NamedTuple):
 
 def named_code(config: RecipeConfig) -> list[Name]:
     names = []
-    if module := world_module(config.env):
+    if ":" in config.env and config.vector == "tensor":
+        names.append(Name("simulator", config.env, config.env))
+    elif module := world_module(config.env):
         names.append(Name("environment", module, config.env))
     elif ":" in config.env:
         names.append(Name("environment", config.env.rpartition(":")[0], config.env))

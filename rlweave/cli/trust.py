@@ -46,6 +46,17 @@ def _is_failure_rule(value: Any) -> bool:
     return sum(each.default is each.empty for each in parameters) == 1
 
 
+def _is_simulator(value: Any) -> bool:
+    """Its keywords come with the run too, so it must be plain what it is for."""
+    package = str(getattr(value, "__module__", "")).partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("numpy", "torch", "gymnasium", "rlweave"):
+        return False
+    if inspect.isclass(value):
+        starts = hasattr(value, "reset") or hasattr(value, "get_observations")
+        return starts and hasattr(value, "step")
+    return inspect.isfunction(value) and "num_envs" in inspect.signature(value).parameters
+
+
 class _Kind(NamedTuple):
     wanted: str
     fits: Callable[[Any], bool] | None = None  # asked of the named object; None for a module
@@ -55,6 +66,7 @@ class _Kind(NamedTuple):
 _KINDS = MappingProxyType(
     {
         "environment": _Kind("a module of environments"),
+        "simulator": _Kind("a simulator's class, or a function of num_envs", _is_simulator),
         "wrapper": _Kind("a Gymnasium wrapper class", _is_wrapper),
         "failure rule": _Kind("a failure rule", _is_failure_rule),
     }

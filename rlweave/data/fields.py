@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rlweave.framework.batch import as_arrays
+from rlweave.framework.batch import as_arrays, as_batch, as_dict
+from rlweave.framework.devices import beside, dtype_of
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Path
 
@@ -49,12 +50,22 @@ def typed(data: Any) -> dict[str, Any]:
     return fields
 
 
-def retype(rows: dict[Path, np.ndarray], held: Mapping[Path, Any]) -> None:
+def typed_tensors(data: Any) -> dict[str, Any]:
+    """The same as tensors, on their own device. Only fields of another dtype are read."""
+    fields = as_dict(as_batch(data))
+    wanted = {**dict.fromkeys(_FLAGS, _BOOL), **dict.fromkeys(_COUNTS, _INT), "reward": _FLOAT}
+    given = {k: x for k, x in fields.items() if k in wanted and type(x) is not dict}
+    odd = typed({name: x for name, x in given.items() if dtype_of(x) != wanted[name]})
+    return fields | {name: beside(x, fields[name]) for name, x in odd.items()}
+
+
+def retype(rows: dict[Path, Any], held: Mapping[Path, Any]) -> None:
     """Like `typed`, in place, for rows that join the `held` columns of a buffer.
 
     Flags keep the dtype that they first came in, for a learner that computes with them.
     """
     for path, dtype in _STORED.items():
-        if (given := rows.get(path)) is not None and given.dtype is not dtype:
+        given = rows.get(path)
+        if given is not None and given.dtype is not dtype and dtype_of(given) != dtype:
             plain = typed({path[0]: given})[path[0]]
-            rows[path] = plain.astype(held.get(path, given).dtype) if dtype is _BOOL else plain
+            rows[path] = plain.astype(dtype_of(held.get(path, given))) if dtype is _BOOL else plain

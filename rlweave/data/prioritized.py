@@ -3,9 +3,12 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlweave.data.replay import ReplayBuffer
+from rlweave.data.resident import TensorSumTree
 from rlweave.framework.batch import Batch, as_arrays, as_batch
+from rlweave.framework.devices import beside, to_device, torch_generator, widened
 from rlweave.framework.errors import ConfigError, NonFiniteError
 from rlweave.framework.options import Fraction, NonNegative, check
 
@@ -71,20 +74,32 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def clear(self) -> None:
         super().clear()
-        self._tree, self._highest = SumTree(self.capacity), 1.0
+        size, device = self.capacity, self.device
+        self._tree: Any = SumTree(size) if device is None else TensorSumTree(size, device)
+        self._highest: Any = 1.0
 
     def _on_write(self, slots: slice) -> None:
-        self._tree.set(np.arange(slots.start, slots.stop), self._highest)
+        self._tree.set(beside(np.arange(slots.start, slots.stop), self._tree.masses), self._highest)
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         self._require_data(batch_size)
-        # One draw from each of `batch_size` equal strata.
-        slots = self._tree.find((np.arange(batch_size) + self._rng.random(batch_size)) / batch_size)
+        slots = self._tree.find(self._stratified(batch_size))
         masses = self._tree.masses[slots]
-        weight = (masses.min() / masses) ** (self.beta if beta is None else beta)
-        return as_batch({**self._read(slots), "slot": slots, "weight": weight.astype(np.float32)})
+        weight = as_batch((masses.min() / masses) ** (self.beta if beta is None else beta))
+        return as_batch({**self._read(slots), "slot": slots, "weight": weight.float()})
+
+    def _stratified(self, count: int) -> Any:
+        """One draw from each of `count` equal parts of [0, 1)."""
+        if (device := self.device) is None:
+            return (np.arange(count) + self._rng.random(count)) / count
+        how: Any = {"device": device, "dtype": self._tree.masses.dtype}
+        draws = torch.rand(count, generator=torch_generator(self._rng, device), **how)
+        return (torch.arange(count, **how) + draws) / count
 
     def update_priorities(self, slots: Any, priorities: Any) -> None:
+        if (device := self.device) is not None:
+            self._update_on_device(to_device(slots, device), to_device(priorities, device).detach())
+            return
         slots, priorities = as_arrays(slots), as_arrays(priorities).astype(np.float64)
         if priorities.shape != slots.shape or not 0 <= slots.min() <= slots.max() < len(self):
             raise ConfigError("update_priorities takes a sample's `slot` and a priority for each")
@@ -94,9 +109,17 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._tree.set(slots, masses)
         self._highest = max(self._highest, float(masses.max()))
 
+    def _update_on_device(self, slots: torch.Tensor, priorities: torch.Tensor) -> None:
+        """A priority that is not finite spoils the next weights, and `trainer` then says so."""
+        if priorities.shape != slots.shape:
+            raise ConfigError("update_priorities takes a sample's `slot` and a priority for each")
+        masses = (widened(priorities).abs() + _FLOOR) ** self.alpha
+        self._tree.set(slots, masses)
+        self._highest = masses.max().clamp(min=self._highest)
+
     def state_dict(self) -> dict[str, Any]:
         masses = self._tree.masses[: len(self)]
-        return {**super().state_dict(), "masses": masses, "highest": self._highest}
+        return {**super().state_dict(), "masses": masses, "highest": float(self._highest)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 import numpy as np
+import torch
 
 from rlweave.data import numbering
 from rlweave.data.columns import (
@@ -16,8 +17,10 @@ from rlweave.data.columns import (
 )
 from rlweave.data.fields import retype
 from rlweave.data.links import EpisodeIndex, Successors
+from rlweave.data.resident import TensorColumn, TensorSuccessors
 from rlweave.data.rows import real_rows, require_fitting_dtype, require_same_fields, row_bytes
 from rlweave.framework.batch import Batch, as_arrays, as_batch
+from rlweave.framework.devices import beside, dtype_of, to_device, torch_generator
 from rlweave.framework.errors import ConfigError, StateError
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Natural, Range, check
@@ -44,7 +47,20 @@ class ReplayBuffer:
         self.n_step = check("n_step", n_step, NStep)
         self._rng = np.random.default_rng([check("seed", seed, Natural), 2])
         self._require_room(32)  # the least that a slot takes, whatever is pushed later
+        self.device: torch.device | None = None
         self.clear()
+
+    def keep_on(self, device: torch.device) -> None:
+        """Hold tensors on this device. `data_pusher` asks so for a simulator's data.
+
+        A buffer that has been given arrays already stays on the host.
+        """
+        if device != self.device and (self.device is not None or not self._pushed):
+            state = self.state_dict() | {"is_resident": True, "successors": None}
+            if self._successors and self.device is not None:
+                state["successors"] = self._successors.save(len(self))
+            self.device = device
+            self.load_state_dict(state)
 
     def __len__(self) -> int:
         return min(self._pushed, self.capacity)
@@ -53,19 +69,24 @@ class ReplayBuffer:
         """Drop every transition. The next push may have other fields."""
         self._pushed = self._sample_bytes = self._fitting_bytes = 0
         self._columns: dict[Path, Any] = {}
-        self._successors = Successors(self.capacity) if self.n_step > 1 else None
+        self._successors: Any = None
+        if self.n_step > 1:
+            size, device = self.capacity, self.device
+            self._successors = (
+                Successors(size) if device is None else TensorSuccessors(size, device)
+            )
         self._index = EpisodeIndex(self.capacity)  # filled only when `look_ahead` asks
 
     def push(self, data: Any) -> None:
         """Add trajectories [time, env], a list of episodes, or a flat batch."""
-        rows = real_rows(data)
+        rows = real_rows(data, as_tensors=self.device is not None)
         lengths = set(map(len, rows.values()))
         if len(lengths) > 1:
             raise ConfigError(f"the pushed fields have {sorted(lengths)} rows; they must agree")
         if not (count := sum(lengths)):
             return
         if ("episode_id",) not in rows:
-            rows = self._with_numbers(data, rows)
+            rows = self._with_numbers(data, as_arrays(rows))
         retype(rows, self._columns)
         if not self._columns:
             self._allocate(rows)
@@ -74,22 +95,24 @@ class ReplayBuffer:
         for column, given, path in pairs:
             if given.shape[1:] != column.shape:
                 raise ConfigError(
-                    f"{'.'.join(path)} has shape {given.shape[1:]}, but this buffer holds "
+                    f"{'.'.join(path)} has shape {tuple(given.shape[1:])}, but this buffer holds "
                     f"{column.shape}; use another buffer for other data"
                 )
             if given.dtype is not column.dtype:
-                require_fitting_dtype(path, given.dtype, column.dtype)
+                require_fitting_dtype(path, dtype_of(given), column.dtype)
         done = 0
         while done < count:
             start = (self._pushed + done) % self.capacity
             # Short runs let the frame pool see obs and next_obs close together.
-            run = min(count - done, self.capacity - start, 256)
+            run = min(count - done, self.capacity - start, count if self.device else 256)
             slots = slice(start, start + run)
             for column, given, _ in pairs:
                 column.write(slots, given if run == count else given[done : done + run])
             self._on_write(slots)
             done += run
-        if self._successors:
+        if self._successors and self.device is not None:
+            self._successors.add(self._pushed, rows, self._columns)
+        elif self._successors:
             places = rows["episode_id",], rows["episode_step",]
             self._successors.add(self._pushed, *places, numbering.ends(rows), self._leads_to)
         self._pushed += count
@@ -122,9 +145,14 @@ class ReplayBuffer:
             )
         if self.n_step > 1 and np.ndim(rows.get(("reward",), 0)) != 1:
             raise ConfigError("n-step returns need a reward that is one number a transition")
-        axes = {path: frame_axis(example) for path, example in rows.items()}
+        axes = {path: None if self.device else frame_axis(x) for path, x in rows.items()}
         self._require_room(sum(_slot_bytes(path, rows[path], axis) for path, axis in axes.items()))
         self._sample_bytes = row_bytes(rows) + 32 * self.n_step  # with the slots that it walks
+        if (device := self.device) is not None:
+            self._columns = {
+                path: TensorColumn(self.capacity, x, device) for path, x in rows.items()
+            }
+            return
         pool = FramePool()
         self._columns = {
             path: ArrayColumn(self.capacity, rows[path])
@@ -140,13 +168,17 @@ class ReplayBuffer:
     def sample(self, batch_size: int) -> Batch:
         """A copy of random transitions, with the fields that were pushed, less `valid`."""
         self._require_data(batch_size)
+        if (device := self.device) is not None:
+            how: Any = {"generator": torch_generator(self._rng, device), "device": device}
+            return as_batch(self._read(torch.randint(len(self), (batch_size,), **how)))
         slots = (self._rng.random(batch_size) * len(self)).astype(np.int64)  # `integers` is slow
         return as_batch(self._read(slots))
 
     def __getitem__(self, slots: Any) -> Batch:
         """The transitions in these slots, as `sample` would give them."""
         self._require_data()
-        return as_batch(self._read(_positions(slots, len(self))))
+        chosen = _positions(slots if isinstance(slots, slice) else as_arrays(slots), len(self))
+        return as_batch(self._read(to_device(chosen, self.device) if self.device else chosen))
 
     def look_ahead(self, batch: Any, field: str, fractions: Any) -> Tree:
         """For each row of a sample, `field` of its own or a later step of its episode, as arrays.
@@ -157,6 +189,8 @@ class ReplayBuffer:
                 held. Uniform fractions make those two and all between them equally likely.
         """
         self._require_data()
+        if self.device is not None:
+            raise ConfigError("a buffer on a device cannot look ahead; leave out vector='tensor'")
         batch, fractions, root = as_arrays(batch), as_arrays(fractions), tuple(field.split("."))
         held = {p[len(root) :]: col for p, col in self._columns.items() if p[: len(root)] == root}
         if not held or not all(x in batch and (x,) in self._columns for x in _EPISODE_PLACE):
@@ -184,13 +218,13 @@ class ReplayBuffer:
             require_room(nbytes, f"a batch of {batch_size:,} transitions", settings)
             self._fitting_bytes = nbytes
 
-    def _read(self, slots: np.ndarray) -> dict[str, Any]:
+    def _read(self, slots: Any) -> dict[str, Any]:
         if not self._successors:
             return unflatten([(path, col.read(slots)) for path, col in self._columns.items()])
         paths, steps = self._successors.follow(slots, self.n_step)
         where = {**dict.fromkeys(_FROM_THE_LAST, paths[:, -1]), "reward": paths}
         batch = unflatten((p, col.read(where.get(p[0], slots))) for p, col in self._columns.items())
-        batch["reward"] *= np.arange(self.n_step) < steps[:, None]
+        batch["reward"] *= beside(np.arange(self.n_step), steps) < steps[:, None]
         batch["steps"] = steps
         return batch
 
@@ -205,27 +239,29 @@ class ReplayBuffer:
             "pushed": self._pushed,
             "rng": self._rng.bit_generator.state,
             "columns": {
-                path: column.save(size) if isinstance(column, ArrayColumn) else column.read(nothing)
+                path: column.read(nothing) if isinstance(column, FrameColumn) else column.save(size)
                 for path, column in self._columns.items()
             },
             "frames": save_frames(self._frame_columns(), size),
             "successors": self._successors and self._successors.save(size),
+            **({"is_resident": True} if self.device else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         settings = (type(self).__name__, self.capacity, self.n_step)
         if tuple(state["settings"]) != settings:
             raise StateError(f"kind, capacity and n_step were {state['settings']}, not {settings}")
+        self.device = (self.device or torch.device("cpu")) if state.get("is_resident") else None
         self.clear()
         self._pushed, self._rng.bit_generator.state = state["pushed"], state["rng"]
         if saved := dict(state["columns"]):
             retype(saved, {})
             self._allocate(saved)
         for path, column in self._columns.items():
-            if isinstance(column, ArrayColumn):
+            if not isinstance(column, FrameColumn):
                 column.write(slice(len(self)), saved[path])
         load_frames(self._frame_columns(), len(self), state["frames"])
-        if self._successors:
+        if state["successors"]:
             self._successors.load(state["successors"])
 
 

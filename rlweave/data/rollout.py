@@ -4,10 +4,12 @@ import operator
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlweave.data.fields import typed
 from rlweave.data.rows import require_fitting_dtype, require_same_fields
-from rlweave.framework.batch import Batch, as_arrays, as_batch
+from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
+from rlweave.framework.devices import dtype_of, to_device
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, check
@@ -21,6 +23,12 @@ class RolloutStorage:
         self._capacity, self._length = check("steps", steps, Count), 0
         self._columns: dict[str, Tree] = {}
         _require_room(self._capacity, 64)  # the least that a step takes
+        self.device: torch.device | None = None
+
+    def keep_on(self, device: torch.device) -> None:
+        """Hold tensors on this device, in place of arrays. A collector of a simulator asks so."""
+        self.device = device
+        self._columns = map_leaves(lambda leaf: to_device(leaf, device), self._columns)
 
     def __len__(self) -> int:
         return self._length
@@ -30,14 +38,18 @@ class RolloutStorage:
 
     def append(self, transition: Any) -> None:
         """Copy in one step: a dict of arrays, or a Batch, with a row for each environment."""
-        step = transition if type(transition) is dict else as_arrays(transition)
+        if (device := self.device) is not None:
+            step = map_leaves(lambda leaf: to_device(leaf, device).detach(), as_dict(transition))
+        else:
+            step = transition if type(transition) is dict else as_arrays(transition)
         if not self._columns:
             _require_room(self._capacity, _bytes(step))
             self._columns = map_leaves(self._allocate, step)
         elif self._length == self._capacity:
             _require_room(2 * self._capacity, _bytes(step))
             self._capacity *= 2
-            self._columns = map_leaves(lambda x: np.concatenate([x, x]), self._columns)
+            join: Any = np.concatenate if device is None else torch.cat
+            self._columns = map_leaves(lambda x: join([x, x]), self._columns)
         try:
             _write(self._columns, step, self._length, ())
         except ConfigError:
@@ -49,7 +61,9 @@ class RolloutStorage:
             ) from error
         self._length += 1
 
-    def _allocate(self, value: Any) -> np.ndarray:
+    def _allocate(self, value: Any) -> Any:
+        if self.device is not None:
+            return value.new_empty(self._capacity, *value.shape)
         return np.empty((self._capacity, *np.shape(value)), np.asarray(value).dtype)
 
     def arrays(self) -> dict[str, Tree]:
@@ -74,7 +88,11 @@ class RolloutStorage:
 
 
 def _bytes(step: Tree) -> int:
-    return sum(np.asarray(leaf).nbytes for leaf in flatten(step).values())
+    return sum(_sized(leaf).nbytes for leaf in flatten(step).values())
+
+
+def _sized(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
 
 
 def _require_room(steps: int, step_bytes: int) -> None:
@@ -90,11 +108,11 @@ def _write(columns: dict[str, Tree], step: dict[str, Tree], time: int, path: Pat
         if type(column) is dict:
             _write(column, value, time, (*path, key))
             continue
-        if type(value) is not np.ndarray or value.dtype is not column.dtype:
-            require_fitting_dtype((*path, key), np.asarray(value).dtype, column.dtype)
+        if type(value) is not type(column) or value.dtype is not column.dtype:
+            require_fitting_dtype((*path, key), dtype_of(_sized(value)), dtype_of(column))
         try:
             column[time] = value
-        except ValueError as error:
+        except (ValueError, RuntimeError) as error:
             raise ValueError(".".join((*path, key))) from error
 
 

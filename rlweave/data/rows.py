@@ -7,24 +7,33 @@ from typing import Any
 import numpy as np
 
 from rlweave.data.fields import flags
-from rlweave.framework.batch import as_arrays
+from rlweave.framework.batch import as_arrays, as_batch, as_dict
+from rlweave.framework.devices import beside, take
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Path, Tree, flatten, map_leaves
 
 
-def real_rows(data: Any) -> dict[Path, np.ndarray]:
+def real_rows(data: Any, *, as_tensors: bool = False) -> dict[Path, Any]:
     """The columns of trajectories [time, env], a list of episodes or a flat batch, in time order.
 
-    Rows that are not `valid` are left out, and so is that field.
+    Rows that are not `valid` are left out, and so is that field. With `as_tensors`, trajectories
+    and batches stay on their device, and only `valid` is read from it.
     """
-    columns, real = all_rows(data)
-    return columns if real is None else {path: x.take(real, 0) for path, x in columns.items()}
+    columns, real = all_rows(data, as_tensors=as_tensors)
+    if real is None:
+        return columns
+    real = beside(real, next(iter(columns.values()), real))
+    return {path: take(x, real) for path, x in columns.items()}
 
 
-def all_rows(data: Any) -> tuple[dict[Path, np.ndarray], np.ndarray | None]:
+def all_rows(data: Any, *, as_tensors: bool = False) -> tuple[dict[Path, Any], Any]:
     """The same columns with no row left out, and the numbers of the real rows unless all are."""
-    columns = flatten(joined(data) if isinstance(data, list | tuple) else as_arrays(data))
+    if isinstance(data, list | tuple):
+        columns = flatten(joined(data))
+    else:
+        columns = flatten(as_dict(as_batch(data)) if as_tensors else as_arrays(data))
     valid = columns.pop(("valid",), None)
+    valid = as_arrays(valid) if as_tensors and valid is not None else valid
     marker = columns.get(("terminated",)) if valid is None else valid
     if marker is not None and marker.ndim > 1:
         columns = {path: _flat(path, x, marker.shape) for path, x in columns.items()}

@@ -9,7 +9,8 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from rlweave.envs import sizes
-from rlweave.envs.arrays import ArrayManager
+from rlweave.envs.agents.groups import Members
+from rlweave.envs.agents.make import Agents, TeamReward, world_factory, world_module
 from rlweave.envs.atari.make import game_as_is, separate_game, vector_game
 from rlweave.envs.backend import FAILURES, Backend, failure
 from rlweave.envs.keywords import plain_keywords
@@ -27,11 +28,11 @@ from rlweave.framework.options import Count, Natural, Positive, check
 
 USUAL_TIMEOUT = 120.0
 Wrapper = str | Callable[[Any], Any]
-Vectorizer = Literal["separate", "native", "envpool"]
+Vectorizer = Literal["separate", "native", "envpool", "tensor"]
 
 
 def make_env(
-    env: str | Callable[..., gym.Env] | VectorEnv,
+    env: Any,
     num_envs: int | None = None,
     *,
     seed: int = 0,
@@ -44,16 +45,25 @@ def make_env(
     mask_key: str | None = USUAL_MASK_KEY,
     replay_limit: int = 100_000,
     as_is: bool = False,
+    device: Any = None,
+    action_bound: float | None = None,
+    groups: Members | None = None,
+    agent_index: bool = False,
+    world_state: bool = False,
+    team_reward: TeamReward | None = None,
 ) -> EnvManager:
     """Build a manager over `num_envs` environments (by default one, or all of a VectorEnv).
 
     Args:
         env: A Gymnasium id, `module:Id`, a function or class that makes one environment, or a
-            VectorEnv in any autoreset mode.
+            VectorEnv in any autoreset mode. For several agents, `pettingzoo/MODULE` or a
+            function that makes a `ParallelEnv`; each agent of each of these worlds is then a row.
         seed: With each environment's index and episode number, it gives that episode's seed.
         env_kwargs: Keywords for `gymnasium.make` or the factory.
         wrappers: Callables, or text such as "FrameStackObservation(stack_size=4)", inner first.
         vector: For an id, "native" takes Gymnasium's own vector version and "envpool" EnvPool's.
+            With "tensor", `env` is a batched simulator, its factory, `module:factory`, or the id
+            of a bundled task.
         workers: Processes to share the environments between; 0 steps them in this one.
         timeout: Seconds that environments may take to answer. The default holds only for workers.
         restart: Replace a worker that fails in a step, and count its episodes as truncated.
@@ -61,6 +71,13 @@ def make_env(
         replay_limit: The most actions that are kept to restore one environment or VectorEnv.
         as_is: Adapt nothing: no Atari protocol, no hand-over of NormalizeObservation to the
             policy, and text in keywords stays text.
+        device: For a tensor simulator, where it is built; by default where it chooses.
+        action_bound: For a tensor simulator, limits its Box actions to this size.
+        groups: By name, the agents that share a policy, as names or patterns such as "red_*".
+            Of the other agents, those with equal spaces share one.
+        agent_index: Add each agent's place in its group to its observation.
+        world_state: Add `state()`, or else all agents' observations, for a critic to see.
+        team_reward: Give each agent the mean reward of its "group", or of "all", to learn from.
     """
     count = check("num_envs", 1 if num_envs is None else num_envs, Count)
     seed, workers = check("seed", seed, Natural), check("workers", workers, Natural)
@@ -72,6 +89,10 @@ def make_env(
     restart = check("restart", restart, bool)
     shared["as_is"] = as_is = check("as_is", as_is, bool)
     is_vector = isinstance(env, VectorEnv) or vector != "separate"
+    shown: Any = {"agent_index": agent_index, "world_state": world_state}
+    agents = Agents(groups=dict(groups or {}), team_reward=team_reward, **shown)
+    if is_vector and world_module(env):
+        raise ConfigError(f"{env} has no vector version; use vector='separate'")
     if workers > count or (workers and is_vector):
         raise ConfigError(
             "a vector environment runs itself; leave workers at 0"
@@ -80,6 +101,17 @@ def make_env(
         )
     if restart and not workers:
         raise ConfigError("restart replaces worker processes; set workers to 1 or more")
+    if vector == "tensor":
+        from rlweave.envs.tensor.make import tensor_manager  # loads torch
+
+        agents.refuse()
+        if timeout not in (None, USUAL_TIMEOUT):
+            raise ConfigError("a tensor simulator cannot be interrupted; leave out timeout")
+        how: Any = {"seed": seed, "device": device, "action_bound": action_bound, "as_is": as_is}
+        how |= {"env_kwargs": env_kwargs or {}, "wrappers": wrappers, "mask_key": mask_key}
+        return tensor_manager(env, num_envs and count, **how)
+    if device is not None or action_bound is not None:
+        raise ConfigError("device and action_bound are for simulators; add vector='tensor'")
     _require_room(env, count, workers, is_vector)
     # Here the default would cost each step some microseconds, and would end a debugging session.
     limit = None if workers or timeout == USUAL_TIMEOUT else timeout
@@ -90,13 +122,14 @@ def make_env(
             backend = VectorEnvs(made, **shared)
         else:
             factory = env_factory(env, env_kwargs, wrappers, as_is=as_is)
+            factory = functools.partial(agents.world, factory, mask_key)
             shared["total"] = count
             backend = (
                 WorkerEnvs(factory, count, workers, timeout=timeout, restart=restart, **shared)
                 if workers
                 else LocalEnvs(factory, range(count), **shared)
             )
-    return ArrayManager(timed(backend, limit) if limit else backend, seed=seed, mask_key=mask_key)
+    return agents.manager(timed(backend, limit) if limit else backend, seed=seed, mask_key=mask_key)
 
 
 def _require_room(env: Any, count: int, workers: int, is_vector: bool) -> None:
@@ -115,7 +148,9 @@ def env_factory(
 ) -> Callable[[], gym.Env]:
     """A function that builds one wrapped environment, here or in a worker."""
     kwargs = dict(env_kwargs or {})
-    if isinstance(env, str):
+    if (module := world_module(env)) is not None:
+        env, kwargs = world_factory(module, kwargs, as_is=as_is), {}
+    elif isinstance(env, str):
         spec = find_spec(env)
         make = (game_as_is if as_is else separate_game) if is_atari_spec(spec) else gym.make
         # The spec, not the id, goes to workers: they have not seen the user's `register` call.
@@ -125,7 +160,8 @@ def env_factory(
     else:
         raise ConfigError(
             f"make_env takes an id, a factory or a VectorEnv, not a {type(env).__name__}; "
-            "for one environment that you have built, pass `lambda: env`"
+            "for one environment that you have built, pass `lambda: env`, and for a batched "
+            "simulator add vector='tensor'"
         )
     return functools.partial(_build, env, kwargs, _parsed(wrappers, vector=False, as_is=as_is))
 

@@ -42,6 +42,7 @@ class Context:
     _stopping: bool = field(default=False, init=False, repr=False)
     _deferred: list[Callable[[Any], None]] = field(default_factory=list, init=False, repr=False)
     _padding: Any = field(default=None, init=False, repr=False)  # from `epochs`, for `trainer`
+    _simulator: Any = field(default=None, init=False, repr=False)  # the tensor manager in use
 
     # What the wiring check tells a user to add when a field is missing.
     usual_writers: ClassVar[Mapping[str, str]] = {}
@@ -57,12 +58,18 @@ class Context:
         """Whether `stop` has been called. It stays true until the next `run`."""
         return self._stopping
 
+    @property
+    def data_device(self) -> Any:
+        """Where collected data stay, if they come from a tensor simulator; if not, `None`."""
+        return None if self._simulator is None else self._simulator.device
+
     def defer(self, action: Callable[[Any], None]) -> None:
         """Ask the Task to call `action(task)` after this iteration, when its state is whole."""
         self._deferred.append(action)
 
     def reset(self) -> None:
         """Reset the transient fields, as the Task does between iterations."""
+        self.metrics.settle()
         for name, factory in transient_fields(type(self)).items():
             setattr(self, name, factory and factory())
 
@@ -136,6 +143,14 @@ class OnlineRLContext(_LearningContext):
 
         return as_arrays(value)
 
+    def plain(self, name: str) -> Any:
+        """The same as `arrays`, but a simulator's data stay tensors on their device."""
+        if self._simulator is None:
+            return self.arrays(name)
+        from rlweave.framework.batch import as_dict  # loads torch
+
+        return as_dict(getattr(self, name))
+
 
 # Making a tensor costs as much as a step of a small environment. So these fields may be given
 # NumPy arrays, or dicts of them, and turn into tensors only when something reads them.
@@ -164,7 +179,7 @@ for _name, _alias in ARRAY_FIELDS.items():
 def field_names(cls: type[Context]) -> list[str]:
     if inspect.get_annotations(cls).keys() - {"_", *cls.__dataclass_fields__}:
         raise WiringError(f"{cls.__name__} adds fields; decorate it with @dataclass(slots=True)")
-    private = ("_stopping", "_deferred", "_padding")
+    private = ("_stopping", "_deferred", "_padding", "_simulator")
     return [f.name for f in dataclasses.fields(cls) if f.name not in private]
 
 

@@ -95,6 +95,7 @@ class Task(Generic[C]):
             self._has_run = self._is_iterating = True
             try:
                 chain(ctx)
+                ctx.metrics.settle()
             finally:
                 self._is_iterating = False
             ctx.iteration += 1

@@ -2,10 +2,12 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlweave.data.rollout import EpisodeStorage, RolloutStorage
 from rlweave.envs import EnvManager
@@ -66,10 +68,16 @@ def forget_collection(ctx: OnlineRLContext) -> None:
         object.__setattr__(ctx, name, None)  # it gives nothing, so it is no declared write
 
 
+def follow_device(user: Any, env: EnvManager) -> None:
+    """Tell a policy or a storage that it will be given a simulator's tensors, if it can be told."""
+    if env.device is not None and hasattr(user, "keep_on"):
+        user.keep_on(env.device)
+
+
 def choose(policy: Any, env: EnvManager, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
     """The current observations, and the policy's action and output for them."""
     obs, mask, collect = env.obs, env.action_mask, policy.collect
-    if not getattr(collect, "takes_arrays", False):
+    if env.device is not None or not getattr(collect, "takes_arrays", False):
         obs, mask = as_batch(obs), None if mask is None else as_batch(mask)
     if mask is not None:
         keywords = {**keywords, "action_mask": mask}
@@ -91,6 +99,7 @@ def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middle
             "what the random ones earn; if it trains on them, leave out random_steps"
         )
         warnings.warn(message, RlweaveWarning, stacklevel=2)
+    follow_device(policy, env)
     reset = getattr(policy, "reset", None)
     bind_env = getattr(policy, "bind_env", None) if getattr(policy, "state_size", 0) else None
 
@@ -124,6 +133,24 @@ def rolloutor(
     log = log_info if isinstance(log_info, InfoLog) else InfoLog(log_info) if log_info else None
     reset, observe = getattr(policy, "reset", None), getattr(policy, "observe", None)
     filled = functools.lru_cache(1)(lambda value: np.array([value]).repeat(env.num_envs))
+    follow_device(transitions, env)
+    simulator: Any = None if env.device is None else env
+
+    def report(contexts: list[OnlineRLContext]) -> None:
+        """A simulator's episodes, figures and faults are read once for many steps."""
+        ctx, found = contexts[-1], simulator.report()
+        ctx.env_episode += len(found.returns)
+        episodes = {"episode/return": found.returns, "episode/length": found.lengths}
+        for name, values in (episodes | found.figures).items():
+            ctx.metrics.add(name, values)
+        if log is not None:
+            keys = {k for k in log.keys for x in found.figures if f"{x}.".startswith(f"info/{k}.")}
+            log.see(keys, found.info_names, episodes=len(found.returns))
+
+    @contextmanager
+    def during(ctx: OnlineRLContext) -> Iterator[None]:
+        ctx._simulator = simulator  # for what runs before the first step, as after a resume
+        yield
 
     @middleware(
         reads=("obs", "action", "inference_output"),
@@ -131,20 +158,28 @@ def rolloutor(
         consumes=("obs", "action"),
         uses={"policy": policy, "env": env, "transitions": transitions, "info_log": log},
         on_finish=log.report if log else None,
+        during=during if simulator else None,
     )
     def rolloutor(ctx: OnlineRLContext) -> None:
-        obs, action = ctx.arrays("obs"), ctx.arrays("action")
+        ctx._simulator = simulator
+        given = ctx.arrays if simulator is None else ctx.plain
+        obs, action = given("obs"), given("action")
         if action is None:
             return
         if log is None:
             step = env.step(action, info_keys=info_keys)
         else:
             step = env.step(action, info_keys=info_keys, raw_keys=log.wanted)
-            log.add(ctx.metrics, step)
+            if simulator is None:
+                log.add(ctx.metrics, step)
         transition, count, ended = step.transition, step.count, step.ended
         transition["obs"] = obs
-        transition["train_iter"] = filled(ctx.train_iter)
-        if (output := ctx.arrays("inference_output")) is not None and len(output):
+        if simulator is None:
+            transition["train_iter"] = filled(ctx.train_iter)
+        else:
+            transition["train_iter"] = torch.full_like(transition["episode_step"], ctx.train_iter)
+            ctx.metrics.later(report, ctx)
+        if (output := given("inference_output")) is not None and len(output):
             transition["inference_output"] = output
         transitions.append(transition)
         ctx.env_step += count
@@ -157,7 +192,7 @@ def rolloutor(
             ctx.metrics.add("episode/length", step.lengths)
             for group, returns in (step.group_returns or {}).items():
                 ctx.metrics.add(f"{group}/episode/return", returns)
-        if reset and (ended is not None or not all_real):
+        if reset and (ended is not None or not all_real or simulator is not None):
             # An autoreset step belongs to no episode, so it must leave no memory either.
             reset(transition["terminated"] | transition["truncated"] | ~transition["valid"])
 
@@ -222,6 +257,7 @@ def collector(
         if whole is None:
             for _ in range(count):
                 run(ctx)
+            ctx.metrics.settle()
             ctx.trajectories = storage.arrays()
             if transitions is None:
                 storage.clear()  # its memory is untouched, and checkpoints need not hold it
@@ -230,6 +266,7 @@ def collector(
             enough = ctx.env_episode + count - len(whole)
             while ctx.env_episode < enough:
                 run(ctx)
+                ctx.metrics.settle()
             whole.add(storage.arrays())
             storage.clear()
         ctx.episodes = whole.take(count)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from rlweave.data.fields import typed
+import torch
+from torch import Tensor
+
+from rlweave.data.fields import typed_tensors
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, middleware
-from rlweave.framework.batch import as_batch, as_dict
 from rlweave.framework.options import Fraction, check
 from rlweave.policies.nn.returns import discounted_returns, gae
-
-_USED = ("reward", "terminated", "truncated", "valid")
 
 
 def _discount(policy: Any, gamma: float | None) -> float:
@@ -18,10 +18,13 @@ def _discount(policy: Any, gamma: float | None) -> float:
     return check("gamma", gamma, Fraction)
 
 
-def _typed_tensors(batch: Any) -> dict[str, Any]:
-    data = as_dict(batch)
-    small = {name: data[name] for name in _USED if name in data}
-    return data | as_dict(as_batch(typed(small)))
+def _variances(series: Tensor, valid: Tensor | None) -> list[float]:
+    """Of each series [time, env], over the valid steps, in one host read."""
+    rows = series.flatten(1)
+    is_kept = torch.ones_like(rows[0], dtype=torch.bool) if valid is None else valid.flatten()
+    rows = rows - rows.index_select(1, is_kept.byte().argmax()[None])  # a constant gives 0 exactly
+    rows = torch.where(is_kept, rows, torch.nan)
+    return (rows - rows.nanmean(1, keepdim=True)).square().nanmean(1).tolist()
 
 
 def gae_estimator(
@@ -46,7 +49,7 @@ def gae_estimator(
     def gae_estimator(ctx: OnlineRLContext) -> None:
         if ctx.trajectories is None:
             return
-        data = _typed_tensors(ctx.trajectories)
+        data = typed_tensors(ctx.trajectories)
         if (values := policy.values(data)) is None:
             raise ConfigError("GAE needs a critic; set baseline=True, or use monte_carlo_estimator")
         value, next_value = values
@@ -63,9 +66,9 @@ def gae_estimator(
         ctx.trajectories.advantage = advantage
         ctx.trajectories.returns = advantage + value
         ctx.trajectories.value = value
-        errors, guesses = (x[data.get("valid", ...)] for x in (advantage, value))
-        if errors.numel() > 1 and (spread := (errors + guesses).var().item()) > 0:
-            ctx.metrics.add("train/explained_variance", 1 - errors.var().item() / spread)
+        errors, spread = _variances(torch.stack([advantage, advantage + value]), data.get("valid"))
+        if spread > 0:
+            ctx.metrics.add("train/explained_variance", 1 - errors / spread)
 
     return gae_estimator
 
@@ -83,7 +86,7 @@ def monte_carlo_estimator(policy: Any = None, *, gamma: float | None = None) -> 
     )
     def monte_carlo_estimator(ctx: OnlineRLContext) -> None:
         for episode in ctx.episodes or ():
-            data = _typed_tensors(episode)
+            data = typed_tensors(episode)
             value, next_value = critic(data) or (0.0, [0.0])
             bootstrap = 0.0 if data["terminated"][-1] else float(next_value[-1])
             episode.returns = discounted_returns(

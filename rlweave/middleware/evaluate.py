@@ -5,19 +5,22 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlweave.envs import EnvManager
 from rlweave.envs.values import info_flags
 from rlweave.framework import ConfigError, Middleware, RlweaveWarning, middleware
-from rlweave.framework.batch import as_arrays, as_batch
+from rlweave.framework.batch import as_arrays, as_batch, as_dict
+from rlweave.framework.devices import widened
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Fraction, check
-from rlweave.middleware.collect import choose, require_same_spaces
+from rlweave.middleware.collect import choose, follow_device, require_same_spaces
 from rlweave.policies.core.loading import take_snapshot
 
 EVAL_SEED_OFFSET = 1_000_000  # far from the seeds that people train with
 USUAL_CUT_OFF = 30_000  # steps
 _SUCCESS_KEYS = ("is_success", "success")  # the first that an episode ends with counts
+_READ_PERIOD = 50  # steps of a simulator between two looks at whether all have finished
 _EPISODE_BYTES, _ROUND_BYTES = 64, 512  # of the results
 # Only a warning, because an environment may give the key on success alone.
 _NO_SUCCESS = (
@@ -28,7 +31,7 @@ _NO_SUCCESS = (
 
 def evaluator(
     policy: Any,
-    env: EnvManager,
+    env: EnvManager | None,
     *,
     episodes: int = 10,
     stop_value: float | None = None,
@@ -44,6 +47,8 @@ def evaluator(
     The environments play equal shares, so short episodes do not crowd out long ones. Where
     an episode's last `info` has "is_success" or "success", the rate of success is reported too.
 
+    For a tensor simulator that cannot be built twice, `env` is the training one, or `None` for it.
+
     Args:
         stop_value: Stop the run once the mean return reaches this.
         stop_success: Stop the run once the rate of success reaches this.
@@ -54,19 +59,36 @@ def evaluator(
         chooses_best: Whether its scores choose the best policy; by default, if it has no name.
         group: With several agents, the group whose return is the score; by default all agents'.
     """
-    require_same_spaces(policy, env)
-    episodes = checked_episodes(episodes, env.num_worlds)
-    if group not in (None, *env.groups):
-        raise ConfigError(f"there is no group {group!r}; this environment has {[*env.groups]}")
+    if env is not None:
+        require_same_spaces(policy, env)
+    episodes = checked_episodes(episodes, env.num_worlds if env else 1)
+    if group not in (None, *(groups := env.groups if env else ())):
+        raise ConfigError(f"there is no group {group!r}; this environment has {[*groups]}")
     deterministic = check("deterministic", deterministic, bool)
     stop_value = check("stop_value", stop_value, float | None)
     stop_success = check("stop_success", stop_success, Fraction | None)
     limit = check("max_episode_steps", max_episode_steps, Count)
-    limit = max(limit, env.step_limit or 0) if limit == USUAL_CUT_OFF else limit
     evaluating = getattr(policy, "evaluating", lambda seed: nullcontext())
     chooses_best = (
         name is None if chooses_best is None else check("chooses_best", chooses_best, bool)
     )
+
+    def play(env: EnvManager) -> list[tuple[np.ndarray, ...]]:
+        if env.steps_taken:
+            raise ConfigError(
+                "the evaluator would reset environments that are in use; give it its own make_env"
+            )
+        most = max(limit, env.step_limit or 0) if limit == USUAL_CUT_OFF else limit
+        one_round = _play if env.device is None else _play_on_device
+        try:
+            with evaluating(env.seed), env.scoring():
+                follow_device(policy, env)
+                return [
+                    one_round(policy, env, number, episodes - first, deterministic, most)
+                    for number, first in enumerate(range(0, episodes, env.num_worlds))
+                ]
+        finally:
+            env.forget()
 
     @middleware(
         writes=("eval_value", "eval_output.*", "best_eval_value", "best_policy", "metrics"),
@@ -74,20 +96,16 @@ def evaluator(
         detail=f"episodes={episodes}",
     )
     def evaluator(ctx: Any) -> None:
-        if env.steps_taken:
-            raise ConfigError(
-                "the evaluator would reset environments that are in use; give it its own make_env"
-            )
-        try:
-            with evaluating(env.seed), env.scoring():
-                rounds = [
-                    _play(policy, env, number, episodes - first, deterministic, limit)
-                    for number, first in enumerate(range(0, episodes, env.num_worlds))
-                ]
-        finally:
-            env.forget()
+        ctx.metrics.settle()  # a policy that has diverged is reported as such
+        if (training := _borrowed(env, ctx._simulator)) is None:
+            rounds = play(env)  # type: ignore[arg-type]
+        elif training.may_be_lent:
+            with training.lent(training.seed + EVAL_SEED_OFFSET):
+                rounds = play(training)
+        else:
+            return
         returns, lengths, successes, *rest = map(np.concatenate, zip(*rounds, strict=True))
-        by_group = dict(zip(env.groups, rest, strict=True))  # NaN where a group never played
+        by_group = dict(zip(groups, rest, strict=True))  # NaN where a group never played
         ctx.eval_value = float(returns.mean() if group is None else np.nanmean(by_group[group]))
         output: dict[str, Any] = {"returns": returns, "lengths": lengths}
         output |= {"group_returns": by_group} if by_group else {}
@@ -111,6 +129,15 @@ def evaluator(
             ctx.stop()
 
     return evaluator
+
+
+def _borrowed(env: Any, training: Any) -> Any:
+    """The tensor manager that training uses, if the evaluation must take place in it."""
+    if env is None and training is None:
+        raise ConfigError("only a tensor simulator is evaluated in place; pass a make_env as env")
+    if env is None or training is None or env.device is None:
+        return training if env is None else None
+    return training if env.simulator.base is training.simulator.base else None
 
 
 def checked_episodes(episodes: Any, num_envs: int) -> int:
@@ -156,6 +183,44 @@ def _play(
             if not playing.any():
                 break
     else:
-        message = f"an evaluation episode was cut off at {limit} steps; give it a time limit"
-        warnings.warn(message, RlweaveWarning, stacklevel=2)
+        _warn_of_cut(limit)
     return tuple(each[:most] for each in (returns, lengths, successes, *by_group))
+
+
+def _play_on_device(
+    policy: Any, env: Any, number: int, most: int, deterministic: bool, limit: int
+) -> tuple[np.ndarray, ...]:
+    """The same for a tensor simulator. One that has no `reset` ends its running episodes first."""
+    env.reset(episode=number)
+    reset = getattr(policy, "reset", lambda finished: None)
+    reset(np.ones(env.num_envs, bool))
+    waiting = torch.arange(env.num_envs, device=env.device) < most
+    playing, successes = (
+        torch.zeros_like(waiting),
+        torch.full(waiting.shape, torch.nan).to(env.device),
+    )
+    returns, lengths = widened(playing), playing.long()
+    for count in range(1, limit + 1):
+        _, action, _ = choose(policy, env, {"deterministic": deterministic})
+        step = env.step(as_dict(action), info_keys=_SUCCESS_KEYS).transition
+        begins, ended = step["episode_step"] == 0, step["terminated"] | step["truncated"]
+        playing, waiting = playing | (waiting & begins), waiting & ~begins
+        returns += step["reward"] * playing
+        lengths += playing
+        for key in _SUCCESS_KEYS:
+            given = step["info"][key].reshape(env.num_envs, -1).amin(1)
+            successes = torch.where(playing & ended & successes.isnan(), given, successes)
+        playing &= ~ended
+        reset(ended)
+        if count in (env.step_limit, limit) or not count % _READ_PERIOD:
+            env.report()  # it raises any fault
+            if not (playing | waiting).any():
+                break
+    else:
+        _warn_of_cut(limit)
+    return tuple(as_arrays(each[:most]) for each in (returns, lengths, successes))
+
+
+def _warn_of_cut(limit: int) -> None:
+    message = f"an evaluation episode was cut off at {limit} steps; give it a time limit"
+    warnings.warn(message, RlweaveWarning, stacklevel=3)

@@ -36,7 +36,10 @@ def data_pusher(*buffers: Any) -> Middleware:
         uses={f"buffer_{k}" if k else "buffer": buffer for k, buffer in enumerate(buffers)},
     )
     def data_pusher(ctx: OnlineRLContext) -> None:
-        for data in (ctx.arrays("trajectories"), ctx.episodes):
+        if (device := ctx.data_device) is not None:
+            for buffer in (buffer for buffer in buffers if hasattr(buffer, "keep_on")):
+                buffer.keep_on(device)
+        for data in (ctx.plain("trajectories"), ctx.episodes):
             if data is not None:
                 for buffer in buffers:
                     buffer.push(data)

@@ -11,12 +11,13 @@ from rlweave.data.rows import all_rows, row_bytes
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator
 from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
 from rlweave.framework.declare import declaration_of
+from rlweave.framework.devices import beside, take
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Epochs, Natural, check
 from rlweave.framework.tree import Path, flatten, map_leaves, unflatten
 
-_Columns = dict[Path, np.ndarray]
+_Columns = dict[Path, Any]  # arrays, or a simulator's tensors; row numbers are always arrays
 _Padding = Callable[[Any], Any]  # from a minibatch of real rows to one of the full size
 _Minibatches = Iterator[tuple[Batch, _Padding | None]]
 _TABLES = ("sequences", "gapped_sequences")
@@ -61,7 +62,9 @@ def epochs(
         data = ctx.episodes if ctx.trajectories is None else ctx.trajectories
         if data is None or not len(data):
             return
-        columns, groups = _sequences(data, length) if length else _single_rows(data)
+        columns, real = all_rows(data, as_tensors=ctx.data_device is not None)
+        groups = _sequences(data, length) if length else real
+        groups = np.arange(len(next(iter(columns.values())))) if groups is None else groups
         for _ in range(times):
             shuffled = groups[shuffler.permutation(len(groups))]
             # Without padding, only runs of one length can share a minibatch.
@@ -91,21 +94,15 @@ def _padding_askers(steps: Iterable[Middleware]) -> Iterator[Callable[[], bool]]
         yield from _padding_askers(declaration_of(step).children)
 
 
-def _single_rows(data: Any) -> tuple[_Columns, np.ndarray]:
-    columns, real = all_rows(data)
-    return columns, np.arange(len(next(iter(columns.values())))) if real is None else real
-
-
-def _sequences(trajectories: Any, length: int) -> tuple[_Columns, np.ndarray]:
-    """The columns, and their rows [sequence, time], with -1 where there is no real step."""
-    columns, data = all_rows(trajectories)[0], as_arrays(trajectories)
-    valid = flags("valid", data["valid"])
+def _sequences(trajectories: Any, length: int) -> np.ndarray:
+    """The numbers of the rows [sequence, time], with -1 where there is no real step."""
+    valid = flags("valid", as_arrays(as_dict(trajectories)["valid"]))
     settings = {"sequence_length": length, "num_envs": valid.shape[1]}
     require_room(16 * length * valid.shape[1], "a table of sequences", settings)
     rows = np.where(valid, np.arange(valid.size).reshape(valid.shape), -1).T
     groups = np.pad(rows, [(0, 0), (0, -len(valid) % length)], constant_values=-1)
     groups = groups.reshape(-1, length)
-    return columns, groups[(groups >= 0).any(axis=1)]
+    return groups[(groups >= 0).any(axis=1)]
 
 
 def _runs_by_length(groups: np.ndarray) -> Iterator[np.ndarray]:
@@ -120,28 +117,37 @@ def _minibatches(columns: _Columns, groups: np.ndarray, size: int) -> _Minibatch
     """`groups` are shuffled row numbers: [row], or [sequence, time]."""
     shape = (size // groups.shape[1], groups.shape[1]) if groups.ndim > 1 else (size,)
     size, order = int(np.prod(shape)), groups.ravel()
-    table = unflatten((path, column.take(order, axis=0)) for path, column in columns.items())
-    table["weight"] = table.get("weight", np.ones(len(order))).astype(np.float32)
+    first = next(iter(columns.values()))
+    sources = beside(order.clip(0), first)
+    table = unflatten((path, take(column, sources)) for path, column in columns.items())
+    if "weight" in table:
+        table["weight"] = beside(as_batch(table["weight"]).float(), first)
+    else:
+        table["weight"] = beside(np.ones(len(order), np.float32), first)
     for start in range(0, len(order), size):
         is_real = order[start : start + size] >= 0
         is_unbroken = is_real.all()
-        rows = slice(start, start + size) if is_unbroken else start + np.flatnonzero(is_real)
+        rows = (
+            slice(start, start + size)
+            if is_unbroken
+            else beside(start + np.flatnonzero(is_real), first)
+        )
         batch = map_leaves(itemgetter(rows), table)
         if groups.ndim > 1 and is_unbroken:
-            batch["sequences"] = np.arange(len(is_real)).reshape(-1, shape[-1])
+            batch["sequences"] = beside(np.arange(len(is_real)).reshape(-1, shape[-1]), first)
         elif groups.ndim > 1:
             places = np.where(is_real, is_real.cumsum() - 1, -1)
-            batch["gapped_sequences"] = places.reshape(-1, shape[-1])
+            batch["gapped_sequences"] = beside(places.reshape(-1, shape[-1]), first)
         is_full = is_unbroken and len(is_real) == size
-        yield as_batch(batch), None if is_full else _padding(is_real, shape)
+        yield as_batch(batch), None if is_full else _padding(is_real, shape, first)
 
 
-def _padding(is_real: np.ndarray, shape: tuple[int, ...]) -> _Padding:
+def _padding(is_real: np.ndarray, shape: tuple[int, ...], example: Any) -> _Padding:
     """It pads what it is given, so a learner sees the changes of the middleware before it."""
     size, count = int(np.prod(shape)), np.count_nonzero(is_real)
 
     def pad(batch: Any) -> Any:
-        data = as_arrays(batch)
+        data = as_arrays(batch) if type(example) is np.ndarray else as_dict(as_batch(batch))
         if type(data) is not dict or np.shape(data.get("weight", 0)) != (count,):
             return batch  # no longer this minibatch
         leaves = flatten({k: v for k, v in data.items() if k not in _TABLES})
@@ -149,10 +155,11 @@ def _padding(is_real: np.ndarray, shape: tuple[int, ...]) -> _Padding:
         require_room(size * row_bytes(rows), "a minibatch", {"batch_size": size})
         is_kept = np.concatenate([is_real, np.zeros(size - len(is_real), bool)])
         sources = (is_kept.cumsum() - 1).clip(0)  # a gap repeats a real row, which is finite
-        padded = leaves | {path: leaf.take(sources, 0) for path, leaf in rows.items()}
-        padded["weight",] *= is_kept
+        sources = beside(sources, example)
+        padded = leaves | {path: take(leaf, sources) for path, leaf in rows.items()}
+        padded["weight",] *= beside(is_kept, example)
         if len(shape) > 1:
-            padded["sequences",] = np.arange(size).reshape(shape)
+            padded["sequences",] = beside(np.arange(size).reshape(shape), example)
         return as_batch(unflatten(padded.items()))
 
     return pad

@@ -1,12 +1,14 @@
 """Changes the rewards that are learned from. Logged returns are always the environment's own."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from rlweave.data.fields import typed
+from rlweave.data.fields import typed, typed_tensors
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, WiringError, middleware
 from rlweave.framework.batch import as_batch
+from rlweave.framework.devices import beside, widened
 from rlweave.framework.options import Fraction, Positive, check
 from rlweave.framework.state import Record
 from rlweave.policies.nn.moments import Moments
@@ -34,22 +36,22 @@ class ReturnScale:
 
     def __init__(self, gamma: float) -> None:
         self._gamma = check("gamma", gamma, Fraction)
-        self.moments, self.running = Moments(), Record(returns=np.zeros(1))
+        self.moments, self.running = Moments(), Record(returns=np.zeros(1, np.float32))
 
-    def add(self, reward: np.ndarray, episode_step: np.ndarray, valid: np.ndarray) -> None:
-        """Count the next steps [time, env], or a whole episode [time]."""
-        returns, carry = reward.astype(np.float64), self._gamma * (episode_step > 0)
-        before = self.running.returns if returns.ndim > 1 else 0.0
+    def add(self, reward: Any, episode_step: Any, valid: Any) -> None:
+        """Count the next steps [time, env], or a whole episode [time], as arrays or tensors."""
+        returns, carry = widened(reward), self._gamma * widened(episode_step > 0)
+        before = beside(self.running.returns, returns) if returns.ndim > 1 else 0.0
         for t in range(len(returns)):
             returns[t] += carry[t] * (returns[t - 1] if t else before)
         if returns.ndim > 1:
-            self.running.returns = returns[-1].copy()
+            self.running.returns = widened(returns[-1])
         self.moments.add(returns[valid])
 
     @property
     def deviation(self) -> float:
         # Until the returns have varied there is no scale to divide by.
-        return float(np.sqrt(self.moments.variance)) or 1.0
+        return math.sqrt(float(self.moments.in_place()[1])) or 1.0
 
 
 def reward_normalizer(gamma: float, *, clip: float = 10.0) -> Middleware:
@@ -65,7 +67,7 @@ def reward_normalizer(gamma: float, *, clip: float = 10.0) -> Middleware:
     def reward_normalizer(ctx: OnlineRLContext) -> None:
         if ctx.trajectories is None:
             return
-        data = typed(ctx.trajectories)
+        data = (typed if ctx.data_device is None else typed_tensors)(ctx.trajectories)
         require_unestimated("reward_normalizer", data)
         require_fields("reward_normalizer", data, "reward", "episode_step", "valid")
         scale.add(data["reward"], data["episode_step"], data["valid"])

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlweave.framework import ConfigError, Middleware, NonFiniteError, middleware
@@ -14,6 +15,13 @@ from rlweave.framework.schedules import Schedule, values_now
 
 # A further learner must not hide these outputs of the main one from `data_fetcher` and `epochs`.
 _PASSED_ON = ("priority", "stop_epochs")
+
+
+class _Update(NamedTuple):
+    ctx: Any
+    place: tuple[int, int | None]  # its number, and `env_step`
+    names: tuple[str, ...]
+    values: Tensor
 
 
 def trainer(
@@ -46,6 +54,13 @@ def trainer(
     def takes_padding() -> bool:
         return getattr(learner, "takes_padding", False)
 
+    def record(updates: list[_Update]) -> None:
+        """Numbers that were left on their device: one read serves all the updates."""
+        values = iter(torch.cat([update.values for update in updates]).tolist())
+        for ctx, place, keys, _ in updates:
+            for key, value in zip(keys, values, strict=False):
+                _log(ctx, prefix + key, value, place)
+
     @middleware(
         reads=("train_data", *fields, *["train_kwargs"] * (schedules is None)),
         writes=("train_output.*", *["train_iter"] * counts, "metrics"),
@@ -69,15 +84,23 @@ def trainer(
             kept := {k: earlier[k] for k in _PASSED_ON if k in earlier and k not in numbers}
         ):
             ctx.train_output = numbers | kept
+        place, waits = (
+            (ctx.train_iter + 1, getattr(ctx, "env_step", None)),
+            ctx._simulator is not None,
+        )
+        waiting = {}
         for key, value in numbers.items():
-            if isinstance(value, Tensor):
-                value = None if value.ndim else value.item()
-            elif isinstance(value, np.generic):
-                value = value.item()
-            if isinstance(value, float | int):
-                if not math.isfinite(value):
-                    raise _diverged(ctx, prefix + key, value)
-                ctx.metrics.add(prefix + key, value)
+            if isinstance(value, Tensor) and not value.ndim:
+                if waits or not value.is_cpu:
+                    waiting[key] = value.detach()
+                else:
+                    _log(ctx, prefix + key, value.item(), place)
+            elif isinstance(value, float | int | np.floating | np.integer | np.bool_):
+                _log(ctx, prefix + key, float(value), place)
+        if waiting:
+            device = next(iter(waiting.values())).device
+            values = torch.stack([x.to(device) for x in waiting.values()])  # a copy
+            ctx.metrics.later(record, _Update(ctx, place, tuple(waiting), values))
         if counts:
             ctx.train_iter += 1
 
@@ -85,9 +108,11 @@ def trainer(
     return trainer
 
 
-def _diverged(ctx: Any, field: str, value: float) -> NonFiniteError:
-    step = f" (env_step {ctx.env_step})" if hasattr(ctx, "env_step") else ""
-    return NonFiniteError(
-        f"{field} is {value} in update {ctx.train_iter + 1}{step}; lower the learning rate, clip "
-        "gradients, or scale the observations and rewards"
-    )
+def _log(ctx: Any, field: str, value: float, place: tuple[int, int | None]) -> None:
+    if not math.isfinite(value):
+        step = "" if place[1] is None else f" (env_step {place[1]})"
+        raise NonFiniteError(
+            f"{field} is {value} in update {place[0]}{step}; lower the learning rate, clip "
+            "gradients, or scale the observations and rewards"
+        )
+    ctx.metrics.add(field, value)

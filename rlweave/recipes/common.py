@@ -83,7 +83,7 @@ def reporting(
         goals |= config.eval_env_keywords() | config.period("eval") | config.ray_keywords()
         evaluate = remote_evaluator(policy, config.make_env, episodes=config.eval_episodes, **goals)
     else:
-        evaluate = evaluator(policy, config.make_eval_env(), episodes=config.eval_episodes, **goals)
+        evaluate = evaluator(policy, config.spare_env(), episodes=config.eval_episodes, **goals)
         evaluate = every(evaluate, **config.period("eval"))
     return [evaluate, *saving(config, run_dir, save_when=save_when, policies=[policy])]
 

@@ -11,7 +11,7 @@ from rlweave.framework.options import Natural, Options, Positive
 @dataclass(frozen=True, kw_only=True)
 class EnvOptions(Options):
     env: str
-    """A Gymnasium id, or module:Id for one that your module registers."""
+    """A Gymnasium id, module:Id for one that your module registers, or module:factory (tensor)."""
     seed: Natural = 0
     """Seeds the environments, the weights and all sampling."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -19,7 +19,9 @@ class EnvOptions(Options):
     wrappers: tuple[str, ...] = ()
     """Wrappers, inner first, such as 'FrameStackObservation(4)' or 'module:Name'."""
     vector: Vectorizer = "separate"
-    """Separate environments, Gymnasium's native vector version, or EnvPool's."""
+    """Separate environments, Gymnasium's native vectors, EnvPool's, or a tensor simulator."""
+    action_bound: Positive | None = None
+    """For a tensor simulator, limit Box actions to this size; sac and td3 need bounds."""
     env_workers: Natural = 0
     """Processes to step the environments in; 0 uses this one."""
     env_timeout: Positive | None = USUAL_TIMEOUT
@@ -45,4 +47,6 @@ class EnvOptions(Options):
             restart=self.env_restart,
             mask_key=self.mask_key,
             as_is=self.env_as_is,
+            device=getattr(self, "device", None) if self.vector == "tensor" else None,
+            action_bound=self.action_bound,
         )

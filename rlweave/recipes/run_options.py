@@ -1,10 +1,12 @@
 """The settings of a run: small groups, put together into flat configs."""
 
+import sys
+import warnings
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar
 
 from rlweave.envs import EnvManager
-from rlweave.framework import ConfigError, Middleware, Task, linear
+from rlweave.framework import ConfigError, EnvError, Middleware, RlweaveWarning, Task, linear
 from rlweave.framework.declare import walk
 from rlweave.framework.options import (
     Count,
@@ -75,6 +77,23 @@ class EvalOptions(EnvOptions):
     """Stop once an evaluation reaches this mean return."""
     stop_success: Fraction | None = None
     """Stop once an evaluation reaches this rate of info["is_success"] or info["success"]."""
+    eval_in_place: bool = False
+    """Evaluate a tensor simulator in the training environments, and build no second one."""
+
+    def spare_env(self) -> EnvManager | None:
+        """The environments to evaluate in, or `None` if those must be the training ones."""
+        if self.vector != "tensor":
+            if self.eval_in_place:
+                raise ConfigError("eval_in_place is for vector='tensor'; leave it out")
+            return self.make_eval_env()
+        if self.eval_in_place or "isaaclab" in sys.modules:  # a second try could end the first
+            return None
+        try:
+            return self.make_eval_env()
+        except EnvError as error:
+            message = f"evaluations will use the training environments, as a second {error}"
+            warnings.warn(message, RlweaveWarning, stacklevel=2)
+            return None
 
     def make_eval_env(self) -> EnvManager:
         """The environments to evaluate in."""
@@ -170,7 +189,15 @@ class RunConfig(CurriculumOptions, RecipeConfig):
 
     def make_env(self, num_envs: int | None = None, *, seed: int | None = None) -> EnvManager:
         """The training environments or, with arguments, others of the same kind."""
-        return super().make_env(num_envs or self.num_envs, seed=seed)
+        if self.vector == "tensor" and self.workers:
+            raise ConfigError("a tensor simulator runs beside its learner; leave out workers")
+        env = super().make_env(num_envs or self.num_envs, seed=seed)
+        if num_envs is None and env.device is not None and env.num_envs != self.num_envs:
+            raise ConfigError(
+                f"{self.env} has {env.num_envs} environments, and num_envs is {self.num_envs}; "
+                "set num_envs to that, or give the factory a `num_envs` parameter"
+            )
+        return env
 
     def limits(self) -> dict[str, Any]:
         return {"max_env_steps": self.max_env_steps, **super().limits()}

@@ -27,9 +27,9 @@ Around = Callable[..., Any]
 _SETTINGS = {"trace_autograd_ops": True, "skip_nnmodule_hook_guards": False}
 
 
-def obstacle() -> str | None:
+def obstacle(device: torch.device) -> str | None:
     """Why nothing can be compiled here, if that is so."""
-    if not shutil.which(compiler()):
+    if device.type != "cuda" and not shutil.which(compiler()):
         return "there is no C++ compiler; install g++, or name one in CXX"
     try:
         for name in _SETTINGS:
@@ -73,6 +73,9 @@ class _Shortcut:
 
 class CompiledUpdate:
     """Calls `update` compiled. If it cannot be compiled, warns once and calls it as it is."""
+
+    what = "the update"  # for that warning
+    captures = True  # on CUDA, whether it replays as a CUDA graph
 
     def __init__(
         self, update: Callable[..., Output], device: torch.device, around: Around = operator.call
@@ -136,7 +139,7 @@ class CompiledUpdate:
             return output if self._on_cpu else {name: x.clone() for name, x in output.items()}
         # Nothing has run yet. A plain bug in the update raises here, in its ordinary form.
         output, self.is_eager = self._update(*inputs), True
-        warnings.warn(f"the update runs eagerly, not compiled: {reason}", RlweaveWarning, 3)
+        warnings.warn(f"{self.what} runs eagerly, not compiled: {reason}", RlweaveWarning, 3)
         return output
 
     def _shortcut(self, inputs: tuple[Any, ...], output: Output, watch: Any) -> _Shortcut | None:
@@ -152,7 +155,7 @@ class CompiledUpdate:
             warnings.simplefilter("ignore")
             with suppress(ImportError):
                 import_module("torch.utils.mkldnn")
-        how: Any = {"mode": "reduce-overhead"}
+        how: Any = {"mode": "reduce-overhead"} if self.captures else {}
         if self._on_cpu:
             how = {"backend": replaying_backend(self._calls) or "inductor"}
         return torch.compile(_with_own_code(self._update), fullgraph=True, dynamic=False, **how)

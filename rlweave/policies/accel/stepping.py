@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlweave.framework.devices import to_device, widest
 from rlweave.policies.watch import Watch, untraced
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RAdam)
@@ -66,8 +67,8 @@ class _AdamStep(_Step):
         self._places, self._is_rectified = [places[weight] for weight in trained], is_rectified
         # 1 − βᵗ nearly cancels, so it is worked out in float64 where the device has that.
         device = trained[0].device if trained else torch.device("cpu")
-        wide = torch.float32 if device.type == "mps" else torch.float64
-        self._table = torch.zeros(len(trained), 6, dtype=wide, device=device)
+        self._table = torch.zeros(len(trained), 6, dtype=widest(device), device=device)
+        self._group_of = torch.tensor(self._places, device=device)
         self._numbers: Any = None
         self._decays = any(group["weight_decay"] for group in groups)
 
@@ -78,14 +79,18 @@ class _AdamStep(_Step):
 
     @untraced
     def prepare(self) -> bool:
-        numbers = []
-        for group in self._groups:
+        numbers, rates = [], {}
+        for k, group in enumerate(self._groups):
+            if isinstance(rate := group["lr"], Tensor):  # it must not be read from its device
+                rates[k], rate = rate, 0.0
             decay, is_apart = group["weight_decay"], group.get("decoupled_weight_decay")
             decays = (0, decay) if is_apart else (decay, 0)
-            numbers.append((float(group["lr"]), *group["betas"], group["eps"], *decays))
+            numbers.append((float(rate), *group["betas"], group["eps"], *decays))
         if numbers != self._numbers and self._places:
             rows = torch.tensor(numbers, dtype=self._table.dtype)[self._places]
-            self._numbers, _ = numbers, self._table.copy_(rows)
+            self._numbers, _ = numbers, self._table.copy_(to_device(rows, self._table.device))
+        for k, rate in rates.items():
+            self._table[:, 0] = torch.where(self._group_of == k, rate, self._table[:, 0])
         return super().prepare()
 
     def __call__(self, grads: list[Tensor]) -> None:

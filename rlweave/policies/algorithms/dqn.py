@@ -13,13 +13,12 @@ from rlweave.policies.core import Choice, Policy, PolicyOptions, Target
 from rlweave.policies.nn import (
     Dueling,
     ExtraLoss,
+    epsilon_noise,
     n_step_target,
     require_one_discrete,
     td_loss,
     with_extra,
 )
-
-_DROWNING = 1e30  # noise of this size leaves nothing of the Q-values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,14 +70,8 @@ class DQNPolicy(Policy[DQNOptions]):
         """[batch, actions], with gradients."""
         return self.critic(self.prepare(obs))
 
-    def draw_noise(self, rng: np.random.Generator, rows: int, epsilon: float = 0.05) -> np.ndarray:
-        # For the usual single environment, a plain number is drawn much sooner than an array.
-        draws = [rng.random()] if rows == 1 else rng.random(rows).tolist()
-        noise = np.zeros((rows, self.noise_size), np.float32)
-        for row, draw in enumerate(draws):
-            if draw < epsilon:
-                noise[row] = rng.random(self.noise_size) * _DROWNING
-        return noise
+    def draw_noise(self, rng: np.random.Generator, rows: int, epsilon: float = 0.05) -> Any:
+        return epsilon_noise(rng, (rows, self.noise_size), epsilon)
 
     def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
         return self.layout.to_action(_best(self.q_values(obs) + noise, mask)), {}, None

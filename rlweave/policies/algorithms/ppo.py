@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
@@ -106,12 +107,18 @@ class PPOPolicy(ActorCritic[PPOOptions]):
             raise ConfigError("adaptive_kl sets the learning rate; remove the rate's schedule")
         is_stepping, output = self.is_due(1), super().learn(batch, **scheduled)
         for group in self.optimizer.param_groups if is_stepping else ():
-            group["lr"] = adapted_rate(group["lr"], output.approx_kl.item(), wanted)
+            kl = output.approx_kl if self.keeps_tensors else output.approx_kl.item()
+            group["lr"] = adapted_rate(group["lr"], kl, wanted)
         return output
 
 
-def adapted_rate(rate: float, kl: float, wanted: float) -> float:
-    """The rule of Rudin et al. (CoRL 2021), with rsl_rl's bounds."""
+def adapted_rate(rate: Any, kl: Any, wanted: float) -> Any:
+    """The rule of Rudin et al. (CoRL 2021), with rsl_rl's bounds. A tensor `kl` gives a tensor."""
+    if isinstance(kl, Tensor):  # on its device, so that no update waits for the one before
+        rate = torch.zeros_like(kl) + rate
+        lower = torch.maximum(rate / 1.5, rate.clamp(max=1e-5))
+        higher = torch.minimum(rate * 1.5, rate.clamp(min=1e-2))
+        return torch.where(kl > 2 * wanted, lower, torch.where(kl < wanted / 2, higher, rate))
     if kl > 2 * wanted:
         return max(rate / 1.5, min(rate, 1e-5))
     return min(rate * 1.5, max(rate, 1e-2)) if kl < wanted / 2 else rate

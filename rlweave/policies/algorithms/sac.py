@@ -12,7 +12,13 @@ from torch import Tensor, nn
 
 from rlweave.framework import ConfigError, Count, NonNegative, Tree
 from rlweave.policies.core import Choice, TwinOptions, TwinQ
-from rlweave.policies.nn import ExtraLoss, soft_actor_loss, squashed_normal, temperature_loss
+from rlweave.policies.nn import (
+    ExtraLoss,
+    normal_noise,
+    soft_actor_loss,
+    squashed_normal,
+    temperature_loss,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +96,8 @@ class SACPolicy(TwinQ[SACOptions]):
         output, reals = self.actor(prepared), self.noise_size
         return output[:, :reals], output[:, reals:].clamp(-20.0, 2.0)
 
-    def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
-        return rng.standard_normal((rows, self.noise_size), np.float32)
+    def draw_noise(self, rng: np.random.Generator, rows: int) -> Any:
+        return normal_noise(rng, (rows, self.noise_size))
 
     def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
         mean, log_std = self._normal(self.prepare(obs))

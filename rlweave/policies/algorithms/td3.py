@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rlweave.framework import Count, NonNegative, Tree
 from rlweave.policies.core import Choice, Target, TwinOptions, TwinQ
-from rlweave.policies.nn import ExtraLoss
+from rlweave.policies.nn import ExtraLoss, normal_noise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +54,9 @@ class TD3Policy(TwinQ[TD3Options]):
 
     def draw_noise(
         self, rng: np.random.Generator, rows: int, exploration_noise: float | None = None
-    ) -> np.ndarray:
+    ) -> Any:
         scale = self.options.exploration_noise if exploration_noise is None else exploration_noise
-        return rng.standard_normal((rows, self.noise_size), np.float32) * np.float32(scale)
+        return normal_noise(rng, (rows, self.noise_size)) * float(scale)
 
     def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
         return self.layout.to_action(real=self.actor(self.prepare(obs)).tanh() + noise), {}, None

@@ -1,5 +1,6 @@
 """What a policy needs in order to act: generators, a recurrent state, and a fast way to run."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,38 +9,31 @@ import torch
 from torch import Tensor, nn
 
 from rlweave.framework.batch import as_arrays
+from rlweave.framework.devices import beside, to_device, torch_state, with_torch_state
 from rlweave.framework.errors import ConfigError
-from rlweave.framework.tree import Tree, map_leaves
+from rlweave.framework.tree import Tree, first_leaf, flatten, map_leaves, unflatten
 from rlweave.policies.core import speed
+
+_INPUTS = ("obs", "noise", "mask", "state")
 
 
 class Player:
     """Training, evaluation and `act` each have their own, so none disturbs another."""
 
+    keeps_tensors = False  # it plays a tensor simulator
+
     def __init__(self, seed: int, stream: int) -> None:
         self.rng = np.random.default_rng([seed, stream])
         # What torch's global generator is set to while our layers run, as dropout draws on it.
         (layer_seed,) = np.random.SeedSequence([seed, stream, 1]).generate_state(1).tolist()
-        self.layer_rng = torch.Generator().manual_seed(layer_seed).get_state()
-        self.state: np.ndarray | None = None  # [env, state_size]
+        self.layer_rng = torch_state(layer_seed)
+        self.state: Any = None  # [env, state_size]
         self._manager: int | None = None  # the id of the one whose episodes `state` is of
 
     def run(self, device: torch.device, function: Callable[..., Any], *inputs: Any) -> Any:
         """Call the function with this player's random state in place of torch's global one."""
-        generator = torch.default_generator
-        outside = generator.get_state()
-        generator.set_state(self.layer_rng)
-        try:
-            if device.type == "cpu":
-                return function(*inputs)
-            with torch.random.fork_rng([device], device_type=device.type):
-                # Seeded from the CPU's generator, so that one stored state serves any device.
-                seeded = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
-                torch.get_device_module(device).set_rng_state(seeded.get_state(), device)
-                return function(*inputs)
-        finally:
-            self.layer_rng = generator.get_state()
-            generator.set_state(outside)
+        result, self.layer_rng = with_torch_state(self.layer_rng, device, function, *inputs)
+        return result
 
     def bind_env(self, manager: object, *, is_new: bool) -> None:
         if not is_new and self._manager not in (None, id(manager)):
@@ -49,7 +43,7 @@ class Player:
             )
         self._manager = id(manager)
 
-    def state_for(self, rows: int, size: int) -> np.ndarray:
+    def state_for(self, rows: int, size: int) -> Any:
         if self.state is None:
             return np.zeros((rows, size), np.float32)
         if len(self.state) != rows:
@@ -59,9 +53,15 @@ class Player:
             )
         return self.state
 
-    def clear(self, finished: np.ndarray) -> None:
-        if self.state is not None:
-            self.state = None if finished.all() else self.state * ~finished[:, None]
+    def clear(self, finished: Any) -> None:
+        if self.state is None:
+            return
+        if not (isinstance(self.state, Tensor) and isinstance(finished, Tensor)):
+            finished = as_arrays(finished)
+            if finished.all():
+                self.state = None
+                return
+        self.state = self.state * ~beside(finished, self.state)[:, None]
 
 
 class Progress(Player):
@@ -90,6 +90,7 @@ class SavedProgress(nn.Module):
         rng: Any = self.player.rng.bit_generator.state
         wide = b"".join(rng["state"][word].to_bytes(16, "little") for word in ("state", "inc"))
         state = np.zeros((0, 0), np.float32) if self.player.state is None else self.player.state
+        state = as_arrays(state)
         counters = self.player.updates, self.player.refreshed_at
         counts = [*counters, rng["has_uint32"], rng["uinteger"], len(state)]
         parts = counts, np.frombuffer(wide, "<i8"), state.ravel().view(np.int32)
@@ -110,34 +111,68 @@ class SavedProgress(nn.Module):
 
 
 class Chooser:
-    """Calls a policy's `choose` on trees of arrays, through its recorded form where it has one."""
+    """Calls a policy's `choose`: recorded for arrays, and compiled for a device, where it can."""
 
     def __init__(self, policy: Any) -> None:
         self._policy = policy
         self._recordings: dict[Any, Any] = {}
         self._refused: dict[Any, int] = {}  # the structure's version that could not be recorded
+        self._compiled: Any = None
 
     def __call__(self, player: Player, signature: Any, *inputs: Tree) -> Any:
-        """Inputs with the same `signature` must have the same shapes and dtypes."""
+        """On arrays. Inputs with the same `signature` must have the same shapes and dtypes."""
         recording = self._recordings.get(signature)
         if recording and recording.is_current():
             return recording.run(*inputs)
         policy, structure = self._policy, self._policy._structure
         structure.refresh()
-        tensors = [x if x is None else map_leaves(self._tensor, x) for x in inputs]
-        with torch.no_grad():
-            if policy.device.type != "cpu" or self._refused.get(signature) == structure.version:
-                results = player.run(policy.device, policy.choose, *tensors)
-            else:
+        if policy.device.type != "cpu":
+            results = self._on_device(player, inputs)
+        elif self._refused.get(signature) == structure.version:
+            with torch.no_grad():
+                results = player.run(policy.device, policy.choose, *_moved(inputs, policy.device))
+        else:
+            tensors = _moved(inputs, policy.device)
+            with torch.no_grad():
                 results, recording = player.run(policy.device, speed.record, policy.choose, tensors)
-                self._recordings[signature] = recording
-                if recording:  # the first call too, or a resumed run would round differently
-                    return recording.run(*inputs)
-                self._refused[signature] = structure.version
+            self._recordings[signature] = recording
+            if recording:  # the first call too, or a resumed run would round differently
+                return recording.run(*inputs)
+            self._refused[signature] = structure.version
         return [x if x is None else as_arrays(x) for x in results]
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._policy.device)
+    def on_tensors(self, player: Player, *inputs: Tree) -> Any:
+        """The results are on the device of the observations."""
+        self._policy._structure.refresh()
+        return _moved(self._on_device(player, inputs), first_leaf(inputs[0]).device)
+
+    @torch.no_grad()
+    def _on_device(self, player: Player, inputs: Any) -> Any:
+        policy = self._policy
+        tensors = _moved(inputs, policy.device)
+        # Only in training: other players have other sizes, and too few steps to repay a graph.
+        if not policy._compiles or type(player) is not Progress:
+            return player.run(policy.device, policy.choose, *tensors)
+        if self._compiled is None:
+            around = functools.partial(player.run, policy.device)
+            self._compiled = speed.compiled(functools.partial(_flat, policy), policy.device, around)
+            self._compiled.what = "acting"
+        given = {name: x for name, x in zip(_INPUTS, tensors, strict=True) if x is not None}
+        chosen = unflatten(self._compiled.variant(None, policy._structure.watch, given).items())
+        return chosen["action"], chosen.get("output", {}), chosen.get("state")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_recordings": {}}  # a copy records over its own weights
+        return {**vars(self), "_recordings": {}, "_compiled": None}  # a copy has its own weights
+
+
+def _moved(trees: Any, device: torch.device) -> list[Any]:
+    move = functools.partial(to_device, device=device)
+    return [x if x is None else map_leaves(move, x) for x in trees]
+
+
+def _flat(policy: Any, given: dict[str, Tree]) -> dict[Any, Tensor]:
+    """`choose` in the form of an update: from one dict to a flat one."""
+    action, output, state = policy.choose(*[given.get(name) for name in _INPUTS])
+    return flatten(
+        {"action": action, "output": output} | ({} if state is None else {"state": state})
+    )

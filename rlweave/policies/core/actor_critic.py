@@ -17,11 +17,10 @@ from rlweave.policies.core.policy import Choice, Policy
 from rlweave.policies.nn.distributions import ActionDistribution
 from rlweave.policies.nn.losses import ExtraLoss
 from rlweave.policies.nn.networks import LSTM, Activation, orthogonal
+from rlweave.policies.nn.noise import gumbel_noise, normal_noise
 from rlweave.policies.watch import untraced
 
 _ROWS_AT_ONCE = 2048  # bounds the memory that valuing a long rollout of images takes
-# NumPy would convert a type and a number at each step.
-_FLOAT32, _FLOOR = np.dtype(np.float32), np.array(1e-30, np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,14 +85,15 @@ class ActorCritic(Policy[Opts]):
         self.entropy_weight = self.dial("entropy_weight", self.options.entropy_weight)
         self.optimizer = self.make_optimizer(self)
 
-    def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+    def draw_noise(self, rng: np.random.Generator, rows: int) -> Any:
         logits, parts = self._logits, []
         if logits:
-            # Gumbel noise. The floor keeps it finite, so that it can never beat a mask.
-            parts.append(-np.log(rng.standard_exponential((rows, logits), _FLOAT32) + _FLOOR))
+            parts.append(gumbel_noise(rng, (rows, logits)))
         if logits < self.noise_size:
-            parts.append(rng.standard_normal((rows, self.noise_size - logits), np.float32))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+            parts.append(normal_noise(rng, (rows, self.noise_size - logits)))
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat(parts, 1) if isinstance(parts[0], Tensor) else np.concatenate(parts, 1)
 
     def _features(self, prepared: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         features = self.encoder(prepared)
@@ -152,7 +152,9 @@ class ActorCritic(Policy[Opts]):
             return None
         self._structure.refresh()
         with torch.no_grad():
-            return self._players["collect"].run(self.device, self._both_values, transitions)
+            player, device = self._players["collect"], as_dict(transitions)["reward"].device
+            value, next_value = player.run(self.device, self._both_values, transitions)
+            return value.to(device), next_value.to(device)
 
     def _both_values(self, transitions: Any) -> tuple[Tensor, Tensor]:
         data = self.on_device(transitions)
@@ -160,24 +162,29 @@ class ActorCritic(Policy[Opts]):
         shape = reward.shape
         obs, next_obs = (_as_rows(data[name], reward.dim()) for name in ("obs", "next_obs"))
         value, next_state = self._values(obs, None if state is None else state.flatten(0, -2))
-        if next_state is not None:
+        # Finding the rows that need no second look would be a host read.
+        if next_state is not None or self._players["collect"].keeps_tensors:
             return value.view(shape), self._values(next_obs, next_state)[0].view(shape)
         # Most next observations are the observations of the following step, valued already.
         stride = shape[1:].numel()
         next_value, rows = value.roll(-stride), _new_rows(as_dict(transitions), shape, stride)
+        rows = rows.to(self.device)
         next_value[rows] = self._values(map_leaves(lambda x: x[rows], next_obs), None)[0]
         return value.view(shape), next_value.view(shape)
 
     def _values(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         values, states = [], []
-        for start in range(0, len(first_leaf(obs)), _ROWS_AT_ONCE):
-            part = itemgetter(slice(start, start + _ROWS_AT_ONCE))
+        size = _ROWS_AT_ONCE
+        if not self._is_on_cpu:  # a GPU is idle between small calls
+            size *= min(max(2**14 // sum(leaf.size for leaf in self.observations.leaves), 1), 64)
+        for start in range(0, len(first_leaf(obs)), size):
+            part = itemgetter(slice(start, start + size))
             prepared, features, after = self.prepare(map_leaves(part, obs)), None, None
             if state is not None or self.critic_encoder is None:
                 features, after = self._features(prepared, None if state is None else part(state))
             values.append(self._value(prepared, features))
             states += [] if after is None else [after]
-        return torch.cat(values).cpu(), torch.cat(states) if states else None
+        return torch.cat(values), torch.cat(states) if states else None
 
 
 def _new_rows(data: Tree, shape: torch.Size, stride: int) -> Tensor:

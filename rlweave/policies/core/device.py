@@ -1,20 +1,10 @@
-"""Where a learner's networks live, and what that hardware can do."""
+"""What the hardware under a learner can do."""
 
 import warnings
 
 import torch
 
-from rlweave.framework.errors import ConfigError, RlweaveWarning
-
-
-def usable_device(name: str | torch.device) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.cpu()  # "meta" makes tensors, but holds no numbers
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0]
-        raise ConfigError(f"cannot use the device {str(name)!r} ({reason}); use 'cpu'") from error
-    return probe.device
+from rlweave.framework.errors import RlweaveWarning
 
 
 def has_bfloat16(device: torch.device) -> bool:

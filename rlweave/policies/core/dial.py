@@ -1,5 +1,7 @@
 """Numbers that change between updates."""
 
+import math
+
 import torch
 
 from rlweave.policies.watch import untraced
@@ -11,8 +13,11 @@ class Dial:
     def __init__(self, value: float, device: torch.device) -> None:
         self.number, self.tensor = value, torch.tensor(float(value), device=device)
 
-    def set(self, value: float) -> None:
-        if value != self.number:
+    def set(self, value: float | torch.Tensor) -> None:
+        if isinstance(value, torch.Tensor):
+            self.number = math.nan  # not known, without waiting for its device
+            self.tensor.copy_(value.detach())
+        elif value != self.number:
             self.number = value
             self.tensor.fill_(value)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rlweave.envs.spaces import Leaf
+from rlweave.framework.devices import torch_dtype
 from rlweave.framework.errors import ConfigError, import_extra
 from rlweave.framework.files import replacing
 from rlweave.policies.core.policy import Policy
@@ -75,13 +76,13 @@ class _Actor(nn.Module):
         self.mask_leaves = [k for k, leaf in enumerate(leaves) if leaf.keys[:1] == (mask_key,)]
         self.takes_mask = bool(policy.masked) and not self.mask_leaves
         self.casts = nn.ModuleList(_Cast(leaf, policy.device) for leaf in policy.actions.leaves)
-        self.dtypes = [_torch_dtype(leaf.dtype) for leaf in policy.acts_on.leaves]
+        self.dtypes = [torch_dtype(leaf.dtype) for leaf in policy.acts_on.leaves]
 
     def examples(self) -> dict[str, Tensor]:
         """The inputs, by name and in order."""
         policy, leaves = self.policy, self.policy.acts_on.leaves
         kinds = {
-            name: (leaf.shape, _torch_dtype(leaf.space.dtype))
+            name: (leaf.shape, torch_dtype(leaf.space.dtype))
             for name, leaf in zip(_names("obs", leaves), leaves, strict=True)
         }
         if self.takes_mask:
@@ -115,7 +116,7 @@ class _Cast(nn.Module):
 
     def __init__(self, leaf: Leaf, device: torch.device) -> None:
         super().__init__()
-        self.dtype, self.is_box = _torch_dtype(leaf.space.dtype), leaf.is_box
+        self.dtype, self.is_box = torch_dtype(leaf.space.dtype), leaf.is_box
         # A bound such as 0.1 in float64 lies between two float32 numbers.
         wide = torch.float32 if leaf.space.dtype == np.float32 else torch.float64
         for name in ("low", "high") if leaf.is_box else ():
@@ -126,10 +127,6 @@ class _Cast(nn.Module):
             x = x if self.dtype.is_floating_point else x.round()
             x = x.to(self.low.dtype).maximum(self.low).minimum(self.high)
         return x.to(self.dtype)
-
-
-def _torch_dtype(dtype: Any) -> torch.dtype:
-    return torch.from_numpy(np.zeros(0, dtype)).dtype
 
 
 def _names(root: str, leaves: list[Leaf]) -> list[str]:

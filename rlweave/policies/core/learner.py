@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from rlweave.envs.spaces import BoxToNormalize, Codec
 from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
+from rlweave.framework.devices import to_device, usable_device
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Natural, Options, check
 from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
 from rlweave.policies.core import saving, speed
 from rlweave.policies.core.acting import Progress, SavedProgress
-from rlweave.policies.core.device import may_use_bfloat16, usable_device
+from rlweave.policies.core.device import may_use_bfloat16
 from rlweave.policies.core.dial import Dial
 from rlweave.policies.core.held import reset
 from rlweave.policies.core.keys import settled_keys
@@ -29,6 +30,7 @@ from rlweave.policies.core.peers import Peers
 from rlweave.policies.core.structure import EXTRA_LOSSES, Structure
 from rlweave.policies.core.updating import Updater
 from rlweave.policies.nn.networks import mlp, output_width
+from rlweave.policies.nn.noise import DeviceGenerator, normal_noise
 from rlweave.policies.nn.observations import Encoder, Pick, Preprocessor
 
 Opts = TypeVar("Opts", bound=NetworkOptions)
@@ -87,7 +89,8 @@ class Learner(nn.Module, Generic[Opts]):
         self.options: Opts = asked.merged(settled_keys(observation_space, asked))
         self.seed = check("seed", seed, Natural)
         self.device = usable_device(device)
-        self._is_on_cpu, self._compiles = self.device.type == "cpu", compile and speed.may_compile()
+        self._is_on_cpu = self.device.type == "cpu"
+        self._compiles = compile and speed.may_compile(self.device)
         self.observation_space, self.observations = observation_space, Codec(observation_space)
         self.prepare = self._make_preprocessor()
         self.progress = Progress(seed, stream=3)
@@ -255,12 +258,21 @@ class Learner(nn.Module, Generic[Opts]):
     def on_device(self, batch: Any) -> Tree:
         """A Batch or tensor as a plain tree on the learner's device."""
         tree = as_dict(batch)
-        return tree if self._is_on_cpu else map_leaves(lambda x: x.to(self.device), tree)
+        if self._is_on_cpu and not self.keeps_tensors:
+            return tree
+        return map_leaves(lambda x: to_device(x, self.device), tree)
+
+    @property
+    def keeps_tensors(self) -> bool:
+        """Whether it collects from a tensor simulator. If so, `learn` should read nothing back."""
+        return self.progress.keeps_tensors
 
     def normal(self, *shape: int) -> Tensor:
         """Standard normal noise from the learner's own generator."""
+        if self.progress.keeps_tensors:
+            return normal_noise(DeviceGenerator(self.rng, self.device), shape)
         noise = torch.from_numpy(self.rng.standard_normal(shape, np.float32))
-        return noise if self._is_on_cpu else noise.to(self.device)
+        return noise if self._is_on_cpu else to_device(noise, self.device)
 
     def reset_optimizers(self) -> None:
         """Put every optimiser and scheduler that it holds back to its beginning."""

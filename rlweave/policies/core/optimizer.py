@@ -119,7 +119,7 @@ class Optimizer(nn.Module):
     @untraced
     def begin_update(self, is_stepping: bool) -> None:
         vars(self)["is_stepping"] = is_stepping  # a module's own setattr is slow
-        self.rate.set(float(self._inner.param_groups[0]["lr"]))
+        self.rate.set(self._inner.param_groups[0]["lr"])
 
     @untraced
     def prepare_graph(self) -> bool:

@@ -13,7 +13,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from rlweave.envs.spaces import Codec, space_to_data
-from rlweave.framework.batch import as_arrays, as_batch
+from rlweave.framework.batch import as_arrays, as_batch, as_dict
 from rlweave.framework.errors import ConfigError, RlweaveWarning
 from rlweave.framework.tree import Tree, first_leaf, leaf_at
 from rlweave.policies.core.acting import Chooser, Player, Progress
@@ -22,6 +22,7 @@ from rlweave.policies.core.learner import Learner, Opts
 from rlweave.policies.core.loading import class_path
 from rlweave.policies.core.marks import takes_arrays
 from rlweave.policies.nn.actions import ActionLayout
+from rlweave.policies.nn.noise import DeviceGenerator
 
 Choice: TypeAlias = tuple[Tree, dict[str, Tensor], Tensor | None]
 
@@ -68,8 +69,11 @@ class Policy(Learner[Opts]):
 
     # Acting
 
-    def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
-        """Exploration noise, float32 [rows, noise_size]. Keywords are `collect_kwargs`."""
+    def draw_noise(self, rng: np.random.Generator, rows: int) -> Any:
+        """Exploration noise, float32 [rows, noise_size]. Keywords are `collect_kwargs`.
+
+        For a tensor simulator, `normal_noise` and its kin draw on the device. An array is copied.
+        """
         raise NotImplementedError
 
     def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
@@ -84,7 +88,10 @@ class Policy(Learner[Opts]):
 
         Given arrays, as by the inferencer, it returns arrays. Given tensors, it returns tensors.
         """
+        player = self._players["collect"]
         if type(obs) is not np.ndarray and type(first_leaf(obs)) is not np.ndarray:
+            if player.keeps_tensors:
+                return self._collect_tensors(as_dict(obs), action_mask, deterministic, exploration)
             chosen = Policy.collect(
                 self,
                 as_arrays(obs),
@@ -93,13 +100,34 @@ class Policy(Learner[Opts]):
                 **exploration,
             )
             return as_batch(chosen[0]), as_batch(chosen[1])
-        player = self._players["collect"]
         if action_mask is not None:
             action_mask = as_arrays(action_mask)
             self.masked.fill_(True)
         if self._normalizers and type(player) is Progress and not deterministic:
             self._refresh_normalizers(obs)
         return self._play(player, obs, action_mask, deterministic, exploration)
+
+    def _collect_tensors(
+        self, obs: Tree, mask: Any, deterministic: bool, exploration: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        player = self._players["collect"]
+        if mask is not None:
+            self.masked.fill_(True)
+        if self._normalizers and type(player) is Progress and not deterministic:
+            self._refresh_normalizers(obs)
+        obs = {key: obs[key] for key in self.acting_keys} or obs
+        rows = len(first_leaf(obs))
+        if deterministic:
+            noise = torch.zeros(rows, self.noise_size, device=self.device)
+        else:
+            noise = self._noise(DeviceGenerator(player.rng, self.device), rows, exploration)
+        state = player.state_for(rows, self.state_size) if self.state_size else None
+        action, output, player.state = self._choose.on_tensors(player, obs, noise, mask, state)
+        return as_batch(action), as_batch(output)
+
+    def keep_on(self, device: torch.device) -> None:
+        """`collect` will get a simulator's tensors. They, and the noise, then stay off the host."""
+        self._players["collect"].keeps_tensors = True
 
     def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
         """The action for one raw observation, as the environment takes it.
@@ -129,30 +157,33 @@ class Policy(Learner[Opts]):
         if deterministic:
             noise = np.zeros((rows, self.noise_size), np.float32)
         else:
-            for name in exploration:
-                if name not in self._explores_by:
-                    raise ConfigError(
-                        f"{type(self).__name__} does not explore by {name!r}; remove that schedule"
-                    )
-            noise = self.draw_noise(player.rng, rows, **exploration)
-        state = player.state_for(rows, self.state_size) if self.state_size else None
+            noise = self._noise(player.rng, rows, exploration)
+        state = as_arrays(player.state_for(rows, self.state_size)) if self.state_size else None
         signature = first.shape, first.dtype, mask is None
         action, output, player.state = self._choose(player, signature, obs, noise, mask, state)
         return action, output
+
+    def _noise(self, rng: np.random.Generator, rows: int, exploration: dict[str, Any]) -> Any:
+        for name in exploration:
+            if name not in self._explores_by:
+                raise ConfigError(
+                    f"{type(self).__name__} does not explore by {name!r}; remove that schedule"
+                )
+        return self.draw_noise(rng, rows, **exploration)
 
     def reset(self, finished: Any = None) -> None:
         """Clear the recurrent state of `act`, or of the environments flagged in `finished`."""
         if finished is None:
             self._players["act"].state = None
         else:
-            self._players["collect"].clear(np.asarray(finished))
+            self._players["collect"].clear(finished)
 
     def bind_env(self, env: object, *, is_new: bool) -> None:
         """Say whose episodes the recurrent state is of, so that two managers cannot mix it up."""
         self._players["collect"].bind_env(env, is_new=is_new)
 
     def observe(self, obs: Tree, valid: np.ndarray | None = None) -> None:
-        """Count training observations, as arrays, towards the normaliser's next statistics."""
+        """Count training observations towards the normaliser's next statistics."""
         for path, normalizer in self._normalizers:
             self._refresh_normalizers(obs)  # in case they were collected deterministically
             rows = leaf_at(obs, path)

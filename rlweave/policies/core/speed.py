@@ -21,10 +21,10 @@ def _accel() -> Any:
         return None
 
 
-def may_compile() -> bool:
+def may_compile(device: torch.device) -> bool:
     """False, with a notice, if `compile=True` can have no effect."""
     accel = _accel()
-    if obstacle := accel.obstacle() if accel else "rlweave.policies.accel is missing":
+    if obstacle := accel.obstacle(device) if accel else "rlweave.policies.accel is missing":
         message = f"the update runs eagerly, not compiled: {obstacle}"
         warnings.warn(message, RlweaveWarning, stacklevel=2)
     return not obstacle

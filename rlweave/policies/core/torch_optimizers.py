@@ -140,4 +140,6 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
 
 
 def settings_of(optimizer: Any) -> list[dict[str, Any]]:
-    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+    """A rate that is adapted on a device comes as a number."""
+    groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+    return [x | {"lr": float(x["lr"])} if isinstance(x.get("lr"), Tensor) else x for x in groups]

@@ -78,7 +78,7 @@ class PolicyWrapper(Policy[Opts]):
         is_passed_on = name in vars(self).get("_passed_on", ())
         return getattr(self.inner, name) if is_passed_on else super().__getattr__(name)
 
-    def draw_noise(self, rng: np.random.Generator, rows: int, **exploration: Any) -> np.ndarray:
+    def draw_noise(self, rng: np.random.Generator, rows: int, **exploration: Any) -> Any:
         return self.inner.draw_noise(rng, rows, **exploration)
 
     def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:

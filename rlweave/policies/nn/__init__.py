@@ -18,6 +18,7 @@ from rlweave.policies.nn.losses import (
 )
 from rlweave.policies.nn.moments import Moments, Normalizer
 from rlweave.policies.nn.networks import Activation, Dueling, TwinCritic, copied, mlp, reinitialized
+from rlweave.policies.nn.noise import epsilon_noise, gumbel_noise, normal_noise
 from rlweave.policies.nn.returns import discounted_returns, gae, n_step_target, require_same_shape
 
 __all__ = [
@@ -32,10 +33,13 @@ __all__ = [
     "TwinCritic",
     "copied",
     "discounted_returns",
+    "epsilon_noise",
     "gae",
+    "gumbel_noise",
     "kl_from_standard_normal",
     "mlp",
     "n_step_target",
+    "normal_noise",
     "policy_gradient_loss",
     "ppo_loss",
     "reinitialized",

@@ -111,5 +111,6 @@ def require_bounded_boxes(codec: Codec, algorithm: str) -> None:
         if not np.isfinite(leaf.bounds()).all():
             raise ConfigError(
                 f"{algorithm} scales its actions to their bounds, but {leaf.name} is unbounded "
-                f"({leaf.space}); give the space its real bounds, or use ppo"
+                f"({leaf.space}); give the space its real bounds (for a tensor simulator, with "
+                "action_bound), or use ppo"
             )

@@ -6,18 +6,43 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlweave.framework.devices import to_device, widened, widest
+
 
 class Moments:
     """The mean and variance of every row so far.
 
     The sums are in float64 and about the first rows' mean, so a large offset costs no precision.
+    Given tensors, it keeps them on that device, until `mean`, `variance` or its state is read.
     """
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
         self.count = 0
-        self._origin, self._sum, self._squares = (np.zeros(shape) for _ in range(3))
+        self._hold(np.zeros((3, *shape)))
 
-    def add(self, rows: np.ndarray) -> None:
+    def _hold(self, sums: Any) -> None:
+        self._sums: Any = sums
+        self._origin, self._sum, self._squares = (sums[k, ...] for k in range(3))
+
+    def _to_host(self) -> None:
+        if isinstance(self._sums, Tensor):
+            self._hold(self._sums.numpy(force=True).astype(np.float64))
+
+    def _add_tensor(self, rows: Tensor) -> None:
+        if not isinstance(self._sums, Tensor) or self._sums.device != rows.device:
+            self._hold(to_device(torch.as_tensor(self._sums).to(widest(rows.device)), rows.device))
+        offsets = widened(rows.detach())
+        if not self.count and len(rows):
+            self._origin.copy_(offsets.mean(0))
+        self._sum += offsets.sub_(self._origin).sum(0)
+        self._squares += offsets.square_().sum(0)
+        self.count += len(rows)
+
+    def add(self, rows: Any) -> None:
+        if isinstance(rows, Tensor):
+            self._add_tensor(rows)
+            return
+        self._to_host()
         if not self.count and len(rows):
             self._origin[...] = rows.mean(axis=0)
         # NumPy's inner loops follow the layout, and short ones are slow.
@@ -28,6 +53,8 @@ class Moments:
 
     def merge(self, other: "Moments") -> None:
         """Add the rows that `other` has seen."""
+        self._to_host()
+        other._to_host()
         if not self.count:
             self._origin[...] = other._origin
         shift = other._origin - self._origin
@@ -35,22 +62,33 @@ class Moments:
         self._sum += other._sum + other.count * shift
         self.count += other.count
 
+    def in_place(self) -> tuple[Any, Any]:
+        """The mean and the variance, wherever the sums are."""
+        offset, squares = self._sum / max(self.count, 1), self._squares / max(self.count, 1)
+        return self._origin + offset, (squares - offset**2).clip(min=0)
+
     @property
     def mean(self) -> np.ndarray:
-        return self._origin + self._sum / max(self.count, 1)
+        self._to_host()
+        return self.in_place()[0]
 
     @property
     def variance(self) -> np.ndarray:
-        count = max(self.count, 1)
-        return np.maximum(self._squares / count - (self._sum / count) ** 2, 0)
+        self._to_host()
+        return self.in_place()[1]
 
     def state_dict(self) -> dict[str, Any]:
-        count = np.full_like(self._sum, self.count)
-        return {"sums": np.stack([count, self._origin, self._sum, self._squares])}
+        self._to_host()
+        return {"sums": np.stack([np.full_like(self._sum, self.count), *self._sums])}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._to_host()
         count, self._origin[...], self._sum[...], self._squares[...] = state["sums"]
         self.count = int(count.max())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.count = state["count"]
+        self._hold(state["_sums"])  # a copy of an array has lost its views
 
 
 class Normalizer(nn.Module):
@@ -75,10 +113,12 @@ class Normalizer(nn.Module):
             return
         if self.moments.count < 2:
             if current is not None:
-                self.mean.copy_(torch.as_tensor(current.mean(axis=0)))
+                rows = current.float() if isinstance(current, Tensor) else current
+                self.mean.copy_(torch.as_tensor(rows.mean(0)))
             return
-        self.mean.copy_(torch.as_tensor(self.moments.mean))
-        self.scale.copy_(torch.as_tensor((self.moments.variance + 1e-8) ** -0.5))
+        mean, variance = self.moments.in_place()
+        self.mean.copy_(torch.as_tensor(mean))
+        self.scale.copy_(torch.as_tensor((variance + 1e-8) ** -0.5))
 
     def get_extra_state(self) -> Tensor:
         return torch.from_numpy(self.moments.state_dict()["sums"])

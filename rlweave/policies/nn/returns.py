@@ -1,8 +1,9 @@
 """Returns, advantages and bootstrapped targets, as pure functions. Time is the first axis."""
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from rlweave.framework.devices import widened
 
 
 def require_same_shape(**tensors: Tensor) -> None:
@@ -16,18 +17,17 @@ def require_same_shape(**tensors: Tensor) -> None:
 
 def _accumulate(terms: Tensor, factors: Tensor) -> Tensor:
     """y[t] = terms[t] + factors[t]·y[t + 1], with 0 after the end."""
-    total, carry = (x.numpy(force=True).astype(np.float64) for x in (terms, factors))
-    reach = 1
+    total, carry, reach = widened(terms.detach()), widened(factors), 1
     while reach < len(total):  # each pass doubles the steps that every y has summed
         total[:-reach] += carry[:-reach] * total[reach:]
-        carry[:-reach] *= carry[reach:]
+        carry[:-reach] = carry[:-reach] * carry[reach:]
         reach *= 2
-    return torch.from_numpy(total).to(terms)
+    return total.to(terms.dtype)
 
 
 def discounted_returns(reward: Tensor, *, gamma: float, bootstrap: float = 0.0) -> Tensor:
     """G[t] = r[t] + γ·G[t + 1] for one episode, where G after its end is `bootstrap`."""
-    terms = reward.to(torch.float64, copy=True)
+    terms = widened(reward)
     terms[-1:] += gamma * bootstrap
     return _accumulate(terms, torch.full_like(terms, gamma)).float()
 

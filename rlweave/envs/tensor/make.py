@@ -1,0 +1,94 @@
+"""From a bundled task's id, a factory or a built simulator to a manager."""
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from rlweave.envs.backend import FAILURES, failure
+from rlweave.envs.keywords import plain_keywords
+from rlweave.envs.tasks.classic_tensors import Acrobot, CartPole, Pendulum
+from rlweave.envs.tensor.manager import TensorManager
+from rlweave.envs.tensor.simulator import Simulator, takes
+from rlweave.framework.devices import usable_device
+from rlweave.framework.errors import ConfigError, RlweaveError, suggest
+from rlweave.framework.limits import require_room
+from rlweave.framework.options import Positive, check
+from rlweave.framework.user_code import import_users, is_target
+
+_BUNDLED = MappingProxyType({kind.id: kind for kind in (CartPole, Pendulum, Acrobot)})
+
+
+def tensor_manager(
+    env: Any,
+    num_envs: int | None,
+    *,
+    seed: int,
+    device: Any,
+    env_kwargs: Mapping[str, Any],
+    wrappers: Sequence[Any],
+    mask_key: str | None,
+    action_bound: float | None,
+    as_is: bool,
+) -> TensorManager:
+    bound = check("action_bound", action_bound, Positive | None)
+    if isinstance(wrappers, str) or not all(map(callable, wrappers)):
+        raise ConfigError("Gymnasium's wrappers work on arrays; wrap a simulator in its factory")
+    wanted = None if device is None else usable_device(device)
+    if isinstance(env, str) or inspect.isclass(env) or not hasattr(env, "step"):
+        name = env if isinstance(env, str) else getattr(env, "__name__", "the simulator")
+        require_room(256 * (num_envs or 1), "a simulator", {"num_envs": num_envs})
+        run = {"num_envs": num_envs, "device": wanted and str(wanted), "seed": seed}
+        given = _built(name, _factory(env), run, env_kwargs, as_is)
+    elif env_kwargs or num_envs not in (None, getattr(env, "num_envs", num_envs)):
+        raise ConfigError("this simulator is already built; leave out num_envs and env_kwargs")
+    else:
+        name, given = type(getattr(env, "unwrapped", env)).__name__, env
+    simulator = Simulator(functools.reduce(lambda x, wrap: wrap(x), wrappers, given), name, bound)
+    manager = TensorManager(simulator, seed=seed, mask_key=mask_key)
+    if wanted not in (None, simulator.device):
+        raise ConfigError(
+            f"{name} is on {simulator.device}, and device is {wanted}; set device to that, or "
+            "give its factory a `device` parameter"
+        )
+    return manager
+
+
+def _factory(env: Any) -> Any:
+    if isinstance(env, str) and env in _BUNDLED:
+        return _BUNDLED[env]
+    if isinstance(env, str):
+        if not is_target(env):
+            raise ConfigError(
+                f"{env!r} has no bundled tensor version; {suggest(env, _BUNDLED)} (a simulator of "
+                "your own is module:factory)"
+            )
+        module, _, names = env.partition(":")
+        found: Any = import_users(module)
+        for name in names.split("."):
+            if not hasattr(found, name):
+                known = [each for each in dir(found) if not each.startswith("_")]
+                raise ConfigError(f"{module} has no {name!r}; {suggest(name, known)}")
+            found = getattr(found, name)
+    else:
+        found = env
+    if not callable(found):
+        raise ConfigError(f"{env!r} is no simulator, nor a function or class that builds one")
+    return found
+
+
+def _built(
+    name: str, factory: Any, run: Mapping[str, Any], kwargs: Mapping[str, Any], as_is: bool
+) -> Any:
+    """The factory gets `num_envs`, `device` and `seed` if it has parameters of these names."""
+    given = {k: x for k, x in run.items() if x is not None and takes(factory, k, by_name=True)}
+    for key in given.keys() & kwargs.keys():
+        raise ConfigError(f"{key} is a setting of its own; take it out of env_kwargs")
+    kwargs = kwargs if as_is else plain_keywords(factory, dict(kwargs))
+    try:
+        return factory(**given, **kwargs)
+    except RlweaveError:
+        raise
+    except FAILURES as error:
+        raise failure(f"{name} could not be built", error) from error

@@ -1,0 +1,279 @@
+"""The manager of a batched simulator. A step reads nothing back from the device."""
+
+import random
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlweave.envs.backend import close_env
+from rlweave.envs.info import NAMES
+from rlweave.envs.manager import EnvManager, Step
+from rlweave.envs.parameters import changed, checked_parameters
+from rlweave.envs.tensor.actions import Actions
+from rlweave.envs.tensor.info import column, entries, own_figures, where_rows
+from rlweave.envs.tensor.ledger import Ledger, Report, finite
+from rlweave.envs.tensor.simulator import Simulator
+from rlweave.envs.tensor.stepping import View, Viewer
+from rlweave.framework.devices import to_device
+from rlweave.framework.errors import ConfigError, RlweaveWarning, StateError, suggest
+from rlweave.framework.tree import Tree
+
+_ENDLESS = 30_000  # steps, after which an episode is not waited for
+
+
+class TensorManager(EnvManager):
+    """Its `Step` holds tensors, and no finished episodes: `report` gives those, and any fault."""
+
+    def __init__(self, simulator: Simulator, *, seed: int, mask_key: str | None) -> None:
+        self.simulator, self.seed, self.device = simulator, seed, simulator.device
+        self.num_envs, self.step_limit = simulator.num_envs, simulator.step_limit
+        self.observation_space = simulator.observations.space
+        self.action_space = simulator.actions.space
+        self._actions = Actions(simulator.actions, simulator.forms)
+        self._viewer = Viewer(simulator, self._actions, mask_key)
+        self._ledger = Ledger(simulator.name, self.num_envs)
+        self._rng = np.random.default_rng([seed, 1])
+        self._view: View | None = None
+        self._episode_step = torch.zeros(self.num_envs, dtype=torch.int64, device=self.device)
+        self._steps_taken = self._ids_used = 0
+        self._info_shapes: dict[str, tuple[int, ...]] = {}
+        self._info_names: set[str] = set()
+        self._configured: dict[str, tuple[Any, ...]] = {}
+        self._parameters: dict[str, Any] = {}
+
+    @property
+    def steps_taken(self) -> int:
+        return self._steps_taken
+
+    @property
+    def obs(self) -> Tree:
+        return self.simulator.observations.to_tree(self._current().obs)
+
+    @property
+    def action_mask(self) -> Tensor | None:
+        return self._current().mask
+
+    def _current(self) -> View:
+        if self._view is None:
+            self.reset(episode=self._ids_used)
+        assert self._view is not None
+        return self._view
+
+    def reset(self, *, episode: int = 0) -> None:
+        self._require_open()
+        self._drop_episodes()
+        seed = int(np.random.SeedSequence([self.seed, episode]).generate_state(1)[0] >> 1)
+        self._view = self._viewer.first_view(*self.simulator.reset(seed))
+        if self.simulator.can_reset:  # if not, its episodes go on
+            self._episode_step = torch.zeros_like(self._episode_step)
+            self._ledger.clear()
+        # The seed is part of the id, so that two managers can fill one buffer.
+        first = (self.seed % 2**23 << 40) + self._ids_used
+        self._episode_id = torch.arange(first, first + self.num_envs, device=self.device)
+        self._ids_used += self.num_envs
+
+    def _drop_episodes(self) -> None:
+        self._view, self._steps_taken = None, 0
+
+    def forget(self) -> None:
+        self._drop_episodes()
+        self._ids_used = 0
+
+    def random_action(self) -> Tree:
+        return self._actions.sample(self._rng, self.action_mask)
+
+    def step(
+        self, action: Tree, *, info_keys: Sequence[str] = (), raw_keys: Sequence[str] = ()
+    ) -> Step:
+        self._require_open()
+        before, simulator = self._current(), self.simulator
+        leaves, action_checks = self._actions.legal(action)
+        self._view = None  # after a failure, the next use resets
+        outcome = simulator.step(self._actions.for_simulator(leaves))
+        ended = outcome.terminated | outcome.truncated
+        reached, current, valid = self._viewer.advance(before, outcome, ended)
+        transition = {
+            "action": simulator.actions.to_tree(leaves),
+            "next_obs": simulator.observations.to_tree(reached.obs),
+            "reward": outcome.reward,
+            "terminated": outcome.terminated,
+            "truncated": outcome.truncated,
+            "valid": valid,
+            "episode_id": self._episode_id,
+            "episode_step": self._episode_step,
+        }
+        if before.mask is not None:
+            transition["action_mask"], transition["next_action_mask"] = before.mask, reached.mask
+        figures = own_figures(outcome.info, self.device)
+        if info_keys or raw_keys:
+            found = dict(entries(outcome.info))
+            figures |= self._info_figures(found, raw_keys, ended)
+            transition |= {"info": self._info(found, info_keys, ended)} if info_keys else {}
+        checks = [*self._viewer.checks("obs", before), *action_checks]
+        checks += [*self._viewer.checks("next_obs", reached), finite("reward", outcome.reward)]
+        self._ledger.add(checks, outcome.reward, ended, figures, self._steps_taken)
+        self._episode_id = self._episode_id.add(ended, alpha=self.num_envs)
+        self._episode_step = (self._episode_step + 1).masked_fill_(ended, 0)
+        self._view, self._steps_taken = current, self._steps_taken + self.num_envs
+        self._ids_used += self.num_envs  # the most that this step could have taken
+        return Step(transition, self.num_envs)
+
+    def _info(self, found: dict[str, Any], keys: Sequence[str], ended: Tensor) -> Tree:
+        columns = {}
+        for key in keys:
+            values = column(found, key, ended, self.simulator.forms)
+            if values is None:
+                shape = self._info_shapes.get(key, (self.num_envs,))
+                values = torch.full(shape, torch.nan, device=self.device)
+            columns[key], self._info_shapes[key] = values, tuple(values.shape)
+        return columns
+
+    def _info_figures(self, found: dict[str, Any], keys: Sequence[str], ended: Tensor) -> Tree:
+        names = {name.removeprefix("final_info.") for name in found}
+        names = {name for name in names if not name.rpartition(".")[2].startswith("_")}
+        self._info_names |= names if NAMES in keys else set()
+        figures = {}
+        for name in (x for x in names if any(f"{x}.".startswith(f"{key}.") for key in keys)):
+            if (values := column(found, name, ended, self.simulator.forms)) is not None:
+                figures[f"info/{name}"] = values
+                figures[f"final_info/{name}"] = where_rows(ended, values, torch.nan)
+        return figures
+
+    def report(self) -> Report:
+        """The episodes and figures since the last call, in one host read. It raises any fault."""
+        report = self._ledger.report()
+        report.info_names, self._info_names = self._info_names, set()
+        return report
+
+    # Evaluating
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        # Simulators seed the global generators in `reset`, and the training one would repeat them.
+        states = np.random.get_state(), random.getstate()
+        try:
+            yield
+        finally:
+            np.random.set_state(states[0])
+            random.setstate(states[1])
+
+    @property
+    def may_be_lent(self) -> bool:
+        """Not if that would cut short the first episodes, as training would then see no others."""
+        has_waited = self._steps_taken >= (self.step_limit or _ENDLESS) * self.num_envs
+        return self.simulator.is_saved or has_waited or bool(self._ledger.has_finished.all())
+
+    @contextmanager
+    def lent(self, seed: int) -> Iterator[None]:
+        """For an evaluation. After it the episodes go on, if they can be saved, or start afresh."""
+        state = deepcopy(self.state_dict())
+        self.forget()
+        self.seed = seed
+        try:
+            yield
+        finally:
+            self.load_state_dict(state if self.simulator.is_saved else state | {"running": None})
+            self._ledger.has_finished[:] = False
+
+    # Changing
+
+    def _owner(self, name: str) -> Any:
+        self._require_open()
+        for layer in (self.simulator.given, self.simulator.base):
+            if hasattr(layer, name):
+                return layer
+        names = [each for each in dir(self.simulator.base) if not each.startswith("_")]
+        raise ConfigError(f"{self.simulator.name} has no {name!r}; {suggest(name, names)}")
+
+    def call(self, name: str, *arguments: Any) -> list[Any]:
+        """The one simulator's attribute, or its method's result, in a list."""
+        value = getattr(self._owner(name), name)
+        return [self.simulator.run(value, *arguments) if callable(value) else value]
+
+    def configure(self, method: str, *arguments: Any) -> None:
+        if method.startswith("__"):  # a checkpoint names these too, and must reach no internals
+            raise ConfigError(f"{method} cannot configure an environment; give it a plain method")
+        self._drop_episodes()
+        self.call(method, *arguments)
+        self._configured.pop(method, None)  # so that they are repeated in this order
+        self._configured[method] = deepcopy(arguments)
+
+    def set_parameters(self, /, **values: Any) -> None:
+        values = changed(self._parameters, checked_parameters(values))
+        owners = {name: self._owner(name) for name in values}
+        for name in (name for name in values if callable(getattr(owners[name], name))):
+            raise ConfigError(f"{name} is a method, not a parameter; use a property that calls it")
+        for name, value in values.items():
+            setattr(owners[name], name, deepcopy(value))
+        self._parameters = self._parameters | values
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"num_envs": self.num_envs, "seed": self.seed, "ids_used": self._ids_used}
+        state |= {"rng": self._rng.bit_generator.state, "parameters": self._parameters}  # type: ignore[dict-item]
+        running = None if self._view is None else self._running(self._view)
+        return {**state, "configured": dict(self._configured), "running": running}
+
+    def _running(self, view: View) -> dict[str, Any]:
+        self._require_open()
+        self._ledger.read()
+        if not self.simulator.is_saved:
+            return {}
+        return {
+            "obs": view.obs,
+            "mask": view.mask,
+            "episode_id": self._episode_id,
+            "episode_step": self._episode_step,
+            "returns": self._ledger.returns.copy(),
+            "steps_taken": self._steps_taken,
+            "info_shapes": dict(self._info_shapes),
+            "random_state": self.simulator.random_state,
+            "simulator": self.simulator.run(self.simulator.given.state_dict),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["num_envs"] != self.num_envs:
+            raise StateError(f"it had {state['num_envs']} environments, not {self.num_envs}")
+        self._drop_episodes()
+        for method, arguments in state["configured"].items():
+            self.configure(method, *arguments)
+        self.set_parameters(**state["parameters"])
+        self.seed, self._ids_used = state["seed"], state["ids_used"]
+        self._rng.bit_generator.state = state["rng"]
+        if state["running"] and self.simulator.is_saved:
+            self._restore(deepcopy(state["running"]))
+        elif state["running"] is not None:
+            warnings.warn(
+                f"this resume is not exact, and starts new episodes: {self.simulator.name} cannot "
+                "be saved. Give it state_dict and load_state_dict",
+                RlweaveWarning,
+                stacklevel=2,
+            )
+
+    def _restore(self, running: dict[str, Any]) -> None:
+        simulator, mask = self.simulator, running["mask"]
+        if not simulator.has_begun:  # it may make its buffers only then
+            simulator.reset(0)
+        simulator.run(simulator.given.load_state_dict, running["simulator"])
+        simulator.random_state = running["random_state"]
+        obs = [to_device(leaf, self.device) for leaf in running["obs"]]
+        self._view = View(obs, None if mask is None else to_device(mask, self.device))
+        self._episode_id = to_device(running["episode_id"], self.device)
+        self._episode_step = to_device(running["episode_step"], self.device)
+        self._steps_taken, self._info_shapes = running["steps_taken"], running["info_shapes"]
+        self._ledger.clear()
+        self._ledger.returns[:] = running["returns"]
+        self._ledger.lengths[:] = running["episode_step"].numpy(force=True)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            if hasattr(self.simulator.given, "close"):
+                close_env(self.simulator.given)

@@ -1,0 +1,94 @@
+"""What lets one piece of code serve NumPy arrays, and tensors on any device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlweave.framework.errors import ConfigError
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    """With its index, as tensors report it."""
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.cpu()  # "meta" makes tensors, but holds no numbers
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ConfigError(f"cannot use the device {str(name)!r} ({reason}); use 'cpu'") from error
+    return probe.device
+
+
+def to_device(values: Any, device: torch.device) -> Tensor:
+    """An array or tensor on the device, in its own dtype. The host does not wait for the copy."""
+    tensor = values if isinstance(values, Tensor) else torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def beside(values: Any, other: Any) -> Any:
+    """`values` where `other` is: as an array, or as a tensor on its device."""
+    if isinstance(other, Tensor):
+        return to_device(values, other.device)
+    return values.numpy(force=True) if isinstance(values, Tensor) else values
+
+
+def take(values: Any, rows: Any) -> Any:
+    """A copy of these rows. Their numbers must be `beside` the values."""
+    return values.index_select(0, rows) if isinstance(values, Tensor) else values.take(rows, 0)
+
+
+def dtype_of(values: Any) -> np.dtype:
+    """NumPy's name for the dtype of an array or a tensor."""
+    if not isinstance(values, Tensor):
+        return values.dtype
+    name = str(values.dtype).removeprefix("torch.")
+    return np.dtype(np.float32 if name == "bfloat16" else name)
+
+
+def torch_dtype(dtype: Any) -> torch.dtype:
+    return torch.from_numpy(np.zeros(0, dtype)).dtype
+
+
+def widest(device: torch.device) -> torch.dtype:
+    """The dtype for sums that must not drift."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def widened(values: Any) -> Any:
+    """A copy of an array or a tensor, in float64 where the device has that."""
+    if isinstance(values, Tensor):
+        return values.to(widest(values.device), copy=True)
+    return values.astype(np.float64)
+
+
+def torch_generator(rng: np.random.Generator, device: torch.device) -> torch.Generator:
+    """For one draw on the device. `rng` seeds it, so a state saved on one device fits any other."""
+    return torch.Generator(device).manual_seed(rng.bit_generator.random_raw() >> 1)
+
+
+def torch_state(seed: int) -> Tensor:
+    """A first state for `with_torch_state`."""
+    return torch.Generator().manual_seed(seed).get_state()
+
+
+def with_torch_state(
+    state: Tensor, device: torch.device, function: Callable[..., Any], *inputs: Any
+) -> tuple[Any, Tensor]:
+    """Call it with `state` in place of torch's global random state. Also gives the state after."""
+    generator = torch.default_generator
+    outside = generator.get_state()
+    generator.set_state(state)
+    try:
+        if device.type == "cpu":
+            return function(*inputs), generator.get_state()
+        with torch.random.fork_rng([device], device_type=device.type):
+            # Seeded from the CPU's generator, so that one stored state serves any device.
+            seeded = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
+            torch.get_device_module(device).set_rng_state(seeded.get_state(), device)
+            return function(*inputs), generator.get_state()
+    finally:
+        generator.set_state(outside)

@@ -1,0 +1,52 @@
+"""Noise for `draw_noise`: arrays, or tensors that are drawn on a simulator's device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlweave.framework.devices import torch_generator
+
+# NumPy would convert a type and a number at each step.
+_FLOAT32, _FLOOR = np.dtype(np.float32), np.array(1e-30, np.float32)
+_DROWNING = 1e30  # noise of this size leaves nothing of the values that it is added to
+
+
+class DeviceGenerator(np.random.Generator):
+    """It shares the state of `rng`, and asks the functions here for tensors on `device`."""
+
+    def __init__(self, rng: np.random.Generator, device: torch.device) -> None:
+        super().__init__(rng.bit_generator)
+        self.device = device
+
+    def draw(self, function: Any, shape: tuple[int, ...]) -> Tensor:
+        return function(shape, generator=torch_generator(self, self.device), device=self.device)
+
+
+def normal_noise(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
+    """Standard normal, in float32."""
+    if type(rng) is DeviceGenerator:
+        return rng.draw(torch.randn, shape)
+    return rng.standard_normal(shape, _FLOAT32)
+
+
+def gumbel_noise(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
+    """Added to logits, it makes their largest a sample. It is finite, so it never beats a mask."""
+    if type(rng) is DeviceGenerator:
+        return rng.draw(torch.rand, shape).clamp_(min=1e-30).log_().neg_().log_().neg_()
+    return -np.log(rng.standard_exponential(shape, _FLOAT32) + _FLOOR)
+
+
+def epsilon_noise(rng: np.random.Generator, shape: tuple[int, int], epsilon: float) -> Any:
+    """Added to Q-values [rows, actions], it makes a row's largest random with this chance."""
+    rows, size = shape
+    if type(rng) is DeviceGenerator:
+        draws = rng.draw(torch.rand, (rows, 1 + size))
+        return draws[:, 1:] * _DROWNING * (draws[:, :1] < epsilon)
+    noise = np.zeros(shape, _FLOAT32)
+    # For the usual single environment, a plain number is drawn much sooner than an array.
+    for row, draw in enumerate([rng.random()] if rows == 1 else rng.random(rows).tolist()):
+        if draw < epsilon:
+            noise[row] = rng.random(size) * _DROWNING
+    return noise

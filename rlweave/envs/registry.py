@@ -29,6 +29,10 @@ def find_spec(name: str) -> EnvSpec:
         except (ImportError, TypeError, SystemExit) as error:
             raise ConfigError(f"cannot import {module!r} for {name!r}: {error!r}") from error
     if (spec := _registered(env_id)) is None:
+        if re.fullmatch(r"\w+(\.\w+)+_v\d+", env_id):
+            raise ConfigError(
+                f"{env_id!r} is no Gymnasium id; for PettingZoo, write pettingzoo/{env_id}"
+            )
         near = difflib.get_close_matches(env_id, gym.registry, n=1)
         raise ConfigError(
             f"unknown environment {env_id!r}; "

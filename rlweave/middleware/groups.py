@@ -37,6 +37,7 @@ def for_group(team: Team, group: str, *steps: Middleware) -> Middleware:
         ctx.metrics = _Prefixed(metrics, f"{group}/")
         try:
             run(ctx)
+            ctx.metrics.settle()  # what was put off is this group's too
         finally:
             ctx.trajectories, ctx.metrics = whole, metrics
 
@@ -66,6 +67,8 @@ class _Prefixed(Metrics):
     """Passes what it is given on to other metrics, under longer names."""
 
     def __init__(self, outer: Metrics, prefix: str) -> None:
+        super().__init__()
+        outer.settle()
         self._outer, self._prefix, self._running = outer, prefix, outer._running
 
     def add(self, name: str, value: Any) -> None:

@@ -16,22 +16,38 @@ from rlweave.testing.probes import (
 )
 from rlweave.testing.reports import CheckError, PolicyReport, ProbeResult
 from rlweave.testing.running import run_middleware
+from rlweave.testing.worlds import (
+    WORLD_PROBES,
+    Credit,
+    Joining,
+    Leaving,
+    ProbeWorld,
+    ScriptedWorld,
+    Truncation,
+)
 
 __all__ = [
     "PROBES",
+    "WORLD_PROBES",
     "BestAction",
     "CheckError",
     "ConstantReward",
+    "Credit",
     "Discount",
     "FakePolicy",
+    "Joining",
+    "Leaving",
     "Memory",
     "ObservedAction",
     "ObservedValue",
     "PolicyReport",
     "Probe",
     "ProbeResult",
+    "ProbeWorld",
     "ScriptedEnv",
+    "ScriptedWorld",
     "TimeLimit",
+    "Truncation",
     "check_middleware",
     "check_policy",
     "run_middleware",

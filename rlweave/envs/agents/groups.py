@@ -142,7 +142,7 @@ def _matching(name: Any, patterns: Any, kinds: Mapping[str, Any]) -> tuple[str, 
     if not isinstance(name, str) or not re.fullmatch(r"[\w-]{1,100}", name):
         raise ConfigError(f"a group's name has only letters, digits, _ and -, unlike {name!r}")
     if isinstance(patterns, str) and patterns not in kinds:
-        patterns = [part.strip(" []") for part in patterns.split(",")]
+        patterns = [part.strip() for part in patterns.split(",")]
     found: set[str] = set()
     for pattern in map(str, patterns if isinstance(patterns, list | tuple) else [patterns]):
         fitting = [pattern] if pattern in kinds else [x for x in kinds if fnmatchcase(x, pattern)]

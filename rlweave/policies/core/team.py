@@ -173,17 +173,16 @@ class Team(Mapping[str, Any]):
         for name, load in self._having("load_state_dict"):
             load(state[name])
 
+    def weights(self) -> dict[str, Tensor]:
+        """Its policies' weights, each under its group's name."""
+        return self.snapshot()["weights"]
+
     def snapshot(self) -> dict[str, Any]:
         """Everything that `load_policy` needs. A function is code, so it is left out."""
         members = {
             k: None if isinstance(x, Scripted) else take_snapshot(x) for k, x in self.items()
         }
-        weights = {
-            f"{name}.{key}": value
-            for name, member in members.items()
-            for key, value in (member["weights"] if member else {}).items()
-            if isinstance(value, Tensor)
-        }
+        weights = _flat({name: x["weights"] for name, x in members.items() if x})
         groups = {name: group.to_data() for name, group in self.groups.items()}
         return {"policy": "Team", "groups": groups, "members": members, "weights": weights}
 
@@ -217,17 +216,22 @@ def _seed_of(seed: int, number: int) -> int:
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0]) if number else seed
 
 
+def _flat(weights: dict[str, dict[str, Any]]) -> dict[str, Tensor]:
+    items = ((f"{name}.{key}", x) for name, own in weights.items() for key, x in own.items())
+    return {key: x for key, x in items if isinstance(x, Tensor)}
+
+
 def _inner(policy: Any) -> Any:
     return policy.policy if isinstance(policy, Frozen) else policy
 
 
 def _member(name: str, group: Group, policy: Any, seed: int) -> Any:
+    if isinstance(policy, type) or not (hasattr(policy, "collect") or callable(policy)):
+        raise ConfigError(
+            f"{name} needs a policy, or a function from an observation to an action, not "
+            f"{policy!r:.60}"
+        )
     if not hasattr(policy, "collect"):
-        if not callable(policy) or isinstance(policy, type):
-            raise ConfigError(
-                f"{name} needs a policy, or a function from an observation to an action, not "
-                f"{policy!r:.60}"
-            )
         return Scripted(policy, group, seed=seed)
     mend = f"build it from env.groups[{name!r}].observation_space and action_space"
     require_fitting_spaces(f"{name}'s policy", policy, group, mend)

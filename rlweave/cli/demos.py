@@ -90,6 +90,8 @@ def main(arguments: Sequence[str]) -> None:
         with runs.unbuildable_as_bad_input():
             env = own.make_env(1, seed=seed)
         with env, env.scoring(), policy.evaluating(seed):
+            if env.groups:
+                raise ConfigError("a Minari dataset is of one agent, and this run has several")
             played = [_play(policy, env, k, flags) for k in range(flags.episodes)]
         returns = ", ".join(f"{episode['reward'].sum(dtype=float):.1f}" for episode in played)
         print(f"checkpoint {number} ({snapshot.env_step:,} steps): {returns}", flush=True)

@@ -15,6 +15,8 @@ from rlweave.cli.flags import parse
 from rlweave.cli.saved_policy import policy_and_design
 from rlweave.cli.video import filmed_env
 from rlweave.envs import EnvManager
+from rlweave.envs.agents.groups import INDEX, STATE
+from rlweave.envs.agents.make import world_module
 from rlweave.envs.design import design_wrapper
 from rlweave.envs.fit import require_fitting_spaces
 from rlweave.framework import OnlineRLContext, tune_process
@@ -61,6 +63,8 @@ def main(arguments: Sequence[str]) -> None:
     policy, design = policy_and_design(flags.dir, best=flags.best, trust_code=flags.trust_code)
     config = runs.playing_config(flags)
     config = with_design(config, design)
+    if world_module(config.env) and not (flags.dir / runs.CONFIG).is_file():
+        config = config.merged(_agent_settings(policy))
     count = min(episodes, config.eval_envs)
 
     def play(env: EnvManager, episodes: int) -> Any:
@@ -89,6 +93,14 @@ def main(arguments: Sequence[str]) -> None:
         print(f"wrote {flags.video}: {which} ({facts})", file=sys.stderr)
 
 
+def _agent_settings(policy: Any) -> dict[str, Any]:
+    """How the agents of a run that has no config were grouped, and what they were shown."""
+    groups = getattr(policy, "groups", {})
+    keys = getattr(next(iter(groups.values()), policy).observation_space, "spaces", ())
+    members = {name: list(group.agents) for name, group in groups.items()}
+    return {"groups": members, "agent_index": INDEX in keys, "world_state": STATE in keys}
+
+
 def with_design(config: RecipeConfig, design: list[float] | None) -> RecipeConfig:
     if design is None:
         return config
@@ -101,11 +113,17 @@ def _report(
     returns: np.ndarray,
     lengths: np.ndarray,
     successes: np.ndarray | None = None,
+    group_returns: dict[str, np.ndarray] | None = None,
 ) -> None:
+    # A group has a return only in the episodes that it took part in.
+    groups = {name: x[~np.isnan(x)] for name, x in (group_returns or {}).items()}
+    groups = {name: x for name, x in groups.items() if len(x)}
     if as_json:
         summary = {"mean_return": returns.mean(), "std_return": returns.std()}
         summary |= {} if successes is None else {"success_rate": successes.mean()}
         summary |= {} if design is None else {"design": design}
+        by_group = {k: {"mean_return": x.mean(), "returns": x.tolist()} for k, x in groups.items()}
+        summary |= {"groups": by_group} if groups else {}
         print(json.dumps({**summary, "returns": returns.tolist(), "lengths": lengths.tolist()}))
     else:
         episodes = f"{len(returns):,} episode{'s' * (len(returns) > 1)}"
@@ -114,5 +132,7 @@ def _report(
             f"(from {returns.min():.2f} to {returns.max():.2f}; mean length {lengths.mean():.0f})"
             + ("" if successes is None else f"; success rate {successes.mean():.3f}")
         )
+        for name, own in groups.items() if len(group_returns or ()) > 1 else ():
+            print(f"  {name}: {own.mean():.2f} ± {own.std():.2f}")
         if design is not None:
             print(f"on the design [{', '.join(f'{x:.4g}' for x in design)}]")

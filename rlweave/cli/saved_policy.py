@@ -7,15 +7,18 @@ from rlweave.cli import runs
 from rlweave.cli.trust import require_trust
 from rlweave.middleware.checkpoint import main_policies
 from rlweave.middleware.design import design_of
-from rlweave.policies.core.loading import load_into, read_snapshot
+from rlweave.policies.core.loading import group_snapshot, load_into, read_snapshot
 from rlweave.policies.stock import UnbuildableError, rebuilt, run_folder_of
 
 
 def policy_and_design(
-    path: Path, *, trust_code: bool, best: bool = False
+    path: Path, *, trust_code: bool, best: bool = False, group: str | None = None
 ) -> tuple[Any, list[float] | None]:
     """From one reading, since a live run may replace the file between two."""
     snapshot = read_snapshot(path, best=best)
+    design = design_of(snapshot)
+    if group is not None:
+        snapshot = group_snapshot(snapshot, group, path)
     try:
         policy = rebuilt(snapshot, path, trust_code=trust_code)
     except UnbuildableError:
@@ -23,7 +26,8 @@ def policy_and_design(
         if folder is None or not (folder / runs.CONFIG).is_file():
             raise
         policy = _recipes_policy(folder, trust_code)
-    return load_into(policy, snapshot, path), design_of(snapshot)
+        policy = policy if group is None else policy[group]
+    return load_into(policy, snapshot, path), design
 
 
 def _recipes_policy(folder: Path, trust_code: bool) -> Any:

@@ -3,7 +3,7 @@
 import functools
 import os
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from rlweave.cli import runs
 from rlweave.cli.flags import output_file
 from rlweave.envs import EnvManager, make_env
+from rlweave.envs.agents.make import Agents
 from rlweave.envs.make import env_factory
 from rlweave.framework.errors import (
     CheckpointError,
@@ -47,15 +48,14 @@ def filmed_env(config: RecipeConfig, count: int, seed: int, path: Path) -> Itera
     keywords = {**config.env_kwargs, "render_mode": "rgb_array"}
     shape, fps = _test_shot(config, keywords)
     with _encoder(ffmpeg.get_ffmpeg_exe(), path, shape, fps) as write:
-        unused = [write]
+        unused, build = [write], _factory(config, keywords, config.wrappers)
 
         def first_only(env: gym.Env) -> gym.Env:
             return _Camera(env, unused.pop()) if unused else env
 
-        options: Any = {"env_kwargs": keywords, "wrappers": [*config.wrappers, first_only]}
-        options |= {"mask_key": config.mask_key, "as_is": config.env_as_is}
+        options: Any = {"wrappers": [first_only], "mask_key": config.mask_key}
         try:
-            with make_env(config.env, count, seed=seed, **options) as env:
+            with make_env(build, count, as_is=config.env_as_is, seed=seed, **options) as env:
                 yield env
         except EnvError as error:  # the camera's own errors pass through the manager
             if isinstance(error.__cause__, RlweaveError):
@@ -63,9 +63,17 @@ def filmed_env(config: RecipeConfig, count: int, seed: int, path: Path) -> Itera
             raise
 
 
+def _factory(
+    config: RecipeConfig, keywords: dict[str, Any], wrappers: Sequence[str] = ()
+) -> Callable[[], gym.Env]:
+    """Of one environment. Several agents' is a whole world, which is filmed as any other."""
+    build = env_factory(config.env, keywords, wrappers, as_is=config.env_as_is)
+    return functools.partial(Agents(**config.agent_keywords()).world, build, config.mask_key)
+
+
 def _test_shot(config: RecipeConfig, keywords: dict[str, Any]) -> tuple[tuple[int, ...], float]:
     """The shape of a frame, and the frames in a second."""
-    factory = functools.partial(env_factory, config.env, as_is=config.env_as_is)
+    factory = functools.partial(_factory, config)
     with runs.unbuildable_as_bad_input():
         make_env(factory(config.env_kwargs, config.wrappers), as_is=config.env_as_is).close()
     try:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rlweave import OnlineRLContext, Task
 from rlweave.framework.options import Count, Fraction
-from rlweave.middleware import epsilon_greedy
-from rlweave.policies import DQNOptions, DQNPolicy
+from rlweave.middleware import epsilon_greedy, for_each_group
+from rlweave.policies import DQNOptions, DQNPolicy, policy_for
 from rlweave.recipes.common import collecting, replay_updates, reporting
 from rlweave.recipes.run_options import OffPolicyConfig, SomeUpdates
 
@@ -36,7 +36,7 @@ class DQNConfig(OffPolicyConfig, runs_on_ray=True):
 
 def build(config: DQNConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env = config.make_env()
-    policy = DQNPolicy(env.observation_space, env.action_space, **config.policy_keywords())
+    policy = policy_for(env, DQNPolicy, **config.policy_keywords())
     return Task(OnlineRLContext()).use(
         epsilon_greedy(
             config.first_epsilon, config.epsilon_end, env_steps=config.epsilon_env_steps
@@ -46,6 +46,6 @@ def build(config: DQNConfig, run_dir: Path) -> Task[OnlineRLContext]:
         ),
         *config.clipping(),
         *config.decay("learning_rate"),
-        *replay_updates(config, policy),
+        *for_each_group(policy, lambda each: replay_updates(config, each)),
         *reporting(config, policy, run_dir),
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlweave.envs import EnvManager, make_env
+from rlweave.envs.agents.make import TeamReward
 from rlweave.envs.make import USUAL_TIMEOUT, Vectorizer
 from rlweave.framework.options import Natural, Options, Positive
 
@@ -11,7 +12,7 @@ from rlweave.framework.options import Natural, Options, Positive
 @dataclass(frozen=True, kw_only=True)
 class EnvOptions(Options):
     env: str
-    """A Gymnasium id, module:Id for one that your module registers, or module:factory (tensor)."""
+    """A Gymnasium id, module:Id for one of yours, pettingzoo/MODULE, or module:factory (tensor)."""
     seed: Natural = 0
     """Seeds the environments, the weights and all sampling."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -32,6 +33,14 @@ class EnvOptions(Options):
     """The observation key or info key of the action mask; None ignores masks."""
     env_as_is: bool = False
     """No Atari protocol, NormalizeObservation stays a wrapper, and text in keywords stays text."""
+    groups: dict[str, Any] = field(default_factory=dict)
+    """Agents that share a policy: red='red_*' blue=b0,b1. By default, those that are alike."""
+    agent_index: bool = False
+    """Show each of several agents its place in its group."""
+    world_state: bool = False
+    """Show the critics of several agents the world's state, or else all agents' observations."""
+    team_reward: TeamReward | None = None
+    """Each of several agents learns from the mean reward of its group, or of all agents."""
 
     def make_env(self, num_envs: int | None = None, *, seed: int | None = None) -> EnvManager:
         """The training environments or, with arguments, others of the same kind."""
@@ -49,4 +58,10 @@ class EnvOptions(Options):
             as_is=self.env_as_is,
             device=getattr(self, "device", None) if self.vector == "tensor" else None,
             action_bound=self.action_bound,
+            **self.agent_keywords(),
         )
+
+    def agent_keywords(self) -> dict[str, Any]:
+        """The keywords of `make_env` that are about several agents."""
+        names = ("groups", "agent_index", "world_state", "team_reward")
+        return {name: getattr(self, name) for name in names}

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from rlweave import OnlineRLContext, Task
 from rlweave.framework import Middleware
 from rlweave.framework.options import Count, Epochs, Fraction
-from rlweave.middleware import epochs, gae_estimator, reward_normalizer, trainer
-from rlweave.policies import PPOOptions, PPOPolicy
+from rlweave.middleware import epochs, for_each_group, gae_estimator, reward_normalizer, trainer
+from rlweave.policies import PPOOptions, PPOPolicy, policy_for
 from rlweave.recipes.common import collecting, reporting
 from rlweave.recipes.run_options import RunConfig
 
@@ -56,9 +56,9 @@ def rollout_updates(config: PPOConfig, policy: Any, *shaping: Middleware) -> lis
 
 def build(config: PPOConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env = config.make_env()
-    policy = PPOPolicy(env.observation_space, env.action_space, **config.policy_keywords())
+    policy = policy_for(env, PPOPolicy, **config.policy_keywords())
     return Task(OnlineRLContext()).use(
         collecting(config, policy, env, steps=config.collect_steps),
-        *rollout_updates(config, policy),
+        *for_each_group(policy, lambda each: rollout_updates(config, each)),
         *reporting(config, policy, run_dir),
     )

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlweave import OnlineRLContext, Task
-from rlweave.policies import SACOptions, SACPolicy
+from rlweave.middleware import for_each_group
+from rlweave.policies import SACOptions, SACPolicy, policy_for
 from rlweave.recipes.common import collecting, replay_updates, reporting
 from rlweave.recipes.run_options import OffPolicyConfig
 
@@ -16,13 +17,13 @@ class SACConfig(OffPolicyConfig, runs_on_ray=True):
 
 def build(config: SACConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env = config.make_env()
-    policy = SACPolicy(env.observation_space, env.action_space, **config.policy_keywords())
+    policy = policy_for(env, SACPolicy, **config.policy_keywords())
     return Task(OnlineRLContext()).use(
         collecting(
             config, policy, env, steps=config.collect_steps, random_steps=config.random_steps
         ),
         *config.clipping(),
         *config.decay("learning_rate", "critic_learning_rate"),
-        *replay_updates(config, policy),
+        *for_each_group(policy, lambda each: replay_updates(config, each)),
         *reporting(config, policy, run_dir),
     )

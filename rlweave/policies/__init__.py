@@ -44,9 +44,9 @@ from rlweave.policies.core import (
     ignores_padding,
     takes_arrays,
 )
-from rlweave.policies.nn import Moments, discounted_returns, gae, n_step_target, td_loss
 from rlweave.policies.core.fixed import Frozen
 from rlweave.policies.core.team import Team, policy_for
+from rlweave.policies.nn import Moments, discounted_returns, gae, n_step_target, td_loss
 from rlweave.policies.stock import load_policy
 
 __all__ = [

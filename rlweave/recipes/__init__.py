@@ -15,6 +15,7 @@ from rlweave.recipes.configs import load_config, preset_config, save_config
 from rlweave.recipes.dqn import DQNConfig
 from rlweave.recipes.hyar import HyARConfig
 from rlweave.recipes.latent import LatentConfig
+from rlweave.recipes.mappo import MAPPOConfig
 from rlweave.recipes.offline import OfflineConfig
 from rlweave.recipes.pg import PGConfig
 from rlweave.recipes.ppo import PPOConfig, rollout_updates
@@ -37,6 +38,7 @@ __all__ = [
     "DQNConfig",
     "HyARConfig",
     "LatentConfig",
+    "MAPPOConfig",
     "OffPolicyConfig",
     "OfflineConfig",
     "PGConfig",

@@ -17,6 +17,7 @@ from rlweave.recipes import (
     coadapt,
     dqn,
     hyar,
+    mappo,
     pg,
     ppo,
     ppo_rnd,
@@ -50,6 +51,7 @@ RECIPES = _with_presets(
     {
         "pg": Recipe(pg.PGConfig, pg.build, "CartPole-v1"),
         "ppo": Recipe(ppo.PPOConfig, ppo.build, "CartPole-v1"),
+        "mappo": Recipe(mappo.MAPPOConfig, mappo.build, "pettingzoo/mpe2.simple_spread_v4"),
         "dqn": Recipe(dqn.DQNConfig, dqn.build, "CartPole-v1"),
         "td3": Recipe(td3.TD3Config, td3.build, "Pendulum-v1"),
         "sac": Recipe(sac.SACConfig, sac.build, "Pendulum-v1"),

@@ -26,6 +26,7 @@ _WRITERS = {"randint": "low_out", "scatter_reduce_": "two"}
 _KNOWN_NAMES = frozenset(
     {"clear", "torch", "empty_strided_cpu", "reinterpret_tensor"}
     | {"extern_kernels", "mm", "addmm", "bmm", "aten", *_WRITERS, *_WRITERS.values()}
+    | {"ops", "sort", "stable", "assert_alignment"}
 )
 
 
@@ -121,12 +122,19 @@ def _recorded(call: Any, arguments: list[Tensor]) -> tuple[list[Step], tuple[Ten
         own = bound_product(bias, a, b, out) if set(scales.values()) <= {1} else None
         steps.append(own or partial(torch.addmm, bias, a, b, out=out, **scales))
 
+    def sort(x: Tensor, **how: Any) -> Any:
+        out = torch.sort(x, **how)
+        note(torch.sort, x, **how, out=out)
+        return out
+
     scope = {
         name: partial(note, value) if name.startswith(_KERNEL_PREFIX) else value
         for name, value in call.__globals__.items()
     }
     scope["extern_kernels"] = SimpleNamespace(mm=mm, addmm=addmm, bmm=partial(note, torch.bmm))
-    scope["aten"] = aten = SimpleNamespace()
+    scope["aten"] = aten = SimpleNamespace(sort=SimpleNamespace(stable=sort))
+    dtypes = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
+    scope["torch"] = SimpleNamespace(ops=SimpleNamespace(aten=aten), **dtypes)
     for name, overload in _WRITERS.items():
         operation = getattr(getattr(torch.ops.aten, name), overload)
         setattr(aten, name, SimpleNamespace(**{overload: partial(note, operation)}))

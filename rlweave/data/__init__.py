@@ -1,7 +1,13 @@
 """Rollout storage, replay buffers and datasets. They hold NumPy arrays and hand out Batches."""
 
 from rlweave.data.danger import DangerBuffer
-from rlweave.data.datasets import load_demonstrations, save_demonstrations
+from rlweave.data.dataset_buffer import DatasetBuffer
+from rlweave.data.datasets import (
+    download_dataset,
+    load_dataset,
+    load_demonstrations,
+    save_demonstrations,
+)
 from rlweave.data.demonstrations import Demonstrations
 from rlweave.data.mix import NamedMix, WeightedMix
 from rlweave.data.pairs import SnippetPairs
@@ -11,6 +17,7 @@ from rlweave.data.rollout import RolloutStorage
 
 __all__ = [
     "DangerBuffer",
+    "DatasetBuffer",
     "Demonstrations",
     "NamedMix",
     "PrioritizedReplayBuffer",
@@ -18,6 +25,8 @@ __all__ = [
     "RolloutStorage",
     "SnippetPairs",
     "WeightedMix",
+    "download_dataset",
+    "load_dataset",
     "load_demonstrations",
     "save_demonstrations",
 ]

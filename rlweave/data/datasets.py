@@ -1,31 +1,34 @@
-"""Demonstrations on disk, as Minari datasets. Nothing is ever downloaded."""
+"""Demonstrations on disk, as Minari datasets. Only `download_dataset` reaches the network."""
 
 import json
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Dict, Space, Tuple
 
+from rlweave.data.dataset_buffer import DatasetBuffer
 from rlweave.data.dataset_spaces import read_spaces, stated_spaces
-from rlweave.data.demonstrations import Demonstrations
+from rlweave.data.demonstrations import Demonstrations, checked_episode
 from rlweave.data.fields import flags
 from rlweave.envs.spaces import Codec
 from rlweave.framework.errors import CheckpointError, ConfigError, MissingExtraError, import_extra
 from rlweave.framework.limits import require_room
-from rlweave.framework.options import check_flag
+from rlweave.framework.options import check, check_flag
 from rlweave.framework.tree import map_leaves
 
 FORMAT_VERSION = 1
+_SCORES = tuple[float, ...]
 _FORMAT_KEY, _METADATA, _MASK = "rlweave_format", "metadata.json", "action_mask"
+_REMOTE = re.compile(r"^\w+://[^/]+/")  # as in hf://farama-minari/mujoco/hopper/medium-v0
 
 
 def _minari() -> Any:
@@ -50,22 +53,77 @@ def _minari_root() -> Path:
 
 def find_dataset(name: str | os.PathLike[str]) -> Path:
     """The folder of a dataset, given that, something inside it, or its id in Minari's store."""
-    path = Path(os.path.expanduser(name))
+    path = Path(os.path.expanduser(_REMOTE.sub("", os.fspath(name))))
     inner = path.parent if path.is_file() else path
     for data in (path / "data", inner, _minari_root() / path / "data"):
         if (data / _METADATA).is_file() and data.resolve().name == "data":
             return data.resolve().parent
     raise ConfigError(
         f"there is no Minari dataset at {name}, nor one of that id in {_minari_root()}; give a "
-        f"folder that holds data/{_METADATA}, such as one that `rlweave demos` wrote"
+        f"folder that holds data/{_METADATA}, such as one that `rlweave demos` wrote, or fetch "
+        "an id with --download"
     )
+
+
+def download_dataset(name: str, /) -> Path:
+    """Have Minari fetch the dataset of this id into its store, unless it is there. Its folder."""
+    with suppress(ConfigError):
+        return find_dataset(name)
+    minari = _minari()
+    try:
+        minari.download_dataset(name)
+    except ImportError as error:
+        raise MissingExtraError(f"downloading {name}: {error}") from error
+    except Exception as error:  # each remote has errors of its own
+        raise ConfigError(
+            f"cannot download {name} ({type(error).__name__}: {error}); check the connection, and "
+            "the id by `minari list remote`"
+        ) from error
+    return find_dataset(name)
+
+
+def dataset_metadata(name: str | os.PathLike[str], /) -> dict[str, Any]:
+    """What Minari's metadata.json holds."""
+    data = find_dataset(name) / "data"
+    with _explained(name):
+        return dict(_metadata(data))
+
+
+class _Stored(NamedTuple):
+    spaces: tuple[Space, Space]
+    episodes: Iterator[dict[str, Any]]  # read as they are asked for
+    ranks: list[float] | None
+    metadata: dict[str, Any]
 
 
 def load_demonstrations(name: str | os.PathLike[str], /) -> Demonstrations:
     """Read a local Minari dataset. Ours have their own ranks; any other is ranked by return."""
+    with _opened(name) as stored:
+        return Demonstrations(*stored.spaces, list(stored.episodes), ranks=stored.ranks)
+
+
+def load_dataset(
+    name: str | os.PathLike[str], /, *, n_step: int = 1, seed: int = 0
+) -> DatasetBuffer:
+    """Read a local Minari dataset as a buffer to sample from, one episode at a time."""
+    with _opened(name) as (spaces, episodes, ranks, metadata):
+        scores = metadata.get("ref_min_score"), metadata.get("ref_max_score")
+        return DatasetBuffer(
+            *spaces,
+            (checked_episode(*each) for each in enumerate(episodes)),
+            rows=metadata["total_steps"] + metadata["total_episodes"],
+            ranks=ranks,
+            reference_scores=None if None in scores else check("its scores", scores, _SCORES),
+            n_step=n_step,
+            seed=seed,
+        )
+
+
+@contextmanager
+def _opened(name: str | os.PathLike[str]) -> Iterator[_Stored]:
     data = find_dataset(name) / "data"
     _minari()
-    try:
+    with _explained(name):
         metadata = _metadata(data)
         version = metadata.get(_FORMAT_KEY)
         if version is not None and version > FORMAT_VERSION:
@@ -81,11 +139,17 @@ def load_demonstrations(name: str | os.PathLike[str], /) -> Demonstrations:
         storage = import_module("minari.dataset._storages").get_minari_storage
         is_jpeg = check_flag("jpeg_encoding", metadata.get("jpeg_encoding", True))
         stored = storage(metadata["data_format"])(data, *spaces, jpeg_encoding=is_jpeg)
-        episodes = [_transitions(episode, *codecs) for episode in stored.get_episodes(numbers)]
+        episodes = (_transitions(episode, *codecs) for episode in stored.get_episodes(numbers))
         ranks = version and [facts.get("rank") for facts in stored.get_episode_metadata(numbers)]
         if ranks and None in ranks:
             raise ConfigError(f"episode {ranks.index(None)} has no rank; add one to its metadata")
-        return Demonstrations(*spaces, episodes, ranks=ranks)
+        yield _Stored(spaces, episodes, ranks, metadata)
+
+
+@contextmanager
+def _explained(name: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
     except (ConfigError, ImportError) as error:  # Minari names what its Arrow formats need
         kind = ConfigError if isinstance(error, ConfigError) else MissingExtraError
         raise kind(f"the dataset {name}: {error}") from error

@@ -16,11 +16,33 @@ from rlweave.framework.tree import Tree, flatten
 
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 MASKS = ("action_mask", "next_action_mask")  # kept where there are any
+AS_RECORDED = "use the environment, keywords and wrappers that it was recorded with"
 
 
 def ranks_of(scores: Any) -> np.ndarray:
     """0 for the lowest score, 1 for the next, and so on. Equal scores share a rank."""
     return np.unique(scores, return_inverse=True)[1]
+
+
+def ranking(returns: np.ndarray, ranks: Any) -> np.ndarray:
+    """Each episode's rank, by the given numbers or else by its return."""
+    scores = returns if ranks is None else np.asarray(ranks, float)
+    if scores.shape != returns.shape or not np.isfinite(scores).all():
+        raise ConfigError(f"ranks must be {len(returns)} finite numbers, one for each episode")
+    return ranks_of(scores)
+
+
+def highest(ranks: np.ndarray, share: float) -> np.ndarray:
+    """The numbers of this share from the top, and of all that rank with the last of them."""
+    count = max(1, round(check("share", share, Fraction) * len(ranks)))
+    return np.flatnonzero(ranks >= np.sort(ranks)[-count])
+
+
+def spread(ranks: np.ndarray, count: int) -> np.ndarray:
+    """Flags `count` episodes, spread evenly over the ranks."""
+    order, is_chosen = ranks.argsort(kind="stable"), np.zeros(len(ranks), bool)
+    is_chosen[order[(np.arange(1, 2 * count, 2) * len(ranks)) // (2 * count)]] = True
+    return is_chosen
 
 
 class Demonstrations:
@@ -43,16 +65,13 @@ class Demonstrations:
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.episodes: list[dict[str, Tree]] = [
-            _checked(number, as_arrays(episode)) for number, episode in enumerate(episodes)
+            checked_episode(number, as_arrays(episode)) for number, episode in enumerate(episodes)
         ]
         if not self.episodes:
             raise ConfigError("there are no episodes; record some first")
         self.lengths = np.array([len(episode["reward"]) for episode in self.episodes])
         self.returns = np.array([episode["reward"].sum(dtype=float) for episode in self.episodes])
-        scores = self.returns if ranks is None else np.asarray(ranks, float)
-        if scores.shape != self.returns.shape or not np.isfinite(scores).all():
-            raise ConfigError(f"ranks must be {len(self)} finite numbers, one for each episode")
-        self.ranks = ranks_of(scores)
+        self.ranks = ranking(self.returns, ranks)
 
     def __len__(self) -> int:
         return len(self.episodes)
@@ -66,15 +85,12 @@ class Demonstrations:
 
     def best(self, share: float) -> Self:
         """This share of the episodes from the top, and all that rank with the last of them."""
-        count = max(1, round(check("share", share, Fraction) * len(self)))
-        return self.select(np.flatnonzero(self.ranks >= np.sort(self.ranks)[-count]))
+        return self.select(highest(self.ranks, share))
 
     def split(self, share: float) -> tuple[Self, Self]:
         """The rest, and this share of the episodes (two or more), spread evenly over the ranks."""
         count = max(2, round(check("share", share, Fraction) * len(self)))
-        order = self.ranks.argsort(kind="stable")
-        is_held = np.zeros(len(self), bool)
-        is_held[order[(np.arange(1, 2 * count, 2) * len(self)) // (2 * count)]] = True
+        is_held = spread(self.ranks, count)
         if min(len(set(self.ranks[side])) for side in (is_held, ~is_held)) < 2:
             raise ConfigError(
                 f"with {count} of {len(self)} episodes held out, one side has no two of different "
@@ -84,8 +100,7 @@ class Demonstrations:
 
     def require_fit(self, env: Any) -> None:
         """Refuse an environment, or anything with its spaces, that these cannot be from."""
-        mend = "use the environment, keywords and wrappers that it was recorded with"
-        require_fitting_spaces("the dataset", self, env, mend)
+        require_fitting_spaces("the dataset", self, env, AS_RECORDED)
 
     def checksum(self) -> int:
         """Of the ranks and the observations reached: all that a reward is learned from."""
@@ -96,7 +111,7 @@ class Demonstrations:
         return total
 
 
-def _checked(number: int, episode: dict[str, Tree]) -> dict[str, Tree]:
+def checked_episode(number: int, episode: dict[str, Tree]) -> dict[str, Tree]:
     if missing := [field for field in FIELDS if field not in episode]:
         raise ConfigError(f"episode {number} has no {', '.join(missing)}")
     kept = typed({field: episode[field] for field in (*FIELDS, *MASKS) if field in episode})

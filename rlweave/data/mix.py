@@ -14,6 +14,7 @@ from rlweave.framework.options import NonNegative, check
 
 # For the rows of a buffer that lacks what another one's have.
 _DEFAULTS = {"weight": np.float32(1), **dict.fromkeys(("slot", *BOOKKEEPING), -1)}
+_OF_COLLECTING = ("inference_output", "info")  # left out unless all have them; no dataset has
 
 
 class NamedMix:
@@ -76,6 +77,9 @@ class WeightedMix:
             {**as_arrays(_sample(buffer, size, options)), "source": np.full(size, source)}
             for source, buffer, size in self._parts(batch_size)
         ]
+        for name in _OF_COLLECTING:
+            if not all(name in part for part in parts):
+                parts = [{k: x for k, x in part.items() if k != name} for part in parts]
         for name, default in _DEFAULTS.items():
             if 0 < sum(name in part for part in parts) < len(parts):
                 for part in parts:

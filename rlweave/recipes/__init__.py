@@ -12,14 +12,24 @@ from rlweave.recipes.common import (
     saving,
 )
 from rlweave.recipes.configs import load_config, preset_config, save_config
+from rlweave.recipes.crossq import CrossQConfig
 from rlweave.recipes.dqn import DQNConfig
+from rlweave.recipes.from_dataset import (
+    DatasetConfig,
+    OfflineData,
+    dataset_reporting,
+    dataset_updates,
+)
 from rlweave.recipes.hyar import HyARConfig
+from rlweave.recipes.iql import IQLConfig
 from rlweave.recipes.latent import LatentConfig
 from rlweave.recipes.mappo import MAPPOConfig
 from rlweave.recipes.offline import OfflineConfig
 from rlweave.recipes.pg import PGConfig
 from rlweave.recipes.ppo import PPOConfig, rollout_updates
 from rlweave.recipes.ppo_rnd import PPORNDConfig
+from rlweave.recipes.pqn import PQNConfig
+from rlweave.recipes.rainbow import RainbowConfig
 from rlweave.recipes.ranking import RankingConfig
 from rlweave.recipes.recipe import Recipe
 from rlweave.recipes.run_options import OffPolicyConfig, RecipeConfig, RunConfig, SomeUpdates
@@ -27,7 +37,9 @@ from rlweave.recipes.sac import SACConfig
 from rlweave.recipes.sac_her import SACHERConfig
 from rlweave.recipes.safe_sac import SafeSACConfig
 from rlweave.recipes.td3 import TD3Config
+from rlweave.recipes.td3_bc import TD3BCConfig
 from rlweave.recipes.td3_vae import TD3VAEConfig
+from rlweave.recipes.tqc import TQCConfig
 from rlweave.recipes.trex import TREXConfig
 from rlweave.recipes.trex_sac import TREXSACConfig
 
@@ -35,15 +47,21 @@ __all__ = [
     "RECIPES",
     "BCConfig",
     "CoadaptConfig",
+    "CrossQConfig",
     "DQNConfig",
+    "DatasetConfig",
     "HyARConfig",
+    "IQLConfig",
     "LatentConfig",
     "MAPPOConfig",
     "OffPolicyConfig",
     "OfflineConfig",
+    "OfflineData",
     "PGConfig",
     "PPOConfig",
     "PPORNDConfig",
+    "PQNConfig",
+    "RainbowConfig",
     "RankingConfig",
     "Recipe",
     "RecipeConfig",
@@ -52,11 +70,15 @@ __all__ = [
     "SACHERConfig",
     "SafeSACConfig",
     "SomeUpdates",
+    "TD3BCConfig",
     "TD3Config",
     "TD3VAEConfig",
+    "TQCConfig",
     "TREXConfig",
     "TREXSACConfig",
     "collecting",
+    "dataset_reporting",
+    "dataset_updates",
     "load_config",
     "preset_config",
     "replay_buffer",

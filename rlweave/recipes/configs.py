@@ -19,6 +19,7 @@ from rlweave.framework.migrations import FORMAT_VERSION, upgraded
 from rlweave.framework.options import Count, check
 from rlweave.framework.origins import is_elsewhere, is_run, require_own_module
 from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_target
+from rlweave.recipes.offline import OfflineConfig
 from rlweave.recipes.run_options import RecipeConfig, RunConfig
 from rlweave.recipes.toml_files import check_counts, plain_floats, read_toml, replaced
 
@@ -42,6 +43,8 @@ def preset_config(
         raise ConfigError(f"{recipe} has no preset {preset!r}; {suggest(preset, [*known, 'none'])}")
     values = known.get(preset, {})
     env = env or values.get("env") or (preset if values and "*" not in preset else None)
+    if env is None and issubclass(find_recipe(recipe).config, OfflineConfig):
+        env = ""
     if env is None:
         example = find_recipe(recipe).example_env
         raise ConfigError(f"no environment is given; add, for example, --env {example}")

@@ -23,7 +23,7 @@ from rlweave.recipes import RECIPES, preset_config
 from tests.forks import EDITS, edit, fork, only, tiny_flags  # noqa: F401
 from tests.policies.cases import NEEDS_ACCEL
 from tests.policies.test_export import session_of
-from tests.runs import assert_same_run, differences, tiny_config, train
+from tests.runs import ONLINE, assert_same_run, differences, tiny_config, train
 
 FORKABLE = forkable()
 
@@ -34,7 +34,7 @@ def weights(folder):
 
 @pytest.mark.parametrize("base", FORKABLE)
 def test_an_unedited_fork_is_its_base_bit_for_bit(cli, fork, base):
-    name, limit = fork(base), {} if base == "bc" else {"max_env_steps": 160}
+    name, limit = fork(base), {} if base not in ONLINE else {"max_env_steps": 160}
     cli("train", *tiny_flags(name, base, **limit), "--run-dir", "forked")
     assert_same_run(Path("forked"), train(tiny_config(base, **limit), Path("stock")))
     assert type(load_policy("forked")).__module__ == name

@@ -1,6 +1,7 @@
 """Every stock policy and one of a user's own, each around the same kind of encoder."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,16 +14,22 @@ from rlweave.framework import as_dict, map_leaves
 from rlweave.middleware import collector, gae_estimator
 from rlweave.policies import (
     BCPolicy,
+    CrossQPolicy,
     DQNPolicy,
+    IQLPolicy,
     LatentActionPolicy,
     PGPolicy,
     Policy,
     PolicyOptions,
     PPOPolicy,
+    PQNPolicy,
+    RainbowPolicy,
     SACPolicy,
     ShieldedPolicy,
     Target,
+    TD3BCPolicy,
     TD3Policy,
+    TQCPolicy,
     latent_space,
 )
 from tests.policies.cases import NEEDS_ACCEL
@@ -84,6 +91,12 @@ KINDS = {
     "dqn": DQNPolicy,
     "td3": lambda *spaces, **options: TD3Policy(*spaces, actor_period=1, **options),
     "sac": SACPolicy,
+    "rainbow": partial(RainbowPolicy, atoms=4),
+    "pqn": PQNPolicy,
+    "tqc": partial(TQCPolicy, quantiles=5),
+    "crossq": partial(CrossQPolicy, critic_hidden_sizes=(8,), actor_period=1),
+    "iql": partial(IQLPolicy, normalize_observations=False),
+    "td3-bc": partial(TD3BCPolicy, normalize_observations=False, actor_period=1),
     "latent": lambda *spaces, **options: _latent(*spaces, actor_period=1, **options),
     "shield": _shielded,
     "own": Own,
@@ -98,7 +111,7 @@ def compiled_kinds(*quick):
 
 
 def env_of(name):
-    wrappers = ["DiscretizeAction(5)"] if name == "dqn" else []
+    wrappers = ["DiscretizeAction(5)"] if name in ("dqn", "rainbow", "pqn") else []
     return make_env("Pendulum-v1", 2, wrappers=wrappers)
 
 
@@ -119,7 +132,7 @@ def batch_for(name, policy):
     ctx, twin = OnlineRLContext(), copy.deepcopy(policy)
     with env_of(name) as env:
         collector(twin, env, steps=16)(ctx)
-    if policy.is_on_policy:
+    if policy.reads:
         gae_estimator(twin)(ctx)
     batch = map_leaves(lambda x: x.flatten(0, 1).clone(), as_dict(ctx.trajectories))
     return batch | {"danger": torch.linspace(0, 1, 32)}

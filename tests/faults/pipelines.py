@@ -21,7 +21,17 @@ from rlweave.middleware import (
     monte_carlo_estimator,
     trainer,
 )
-from rlweave.policies import DQNPolicy, PGPolicy, PPOPolicy, SACPolicy, TD3Policy
+from rlweave.policies import (
+    CrossQPolicy,
+    DQNPolicy,
+    PGPolicy,
+    PPOPolicy,
+    PQNPolicy,
+    RainbowPolicy,
+    SACPolicy,
+    TD3Policy,
+    TQCPolicy,
+)
 from tests.faults.toys import Toy
 
 POLICIES = {
@@ -32,9 +42,14 @@ POLICIES = {
     "dqn": (DQNPolicy, {}),
     "td3": (TD3Policy, {}),
     "sac": (SACPolicy, {}),
+    "rainbow": (RainbowPolicy, {"atoms": 4}),
+    "pqn": (PQNPolicy, {}),
+    "tqc": (TQCPolicy, {"quantiles": 5, "dropped_quantiles": 0}),
+    "crossq": (CrossQPolicy, {"critic_hidden_sizes": (16,)}),
 }
-ON_POLICY, OFF_POLICY = ("pg", "ppo"), ("dqn", "td3", "sac")
-ALL = ON_POLICY + OFF_POLICY
+ON_POLICY, OFF_POLICY = ("pg", "ppo"), ("dqn", "td3", "sac", "rainbow", "tqc", "crossq")
+ALL = (*ON_POLICY, *OFF_POLICY, "pqn")
+GREEDY, SQUASHED = ("dqn", "rainbow", "pqn"), ("td3", "sac", "tqc", "crossq")
 
 
 def on(*algorithms):
@@ -42,7 +57,7 @@ def on(*algorithms):
 
 
 def usual_actions(algorithm):
-    return spaces.Box(-1, 1, (2,)) if algorithm in ("td3", "sac") else spaces.Discrete(2)
+    return spaces.Box(-1, 1, (2,)) if algorithm in SQUASHED else spaces.Discrete(2)
 
 
 def toys(algorithm, *each, actions=None, seed=0, **shared):

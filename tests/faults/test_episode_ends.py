@@ -12,7 +12,16 @@ from gymnasium.wrappers import FrameStackObservation, NormalizeObservation
 from rlweave.envs import make_env
 from rlweave.framework import linear
 from rlweave.middleware import logger, reward_clipper, reward_normalizer, train_schedule
-from tests.faults.pipelines import ALL, OFF_POLICY, assert_same, build, on, toys, usual_actions
+from tests.faults.pipelines import (
+    ALL,
+    GREEDY,
+    OFF_POLICY,
+    assert_same,
+    build,
+    on,
+    toys,
+    usual_actions,
+)
 from tests.faults.toys import Toy, constant, one_array
 
 NO_BONUS_AND_QUICK_TARGETS = {
@@ -21,6 +30,9 @@ NO_BONUS_AND_QUICK_TARGETS = {
     "dqn": {"steps": 2, "target_period": 1},
     "td3": {"steps": 2, "tau": 1.0, "actor_period": 1},
     "sac": {"steps": 2, "tau": 1.0, "temperature": 0.0, "learn_temperature": False},
+    "rainbow": {"steps": 2, "target_period": 1, "initial_noise": 0.01, "max_grad_norm": None},
+    "pqn": {"steps": 10, "max_grad_norm": None},
+    "tqc": {"steps": 2, "tau": 1.0, "temperature": 0.0, "learn_temperature": False},
 }
 
 
@@ -40,7 +52,7 @@ def learned_value(algorithm, updates, **episode):
     obs, policy = torch.ones(1, 1), run.policy
     if algorithm not in OFF_POLICY:
         return policy.values({"obs": obs, "next_obs": obs, "reward": torch.ones(1)})[0].item()
-    if algorithm == "dqn":
+    if algorithm in GREEDY:
         return policy.q_values(obs).max().item()
     return policy.q_values(obs, policy.collect(obs, deterministic=True)[0]).mean().item()
 

@@ -16,8 +16,8 @@ from rlweave.framework.tree import map_leaves
 from rlweave.middleware import checkpointer, evaluator, train_schedule
 from tests.faults.pipelines import (
     ALL,
-    OFF_POLICY,
     ON_POLICY,
+    SQUASHED,
     assert_finite,
     assert_same,
     build,
@@ -63,7 +63,7 @@ def test_row_17_each_action_meets_only_its_own_advantage(algorithm, width):
 
 
 @pytest.mark.parametrize("batch_size", [1, 8])
-@on(*OFF_POLICY)
+@on("dqn", "td3", "sac")
 def test_row_17_each_q_value_meets_only_its_own_target(algorithm, batch_size):
     """Try: one-step episodes, in batches of 1 and 8. Right: each row's error is |Q − reward|."""
     env, _ = toys(algorithm, length=1, observe=noise, reward=lambda env, _: env.obs.item())
@@ -129,16 +129,16 @@ def assert_independent(draws, deviation=None):
     assert deviation is None or draws.std(0) == pytest.approx(deviation, rel=0.15)
 
 
-@on(*ON_POLICY, "td3", "sac")
+@on(*ON_POLICY, *SQUASHED)
 def test_row_19_exploration_noise_differs_by_row_and_dimension(algorithm):
     """Try: act on 400 copies of one observation. Right: every number has its own noise."""
     env, _ = toys(algorithm, actions=Box(-1, 1, (3,)))
     options = {"initial_log_std": np.log(0.1)} if algorithm in ON_POLICY else {}
     action, _ = make_policy(algorithm, env, **options).collect(torch.ones(400, 1))
-    assert_independent(action.numpy(), None if algorithm == "sac" else 0.1)
+    assert_independent(action.numpy(), 0.1 if algorithm in (*ON_POLICY, "td3") else None)
 
 
-@on("td3", "sac")
+@on("td3", "sac", "tqc")
 def test_row_19_target_noise_differs_by_row_and_dimension(algorithm):
     """Try: learn from 400 rows with one `next_obs`. Right: the targets' actions all differ."""
     env, _ = toys(algorithm, actions=Box(-1, 1, (3,)), observe=constant)
@@ -177,7 +177,7 @@ def test_row_20_cadences_fire_when_crossed(algorithm):
         every(evaluate)
 
 
-@on(*OFF_POLICY)
+@on("dqn", "td3", "sac", "rainbow")
 def test_row_20_a_target_period_counts_updates(algorithm):
     """Try: a period of 501, with seven environments and ten updates a round.
 
@@ -185,7 +185,7 @@ def test_row_20_a_target_period_counts_updates(algorithm):
     """
     period = {"actor_period" if algorithm == "td3" else "target_period": 501}
     run = build(algorithm, toys(algorithm, *[{}] * 7)[0], steps=2, updates=10, **period)
-    target = run.policy.target if algorithm == "dqn" else run.policy.target_critic
+    target = run.policy.target_critic if algorithm in SQUASHED else run.policy.target
     sums, learn = [], run.policy.learn
 
     def watched(batch):

@@ -8,10 +8,10 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 from rlweave.framework import EnvError
 from rlweave.framework.tree import map_leaves
 from rlweave.middleware import evaluator
-from tests.faults.pipelines import ON_POLICY, assert_finite, build, make_policy, on, toys
+from tests.faults.pipelines import GREEDY, ON_POLICY, assert_finite, build, make_policy, on, toys
 from tests.faults.toys import counter
 
-MASKED = (*ON_POLICY, "ppo_lstm", "dqn")
+MASKED = (*ON_POLICY, "ppo_lstm", *GREEDY)
 WIDE = 1400
 from_either = pytest.mark.parametrize("source", ["info", "observation"])
 
@@ -46,7 +46,7 @@ def test_row_13_only_the_legal_action_is_ever_taken(algorithm, source):
     env, training = masked_toys(algorithm, source, none_at=3)
     eval_env, evaluating = masked_toys(algorithm, source, none_at=3)
     run = build(algorithm, env, random_steps=6)
-    run.task.ctx.collect_kwargs = {"epsilon": 0.5} if algorithm == "dqn" else {}
+    run.task.ctx.collect_kwargs = {"epsilon": 0.5} if algorithm in GREEDY else {}
     run.task.use(evaluator(run.policy, eval_env, episodes=2))
     run.go(2)
 

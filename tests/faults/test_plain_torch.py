@@ -82,6 +82,8 @@ def test_row_49_a_change_takes_effect_whenever_it_is_made(name, change):
     batch = batch_for(name, late)
     for policy in (late, early) if name == "dqn" else ():
         policy.critic[1][0].weight.data *= 30  # or one action would be the best everywhere
+    for policy in (late, early) if name == "rainbow" else ():
+        policy.critic.head.layers[0].layer.weight.data *= 100
     obs, before = batch["obs"], plain_actions(late, batch["obs"])
     assert_close(actions(late, obs), before)  # by now it is recorded
     CHANGES[change](late, late_encoder)

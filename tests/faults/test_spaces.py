@@ -8,7 +8,16 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from rlweave.framework import RlweaveError
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.tree import flatten
-from tests.faults.pipelines import ALL, OFF_POLICY, ON_POLICY, assert_finite, build, on, toys
+from tests.faults.pipelines import (
+    ALL,
+    GREEDY,
+    OFF_POLICY,
+    ON_POLICY,
+    assert_finite,
+    build,
+    on,
+    toys,
+)
 from tests.faults.toys import any_value, constant
 
 VECTOR = Box(-1, 1, (2,))
@@ -80,7 +89,8 @@ def test_row_08_observations_that_do_not_start_at_zero(algorithm, space):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "kind"), [*((a, kind) for a in ON_POLICY for kind in OFFSET), ("dqn", "discrete")]
+    ("algorithm", "kind"),
+    [*((a, kind) for a in ON_POLICY for kind in OFFSET), *((a, "discrete") for a in GREEDY)],
 )
 @pytest.mark.parametrize("random_steps", [0, 1000], ids=["the policy", "warm-up"])
 @pytest.mark.filterwarnings("ignore:.*leave out random_steps")
@@ -88,7 +98,7 @@ def test_row_08_actions_that_do_not_start_at_zero(algorithm, kind, random_steps)
     """Try: offset discrete actions. Right: all of them are taken, and nothing else is."""
     env, (toy,) = toys(algorithm, {}, actions=OFFSET[kind], length=16)
     run = build(algorithm, env, steps=64, batch_size=64, random_steps=random_steps)
-    run.task.ctx.collect_kwargs = {"epsilon": 0.5} if algorithm == "dqn" else {}
+    run.task.ctx.collect_kwargs = {"epsilon": 0.5} if algorithm in GREEDY else {}
     run.go(1)
     taken = {tuple(np.ravel(action)) for _, action, _ in toy.log}
     pairs = {(first, second) for first in (5, 6) for second in (-4, -3, -2)}
@@ -191,7 +201,7 @@ def test_row_10_dtypes_are_converted_both_ways(algorithm, dtype):
     encoder.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
     box = Box(0, 9, (2,), dtype)
     choice = Discrete(3, dtype=np.int64 if dtype is np.float64 else dtype)
-    actions = choice if algorithm == "dqn" else box
+    actions = choice if algorithm in GREEDY else box
     run, toy = train(algorithm, box, actions, lambda *_: dtype(2), encoder=encoder)
     assert seen == {torch.float32}
     assert {action.dtype for _, action, _ in toy.log} == {actions.dtype}

@@ -23,7 +23,15 @@ from rlweave.middleware import (
     gae_estimator,
     trainer,
 )
-from rlweave.policies import PGPolicy, PPOPolicy, SACPolicy, TD3Policy, export_onnx
+from rlweave.policies import (
+    CrossQPolicy,
+    PGPolicy,
+    PPOPolicy,
+    SACPolicy,
+    TD3Policy,
+    TQCPolicy,
+    export_onnx,
+)
 
 KINDS = {
     "ppo": PPOPolicy,
@@ -31,6 +39,8 @@ KINDS = {
     "pg": partial(PGPolicy, baseline=True),
     "sac": SACPolicy,
     "td3": TD3Policy,
+    "tqc": partial(TQCPolicy, quantiles=5),
+    "crossq": partial(CrossQPolicy, critic_hidden_sizes=(16,), renorm_momentum=0.1),
 }
 KEYS = {"actor_keys": ("seen",), "critic_keys": ("secret",)}
 

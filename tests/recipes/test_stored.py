@@ -57,14 +57,20 @@ def test_a_stored_run_opens_whole(folder):
     # With nothing left to do, a resumed run saves again just what it loaded.
     assert main(["resume", str(folder)]) == 0
     again = read_last_checkpoint(folder)
-    if not state["objects"]["checkpointer"]["settings"]:  # format 1 had none
-        again["objects"]["checkpointer"]["settings"] = {}
+    # A later release may note more settings and facts than this one had.
+    then, now = (each["objects"]["checkpointer"]["settings"] for each in (state, again))
+    again["objects"]["checkpointer"]["settings"] = {name: now[name] for name in then}
+    is_online = load_config(folder / "config.toml").unit == "env_steps"
+    if not is_online:  # an earlier release copied the dataset into the checkpoint
+        kept = state["objects"]["buffer"]
+        state["objects"]["buffer"] = {key: kept[key] for key in ("pushed", "rng")}
     for learner, later in zip(learners_in(state), learners_in(again), strict=True):
         if not any(key.startswith("meaning.") for key in learner):
             as_format_1(later)
             later.update({k: x for k, x in learner.items() if k not in later and not x.any()})
+        for fact in [key for key in later if key.startswith("meaning.") and key not in learner]:
+            del later[fact]
     assert [d for d in differences(state, again) if not d.startswith("/objects/env/")] == []
-    is_online = load_config(folder / "config.toml").unit == "env_steps"
     further = ["--max-env-steps", "450"] if is_online else ["--max-train-iters", "45"]
     assert main(["resume", str(folder), *further]) == 0
     assert logged(folder)[: len(before) - 1] == before[:-1]

@@ -49,17 +49,21 @@ class BCPolicy(ActorCritic[BCOptions]):
         super().__init__(observation_space, action_space, BCOptions(), **options)
         self.build(encoder, actor, None, extra_loss, has_critic=False)
 
-    @ignores_padding
-    def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
+    def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        """With gradients. It changes nothing, so it serves held-out data too."""
         layout, share = self.layout, shares(batch.get("weight"))
         shown = {"choice": layout.choice_of(batch["action"])} if layout.choices else {}
         shown |= {"real": layout.real_of(batch["action"])} if layout.reals else {}
         distribution, _ = self.assess(batch)
         log_likelihood = weighted_mean(distribution.log_prob(shown), share)
         entropy = weighted_mean(distribution.entropy(), share)
-        loss = -log_likelihood - self.entropy_weight.tensor * entropy
-        loss = with_extra(loss, self.extra_loss, self, batch)
-        output = {"loss": loss.detach(), "entropy": entropy.detach()}
+        return {"loss": -log_likelihood - self.entropy_weight.tensor * entropy, "entropy": entropy}
+
+    @ignores_padding
+    def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
+        terms = self.losses(batch)
+        loss = with_extra(terms["loss"], self.extra_loss, self, batch)
+        output = {"loss": loss.detach(), "entropy": terms["entropy"].detach()}
         output["grad_norm"] = self.optimizer.minimize(loss)
         if self.log_std is not None:
             self.log_std.detach().clamp_(min=_LEAST_LOG_STD)

@@ -8,6 +8,7 @@ from rlweave.policies.core.marks import ignores_padding, takes_arrays
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.options import NetworkOptions, OptimizerOptions, PolicyOptions
 from rlweave.policies.core.policy import Choice, Policy
+from rlweave.policies.core.soft import SoftOptions, SoftTwinQ
 from rlweave.policies.core.target import Target
 from rlweave.policies.core.twin import TwinOptions, TwinQ
 from rlweave.policies.core.wrapper import PolicyWrapper
@@ -24,6 +25,8 @@ __all__ = [
     "Policy",
     "PolicyOptions",
     "PolicyWrapper",
+    "SoftOptions",
+    "SoftTwinQ",
     "Target",
     "TwinOptions",
     "TwinQ",

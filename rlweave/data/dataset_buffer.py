@@ -1,0 +1,167 @@
+"""A fixed set of episodes to sample from, as from a replay buffer."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space
+
+from rlweave.data.demonstrations import AS_RECORDED, highest, ranking, spread
+from rlweave.data.replay import NStep
+from rlweave.data.rows import require_same_fields, row_bytes
+from rlweave.envs.fit import require_fitting_spaces
+from rlweave.framework.batch import Batch, as_batch
+from rlweave.framework.errors import ConfigError, StateError
+from rlweave.framework.limits import require_room
+from rlweave.framework.options import Count, Fraction, Natural, check
+from rlweave.framework.tree import Path, Tree, flatten, unflatten
+
+_WITH_NEXT = ("obs", "action_mask")  # a step's next one is in the following row
+_ENDS = ("terminated", "truncated")
+
+
+class DatasetBuffer:
+    """What `load_dataset` gives. Its samples have the form of a `ReplayBuffer`'s.
+
+    It holds each observation once, and its `state_dict` has none of the data.
+
+    Args:
+        rows: The number of steps plus the number of episodes.
+
+    Attributes:
+        lengths, returns, ranks: For each episode.
+        reference_scores: The returns that count as 0 and as 100, or `None`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        episodes: Iterable[dict[str, Tree]],
+        *,
+        rows: int,
+        ranks: Any = None,
+        reference_scores: tuple[float, float] | None = None,
+        n_step: int = 1,
+        seed: int = 0,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.reference_scores, self.n_step = reference_scores, check("n_step", n_step, NStep)
+        self._rng = np.random.default_rng([check("seed", seed, Natural), 2])
+        self._columns: dict[Path, np.ndarray] = {}
+        starts, returns = [0], []
+        for episode in episodes:
+            starts.append(self._write(flatten(episode), starts[-1], rows))
+            returns.append(episode["reward"].sum(dtype=float))
+        if not returns:
+            raise ConfigError("there are no episodes; record some first")
+        self._starts, self.lengths = np.array(starts[:-1]), np.diff(starts) - 1
+        self.returns = np.array(returns)
+        self.ranks = ranking(self.returns, ranks)
+        # An episode that ends with neither flag was cut off.
+        terminated, truncated = (self._columns[name,] for name in _ENDS)
+        last = self._starts + self.lengths - 1
+        truncated[last] |= ~terminated[last]
+        self._ends = np.flatnonzero(terminated | truncated)
+        self._index()
+
+    def _write(self, leaves: dict[Path, np.ndarray], start: int, rows: int) -> int:
+        """Store an episode, and its last observation in one more row. Returns the next free one."""
+        own = {path: x for path, x in leaves.items() if not path[0].startswith("next_")}
+        if not self._columns:
+            require_room(rows * (row_bytes(own) + 8), "it", "the number of its episodes")
+            self._columns = {p: np.zeros((rows, *x.shape[1:]), x.dtype) for p, x in own.items()}
+        require_same_fields(self._columns, own)
+        stop = start + len(own["reward",])
+        if stop >= rows:
+            raise ConfigError("it has more steps than its total_steps says; correct that")
+        for path, column in self._columns.items():
+            column[start:stop] = own[path]
+            if path[0] in _WITH_NEXT:
+                column[stop] = leaves[f"next_{path[0]}", *path[1:]][-1]
+        return stop + 1
+
+    def _index(self) -> None:
+        self._rows = np.repeat(self._starts - (self.lengths.cumsum() - self.lengths), self.lengths)
+        self._rows += np.arange(len(self._rows))
+        self._largest_batch = 0
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def has_masks(self) -> bool:
+        return ("action_mask",) in self._columns
+
+    def sample(self, batch_size: int) -> Batch:
+        """A copy of random transitions."""
+        if batch_size > self._largest_batch or batch_size < 1:
+            nbytes = check("batch_size", batch_size, Count) * 2 * row_bytes(self._columns)
+            settings = {"batch_size": batch_size, "n_step": self.n_step}
+            require_room(nbytes + 16 * batch_size * self.n_step, "a batch", settings)
+            self._largest_batch = batch_size
+        return self[(self._rng.random(batch_size) * len(self)).astype(np.int64)]
+
+    def __getitem__(self, slots: Any) -> Batch:
+        """These transitions, as `sample` would give them."""
+        first = last = np.atleast_1d(self._rows[slots])
+        if self.n_step > 1:
+            last = np.minimum(first + (self.n_step - 1), self._ends[self._ends.searchsorted(first)])
+        leaves = []
+        for (name, *rest), column in self._columns.items():
+            leaves.append(((name, *rest), column.take(last if name in _ENDS else first, 0)))
+            if name in _WITH_NEXT:
+                leaves.append(((f"next_{name}", *rest), column.take(last + 1, 0)))
+        batch = unflatten(leaves)
+        if self.n_step > 1:
+            walk = first[:, None] + np.arange(self.n_step)
+            rewards = self._columns["reward",].take(walk, mode="clip")
+            batch |= {"reward": rewards * (walk <= last[:, None]), "steps": last - first + 1}
+        return as_batch(batch)
+
+    def observations(self, size: int = 1024) -> Iterator[Tree]:
+        """The `obs` of every transition, as arrays of `size` rows at a time."""
+        held = [(path[1:], x) for path, x in self._columns.items() if path[0] == "obs"]
+        for start in range(0, len(self), size):
+            yield unflatten((p, x.take(self._rows[start : start + size], 0)) for p, x in held)
+
+    def select(self, numbers: Any) -> Self:
+        """The episodes with these numbers, over the same memory."""
+        part = copy.copy(self)
+        part._starts, part.lengths = self._starts[numbers], self.lengths[numbers]
+        part.returns, part.ranks = self.returns[numbers], self.ranks[numbers]
+        part._rng = copy.deepcopy(self._rng)
+        part._index()
+        return part
+
+    def best(self, share: float) -> Self:
+        """This share of the episodes from the top, and all that rank with the last of them."""
+        return self.select(highest(self.ranks, share))
+
+    def split(self, share: float) -> tuple[Self, Self]:
+        """The rest, and this share of the episodes (one or more), spread evenly over the ranks."""
+        episodes = len(self.lengths)
+        count = max(1, round(check("share", share, Fraction) * episodes))
+        if count >= episodes:
+            raise ConfigError(
+                f"holding out {count} of {episodes} episodes leaves none to learn from; lower "
+                "held_out"
+            )
+        is_held = spread(self.ranks, count)
+        return self.select(~is_held), self.select(is_held)
+
+    def require_fit(self, env: Any) -> None:
+        """Refuse an environment, or anything with its spaces, that this cannot be from."""
+        require_fitting_spaces("the dataset", self, env, AS_RECORDED)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pushed": len(self), "rng": self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["pushed"] != len(self):
+            raise StateError(
+                f"the run learned from {state['pushed']:,} transitions, and this dataset gives "
+                f"{len(self):,}; use the same dataset and the same share of it"
+            )
+        self._rng.bit_generator.state = state["rng"]

@@ -1,0 +1,29 @@
+"""TQC: SAC with quantile critics, whose highest targets are dropped, for bounded Box actions."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlweave import OnlineRLContext, Task
+from rlweave.middleware import for_each_group
+from rlweave.policies import TQCOptions, TQCPolicy, policy_for
+from rlweave.recipes.common import collecting, replay_updates, reporting
+from rlweave.recipes.run_options import OffPolicyConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class TQCConfig(OffPolicyConfig, runs_on_ray=True):
+    policy: TQCOptions = field(default_factory=TQCOptions)
+
+
+def build(config: TQCConfig, run_dir: Path) -> Task[OnlineRLContext]:
+    env = config.make_env()
+    policy = policy_for(env, TQCPolicy, **config.policy_keywords())
+    return Task(OnlineRLContext()).use(
+        collecting(
+            config, policy, env, steps=config.collect_steps, random_steps=config.random_steps
+        ),
+        *config.clipping(),
+        *config.decay("learning_rate", "critic_learning_rate"),
+        *for_each_group(policy, lambda each: replay_updates(config, each)),
+        *reporting(config, policy, run_dir),
+    )

@@ -1,0 +1,3 @@
+from tests.tiny.bc import settings
+
+__all__ = ["settings"]

@@ -175,7 +175,7 @@ def test_groups(given, groups):
         ),
         ("pettingzoo/mpe2", {}, "mpe2 has no parallel_env"),
         ("pettingzoo/mpe2/simple_v3", {}, "takes a module's name"),
-        ("pettingzoo/mpe2.simple_spread_v9", {}, "simple_spread_v9"),
+        ("pettingzoo/mpe2.simple_spread_v9", {}, "did you mean pettingzoo/mpe2.simple_spread_v4"),
         ("mpe2.simple_spread_v4", {}, "pettingzoo/mpe2.simple_spread_v4"),
     ],
 )
@@ -257,9 +257,12 @@ def test_the_index_and_the_state_are_added_to_what_an_agent_sees():
 
 
 def test_without_a_state_the_critic_sees_every_agent():
-    state = make_env(world, world_state=True).obs["world_state"]
+    env = make_env(world, world_state=True)
+    state = env.obs["world_state"]
     assert state["obs"]["agents"][0].tolist() == [[0, 0], [0, 0], [2, 0]]
     assert state["present"].tolist() == [[1, 0, 1]] * 3
+    # What a truncated agent bootstraps from must look like a world that goes on.
+    assert play(env, 3)[-1]["next_obs"]["world_state"]["present"][2].tolist() == [0, 0, 1]
 
 
 def test_any_space_arrives_as_it_was_chosen():

@@ -1,7 +1,10 @@
 """From `pettingzoo/MODULE`, or a factory of such environments, to worlds and their manager."""
 
+import difflib
 import functools
 import inspect
+import pkgutil
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -114,4 +117,13 @@ def _imported(name: str) -> Any:
         import_extra(package, "pettingzoo", f"{PREFIX}{name}")
     with warnings.catch_warnings():  # PettingZoo's own modules recommend its registry
         warnings.simplefilter("ignore", DeprecationWarning)
-        return import_users(name)
+        try:
+            return import_users(name)
+        except ConfigError as error:
+            home, _, own = name.rpartition(".")
+            found = pkgutil.iter_modules(getattr(sys.modules.get(home), "__path__", ()))
+            known = [module.name for module in found]
+            if own in known or not (near := difflib.get_close_matches(own, known, n=1)):
+                raise
+            message = f"there is no module {name!r}; did you mean {PREFIX}{home}.{near[0]}?"
+            raise ConfigError(message) from error

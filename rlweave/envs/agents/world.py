@@ -140,7 +140,10 @@ class World(gym.Env):
             state = self._state.read(self.parallel_env.state()) if needed else _blank(self._state)
             shown["state"] = self._state.nest(state)
         elif self._has_state:
-            shown["state"] = {"obs": shown["obs"], "present": status[:, PRESENT].astype(np.int8)}
+            # A truncated agent counts, since its value is that of a world in which it goes on.
+            present = np.zeros(len(self._rows), np.int8)
+            present[[self._rows[agent] for agent in needed]] = 1
+            shown["state"] = {"obs": shown["obs"], "present": present}
         return shown, {str(self._rows[agent]): info for agent, info in own_infos.items()}
 
     def _masks(self, part: "_Part", infos: Any, status: np.ndarray, leaving: Any) -> np.ndarray:

@@ -15,6 +15,7 @@ from rlweave import load_policy
 from rlweave.cli import main
 from rlweave.framework import CheckpointError, RlweaveWarning
 from rlweave.framework.checkpoints import list_checkpoints, read_last_checkpoint
+from rlweave.policies import Team
 from rlweave.recipes import RECIPES, load_config
 from tests.runs import ONLINE, assert_same_run, differences, in_new_process, tiny_config, train
 
@@ -100,8 +101,10 @@ def test_row_24_after_five_saves_and_loads_everything_still_learns(tmp_path, nam
         assert main(["resume", str(folder)]) == 0
     assert (folder / "config.toml").read_bytes() == text
     with RECIPES[name].build(config, folder).resume(folder) as task:
-        policy = task.objects["policy"]
-        for built in (policy, load_policy(folder)):
+        policy, loaded = task.objects["policy"], load_policy(folder)
+        if isinstance(policy, Team):
+            (policy,), (loaded,) = policy.values(), loaded.values()
+        for built in (policy, loaded):
             assert getattr(built, "inner", built).options == config.policy
         before = {key: weight.clone() for key, weight in policy.named_parameters()}
         task.run(max_env_steps=400)

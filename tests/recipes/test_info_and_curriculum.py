@@ -4,6 +4,7 @@ import runpy
 
 import gymnasium as gym
 import pytest
+from pettingzoo.utils import BaseParallelWrapper
 
 from rlweave import OnlineRLContext, Task
 from rlweave.cli import main
@@ -24,10 +25,19 @@ class Gauge(gym.Wrapper):
         return *outcome, info | {"gauge": {"level": self.level}}
 
 
+class WorldGauge(BaseParallelWrapper):
+    level = 0.0
+
+    def step(self, actions):
+        *outcome, infos = self.env.step(actions)
+        return *outcome, {agent: {"gauge": {"level": self.level}} for agent in infos}
+
+
 @pytest.mark.parametrize("recipe", ONLINE)
 def test_every_recipe_follows_a_curriculum_and_logs_info(recipe, tmp_path):
     config = tiny_config(recipe, info_keys=["gauge.level"], curriculum={"level": [3, 4]})
-    wrappers = [*config.wrappers, f"{__name__}:Gauge"]
+    gauge = "WorldGauge" if config.env.startswith("pettingzoo/") else "Gauge"
+    wrappers = [*config.wrappers, f"{__name__}:{gauge}"]
     config = config.merged({"curriculum_env_steps": 1, "wrappers": wrappers, "log_env_steps": 1})
     with RECIPES[recipe].build(config, tmp_path) as task:
         task.run(max_env_steps=task.run(max_env_steps=1).env_step + 1)

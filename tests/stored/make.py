@@ -14,6 +14,7 @@ from gymnasium import spaces
 from rlweave import load_policy
 from rlweave.cli.script import script
 from rlweave.framework.files import FORMAT_VERSION
+from rlweave.policies import Team
 from rlweave.recipes import RECIPES, save_config
 from tests.runs import tiny_config, train
 
@@ -26,6 +27,8 @@ RUNS = {
 
 def flat_actions(policy, flat_obs):
     """One row for each observation, whatever the spaces are."""
+    if isinstance(policy, Team):
+        (policy,) = policy.values()
     actions = (policy.act(spaces.unflatten(policy.observation_space, row)) for row in flat_obs)
     return np.array([spaces.flatten(policy.action_space, action) for action in actions])
 

@@ -104,6 +104,8 @@ def test_row_24_after_five_saves_and_loads_everything_still_learns(tmp_path, nam
         policy, loaded = task.objects["policy"], load_policy(folder)
         if isinstance(policy, Team):
             (policy,), (loaded,) = policy.values(), loaded.values()
+            keys = {"actor_keys": ["observation"], "critic_keys": ["observation", "world_state"]}
+            config = config.merged({"policy": keys})
         for built in (policy, loaded):
             assert getattr(built, "inner", built).options == config.policy
         before = {key: weight.clone() for key, weight in policy.named_parameters()}

@@ -5,20 +5,27 @@ Stop it at any time. The same command goes on where it was, in the middle of a r
 
 import argparse
 import fnmatch
+import io
 import json
-import os
 import statistics
 import sys
 import tomllib
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from learning import rlweave
-
+from rlweave import cli
 from rlweave.recipes import OfflineConfig, RecipeConfig, load_config, preset_config, save_config
 
-HERE = Path(__file__).resolve().parent
-TABLES = tomllib.loads((HERE / "baselines.toml").read_text(encoding="utf-8"))
+TABLES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+
+
+def rlweave(*arguments: object) -> str:
+    """A command's output. It runs in this process: starting torch is much of a short run."""
+    with redirect_stdout(io.StringIO()) as output:
+        if cli.main([*map(str, arguments)]):
+            sys.exit("stopped; the same command goes on from here")
+    return output.getvalue()
 
 
 def trained(config: RecipeConfig, folder: Path) -> Path:
@@ -67,8 +74,6 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs/baselines"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     given = parser.parse_args()
-    paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(HERE)]  # for minatar_envs
-    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     rows = []
     for title, table in TABLES.items():
         for name in table["recipes"]:
@@ -83,7 +88,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit("stopped; the same command goes on from here")
+    main()

@@ -92,9 +92,13 @@ def peer_trainer(settings: dict[str, Any], library: str, threads: int, device: s
             "exploration_final_eps": settings["epsilon_end"],
             "target_update_interval": 1_000,
         }
-    algorithm = getattr(
-        __import__("sbx" if library == "sbx" else "stable_baselines3"), recipe.upper()
-    )
+    if recipe == "crossq":
+        sizes = settings["policy"]
+        shapes = {"pi": sizes["hidden_sizes"], "qf": sizes["critic_hidden_sizes"]}
+        options["policy_kwargs"]["net_arch"] = shapes
+    package = "sb3_contrib" if recipe in ("tqc", "crossq") else "stable_baselines3"
+    name = "CrossQ" if recipe == "crossq" else recipe.upper()
+    algorithm = getattr(__import__("sbx" if library == "sbx" else package), name)
     env = make_vec_env(settings["env"], settings["num_envs"], seed=0)
     options["device"] = device if library == "sb3" else "cpu"  # SBX's is for its buffer
     model = algorithm("MlpPolicy", env, batch_size=batch_size, seed=0, **options)

@@ -23,6 +23,7 @@ STEPS = {
     "dqn-cartpole": (2_000, 2_000),
     "sac-pendulum": (300, 100),
 }
+CONTRIB_STEPS = {"tqc-pendulum": (276, 48), "crossq-pendulum": (268, 6), "crossq-256": (274, 30)}
 TRIAL_ROUNDS = 3
 PAUSE = 0.05  # seconds; idle OpenMP threads spin for a while, and would slow the next turn
 NAMES = {
@@ -37,9 +38,12 @@ NAMES = {
 
 class Contender:
     def __init__(self, workload: str, name: str, threads: int, device: str) -> None:
-        self.name, self.threads, self._steps = name, threads, STEPS[workload][1]
+        self.name, self.threads, self._steps = name, threads, (STEPS | CONTRIB_STEPS)[workload][1]
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        program, warm_up = Path(__file__).with_name("measure.py"), STEPS[workload][0]
+        program, warm_up = (
+            Path(__file__).with_name("measure.py"),
+            (STEPS | CONTRIB_STEPS)[workload][0],
+        )
         self._process = subprocess.Popen(
             [sys.executable, *map(str, (program, workload, name, threads, device, warm_up))],
             stdin=subprocess.PIPE,

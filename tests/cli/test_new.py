@@ -37,7 +37,8 @@ def test_an_unedited_fork_is_its_base_bit_for_bit(cli, fork, base):
     name, limit = fork(base), {} if base not in ONLINE else {"max_env_steps": 160}
     cli("train", *tiny_flags(name, base, **limit), "--run-dir", "forked")
     assert_same_run(Path("forked"), train(tiny_config(base, **limit), Path("stock")))
-    assert type(load_policy("forked")).__module__ == name
+    loaded = load_policy("forked")
+    assert type(loaded["agent"] if base == "mappo" else loaded).__module__ == name
     for preset in RECIPES[base].presets:
         own, stock = (preset_config(x, "Any-v0", preset=preset) for x in (f"{name}:recipe", base))
         assert own.to_dict() == stock.to_dict()

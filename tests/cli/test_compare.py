@@ -133,7 +133,7 @@ def test_the_command_groups_runs_and_writes_each_form(cli, report):
     assert {x["name"]: [run["budget"] for run in x["runs"]] for x in found["groups"]} == {
         "ppo, epochs=2, max_env_steps=128": [128, 128],
         "ppo, epochs=1, max_env_steps=128": [128],
-        "ppo, epochs=2, max_env_steps=250": [250],
+        "ppo, epochs=2, max_env_steps=250": [256],
     }
     for words in ("saved no policy", "repeat another run", "budgets differ", "too few seeds"):
         assert any(words in note for note in found["notes"])

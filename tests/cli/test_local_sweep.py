@@ -54,9 +54,6 @@ def test_a_failed_run_ends_no_other_and_only_it_is_tried_again(cli):
 
     before, failed = touched("s/setting-1"), Path("s/setting-2/seed-1")
     save_config(load_config("s/best/config.toml"), failed / "config.toml")
-    for name in ("checkpoints", "policies"):  # of the other environment
-        (failed / name).rename(failed / f"old-{name}")
-    (failed / "metrics.jsonl").unlink()
     assert "keeps its limits" in cli("resume", "s", "--max-env-steps", 999, code=2).err
     cli("resume", "s")
     assert [x["iqm"] for x in results("s")["settings"]] == [11, 11]

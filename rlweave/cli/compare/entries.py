@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     run: Run
     config: RecipeConfig
     seed: int
-    budget: int  # what it has trained for, without the overshoot of its last iteration
+    budget: int  # what its final policy has trained for
     unit: str
     score: float = math.nan
 
@@ -87,11 +87,10 @@ def _entry(run: Run, playing: Playing) -> Entry:
     config, saved = runs.playing_config(flags), read_snapshot(run.folder)
     limits = config.limits() if has_config else {}
     counter = "env_step" if saved.get("env_step") else "train_iter"
-    budget = min(saved.get(counter) or 0, limits.get(f"max_{counter}s") or math.inf)
     # Unlike in a plot, runs of other lengths are other groups: their last scores are what counts.
     run = run._replace(settings=run.settings and run.settings | limits)
     seed = config.seed if has_config else saved.get("seed", 0)
-    return Entry(run, config, seed, int(budget), _UNITS[counter])
+    return Entry(run, config, seed, saved.get(counter) or 0, _UNITS[counter])
 
 
 def _labelled(entries: Sequence[Entry], name: str | None) -> list[tuple[str, list[Run]]]:

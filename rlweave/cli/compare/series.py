@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlweave.cli.compare.analysis import Comparison, Group, has_enough_seeds, normalized
+from rlweave.cli.compare.analysis import Comparison, Scales, has_enough_seeds, normalized
 from rlweave.cli.curves import Curve, Run
 from rlweave.framework import statistics
 from rlweave.framework.statistics import Tasks
@@ -59,28 +59,24 @@ def learning_curves(result: Comparison, against: str) -> tuple[list[Line], str, 
         if min(len(xs) for xs, _ in curves.values()) < 2:
             continue
 
-        def of(group: Group, task: str) -> list[Curve]:
-            return [curves[entry.run.folder] for entry in group.entries[task]]  # noqa: B023
-
-        ends = {t: max(xs[-1] for g in result.groups for xs, _ in of(g, t)) for t in result.tasks}
-        is_share = bool(max(ends.values()) > 1.1 * min(ends.values()))
-        lines = []
-        for group in result.groups:
-            tasks = [
-                [
-                    (xs / (ends[task] if is_share else 1), normalized(ys, task, result.scales))
-                    for xs, ys in of(group, task)
-                ]
-                for task in result.tasks
-            ]
-            lines.append(_pooled(tasks))
-        name = f"{_AXES[x]}{', as a share of the longest run of each task' * is_share}"
+        by_group = [
+            {task: [curves[entry.run.folder] for entry in each] for task, each in x.entries.items()}
+            for x in result.groups
+        ]
+        ends = {t: np.median([xs[-1] for x in by_group for xs, _ in x[t]]) for t in result.tasks}
+        is_share = bool(max(ends.values()) > 1.25 * min(ends.values()))
+        lines = [_pooled(group, ends if is_share else {}, result.scales) for group in by_group]
+        name = _AXES[x] + ", as a share of each task's median run" * is_share
         return lines, name, f"IQM of the {'normalised ' * bool(result.scales)}{kind} return"
     return None
 
 
-def _pooled(tasks: list[list[Curve]]) -> Line:
+def _pooled(group: dict[str, list[Curve]], lengths: dict[str, Any], scales: Scales) -> Line:
     """Only where every run has a value: no curve is extended."""
+    tasks = [
+        [(xs / lengths.get(task, 1), normalized(ys, task, scales)) for xs, ys in curves]
+        for task, curves in group.items()
+    ]
     every = [xs for curves in tasks for xs, _ in curves]
     first, last = max(xs[0] for xs in every), min(xs[-1] for xs in every)
     if first > last:

@@ -62,7 +62,7 @@ def text(result: Comparison, episodes: int) -> str:
         )
         parts.append("\n".join(line.rstrip() for line in lines))
     notes = "\n".join(f"note: {printable(note)}" for note in result.notes)
-    return "\n\n".join([*parts, notes])
+    return "\n\n".join(filter(None, [*parts, notes])) + "\n"
 
 
 def tex(result: Comparison) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from rlweave.cli import sources
 from rlweave.cli.overwrite import ASIDE
-from rlweave.cli.runs import CONFIG
+from rlweave.cli.runs import CONFIG, learners_of
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.statistics import interval, mean_over_tasks
 from rlweave.framework.tree import flatten
@@ -119,6 +119,7 @@ def _settings(folder: Path) -> dict[str, Any]:
         warnings.warn(f"{error}. The run is named by its folder", RlweaveWarning, stacklevel=2)
         return {}
     flat = {".".join(path): value for path, value in flatten(values).items()}
+    flat["learners"] = learners_of(folder)
     return {k: v for k, v in flat.items() if k not in _INCIDENTAL} | sources.checksum(folder)
 
 

@@ -15,6 +15,7 @@ from rlweave.framework.checkpoints import (
     NUMBERED,
     SUPERSEDED,
     list_checkpoints,
+    list_parts,
     locked,
     policy_path,
 )
@@ -37,7 +38,8 @@ Lister = Callable[[Path], list[Path]]  # a folder's files that are ours
 
 
 def run_files(folder: Path) -> list[Path]:
-    return [path for pattern in _CONTENTS for path in folder.glob(pattern) if path.is_file()]
+    found = [path for pattern in _CONTENTS for path in folder.glob(pattern)]
+    return [path for path in (*found, *list_parts(folder)) if path.is_file()]
 
 
 def is_saved(run: Path) -> bool:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, NoReturn, TypeVar
 import tyro
 
 from rlweave.cli import ParserExit, runs
+from rlweave.cli.datasets import with_dataset_env
 from rlweave.cli.flags import flag_of, parse
 from rlweave.cli.trust import require_trust
 from rlweave.framework.errors import ConfigError
@@ -51,6 +52,8 @@ class RecipeFlags:
     """The preset to start from, or 'none'. By default the environment's, if it has one."""
     trust_code: bool = False
     """Run whatever code a run's config names."""
+    download: bool = False
+    """Download the Minari dataset that --dataset names by its id, unless it is here."""
 
 
 F = TypeVar("F", bound=RecipeFlags)
@@ -75,7 +78,7 @@ def parse_recipe(
         is_folder: The user gave a run's folder, which `--config` stands for.
     """
     name = arguments[0] if arguments and not arguments[0].startswith("-") else None
-    arguments = arguments[name is not None :]
+    arguments = with_dataset_env(name, arguments[name is not None :])
     # These three decide the other flags' defaults, so they are read first.
     parser = _EarlyParser(add_help=False, allow_abbrev=False)
     for flag in ("--env", "--config", "--preset"):
@@ -99,7 +102,7 @@ def parse_recipe(
             raise ConfigError(f"the recipe comes first; run {usage}")
         print(f"usage: {usage}\n\nFor a recipe's options: rlweave {command} ppo --help")
         raise ParserExit(0)
-    elif early.env or early.preset or (needs_env and not wants_help):
+    elif early.env is not None or early.preset or (needs_env and not wants_help):
         start = preset_config(name, early.env, preset=early.preset)
     else:
         start = preset_config(name, example, preset="none" if wants_help else None)

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,17 @@ import tyro
 
 from rlweave.cli import runs, sources
 from rlweave.cli.flags import parse
+from rlweave.cli.learners import Learners
 from rlweave.cli.sweep import course
 from rlweave.cli.trust import require_trust
+from rlweave.cluster.group import USUAL_TIMEOUT, learner_count
 from rlweave.framework import ConfigError, RlweaveWarning, StateError, Task
-from rlweave.framework.checkpoints import locked, policy_path, read_last_checkpoint
+from rlweave.framework.checkpoints import (
+    list_checkpoints,
+    locked,
+    policy_path,
+    read_last_checkpoint,
+)
 from rlweave.framework.files import DamagedFileError
 from rlweave.framework.origins import SWEEP
 from rlweave.framework.schedules import COUNTERS
@@ -38,6 +45,8 @@ class ResumeFlags:
     """A new total of updates."""
     trust_code: bool = False
     """Run whatever code the run's config names."""
+    learner_timeout: float = USUAL_TIMEOUT
+    """Under torchrun, seconds that a learner waits for another, as during an evaluation."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -51,9 +60,15 @@ def main(arguments: Sequence[str]) -> None:
         stored, stored, folder, is_trusted=flags.trust_code, uses_ray=runs.uses_ray(stored)
     )
     config = _extended(stored, flags)
-    with locked(folder, "run"), runs.build_task(config, folder) as task:
-        _warn_of_other_versions(folder)
-        sources.warn_if_changed(config, folder)  # first, as it may be why the state does not fit
+    if not list_checkpoints(folder) and (count := runs.learners_of(folder)) != learner_count():
+        raise StateError(f"the run began with {count} learners; resume it with as many")
+    learners = Learners(config, flags.learner_timeout)
+    with learners.one_voice(), ExitStack() as stack:
+        if learners.is_leader:
+            stack.enter_context(locked(folder, "run"))
+            _warn_of_other_versions(folder)
+            sources.warn_if_changed(config, folder)  # first: it may be why the state does not fit
+        task = learners.joined(stack.enter_context(runs.build_task(config, folder)))
         _load(task, config, folder)
         if runs.has_reached_its_goal(config, task.ctx, folder):
             flag = f"--max-{config.unit.replace('_', '-')}"
@@ -65,8 +80,10 @@ def main(arguments: Sequence[str]) -> None:
                 if limit is not None and done >= limit:
                     print(f"{folder} is at {done:,} already; to go on, give a higher total")
                     return
-            save_config(config, folder / runs.CONFIG)
-        sources.record(config, folder)
+        if learners.is_leader:
+            if config != stored:
+                save_config(config, folder / runs.CONFIG)
+            sources.record(config, folder)
         runs.run_task(task, config, folder)
 
 
@@ -83,6 +100,9 @@ def _extended(config: RecipeConfig, flags: ResumeFlags) -> RecipeConfig:
 
 
 def _load(task: Task[Any], config: RecipeConfig, folder: Path) -> None:
+    if task.learners > 1:
+        task.resume(folder, missing_ok=True)
+        return
     saved = read_last_checkpoint(folder, missing_ok=True)
     if saved and not saved["objects"].get("checkpointer", {}).get("settings"):
         _check_format_1(task, config, folder, saved["objects"])

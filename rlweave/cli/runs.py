@@ -114,14 +114,18 @@ def run_task(task: Task[Any], config: RecipeConfig, folder: Path) -> None:
         ctx = task.run(**config.limits())
     except (KeyboardInterrupt, SystemExit) as stop:
         if isinstance(stop, KeyboardInterrupt) or stop.code in SIGNAL_CODES:
-            print(f"interrupted; to go on, run: rlweave resume {_quoted(folder)}", file=sys.stderr)
+            command = "rlweave" if task.learners == 1 else "torchrun … -m rlweave"
+            print(
+                f"interrupted; to go on, run: {command} resume {_quoted(folder)}", file=sys.stderr
+            )
         raise
     if task.profile:
         print(task.profile)
     steps = f"{ctx.env_step:,} steps and " if hasattr(ctx, "env_step") else ""
     print(f"{steps}{ctx.train_iter:,} updates; saved in {folder}")
     if ctx.train_iter or 0 in config.limits().values():
-        print(f"to score it, run: rlweave eval {_quoted(folder)}")
+        advice = "score it, run: rlweave eval" if config.env else "export it, run: rlweave export"
+        print(f"to {advice} {_quoted(folder)}")
     else:
         warnings.warn(untrained(config), RlweaveWarning, stacklevel=2)
 
@@ -217,7 +221,7 @@ def anchored(config: RecipeConfig) -> RecipeConfig:
 
 def run_name(config: RecipeConfig) -> str:
     words = recipe_name(config).removesuffix(":recipe"), config.env, f"seed{config.seed}"
-    return "-".join(re.sub(r"[^\w.-]+", "-", word) for word in words)
+    return "-".join(re.sub(r"[^\w.-]+", "-", word) for word in words if word)
 
 
 def default_folder(config: RecipeConfig, stem: str | None = None) -> Path:
@@ -235,7 +239,7 @@ def default_folder(config: RecipeConfig, stem: str | None = None) -> Path:
     return folder
 
 
-def library_versions() -> dict[str, str]:
+def library_versions() -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
@@ -243,6 +247,14 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def save_versions(folder: Path) -> None:
+def learners_of(folder: Path) -> int:
+    """How many trained the run."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        return int(json.loads((folder / VERSIONS).read_bytes())["learners"])
+    return 1
+
+
+def save_versions(folder: Path, learners: int = 1) -> None:
+    record = library_versions() | ({"learners": learners} if learners > 1 else {})
     with replacing(folder / VERSIONS) as file:
-        file.write(json.dumps(library_versions(), indent=2).encode() + b"\n")
+        file.write(json.dumps(record, indent=2).encode() + b"\n")

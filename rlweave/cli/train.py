@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlweave.cli import runs, sources
+from rlweave.cli.learners import Learners
 from rlweave.cli.overwrite import claimed
 from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
+from rlweave.cluster.group import USUAL_TIMEOUT
 from rlweave.framework import ConfigError
 from rlweave.framework.checkpoints import locked
 from rlweave.recipes import save_config
@@ -21,6 +23,8 @@ class TrainFlags(RecipeFlags):
     """Delete the run that is already in that folder."""
     profile: bool = False
     """At the end, print the time that each middleware took."""
+    learner_timeout: float = USUAL_TIMEOUT
+    """Under torchrun, seconds that a learner waits for another, as during an evaluation."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -32,15 +36,21 @@ def main(arguments: Sequence[str]) -> None:
     for path in (inside, *inside.parents):
         if path.is_file():
             raise ConfigError(f"{path} is a file, so no run can go there; give --run-dir a folder")
-    with ExitStack() as stack:
-        folder = flags.run_dir or runs.default_folder(config)
-        stack.callback(_remove_empty, absent if flags.run_dir else [folder, *absent])
+    learners = Learners(config, flags.learner_timeout)
+    with learners.one_voice(), ExitStack() as stack:
+        folder = inside
+        if learners.is_leader:
+            folder = flags.run_dir or runs.default_folder(config)
+            stack.callback(_remove_empty, absent if flags.run_dir else [folder, *absent])
+        folder = learners.leaders(folder)
         task = stack.enter_context(runs.build_task(config, folder, profile=flags.profile))
-        stack.enter_context(locked(folder, "run"))
-        stack.enter_context(claimed(folder, task, flags.overwrite))
-        save_config(config, folder / runs.CONFIG)
-        runs.save_versions(folder)
-        sources.record(config, folder)
+        task = learners.joined(task)
+        if learners.is_leader:
+            stack.enter_context(locked(folder, "run"))
+            stack.enter_context(claimed(folder, task, flags.overwrite))
+            save_config(config, folder / runs.CONFIG)
+            runs.save_versions(folder, learners.count)
+            sources.record(config, folder)
         runs.run_task(task, config, folder)
 
 

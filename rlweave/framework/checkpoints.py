@@ -15,11 +15,21 @@ from rlweave.framework.files import DamagedFileError, read_file
 
 # Only these names are ours. A copy under any other is the user's, and is never read or deleted.
 NUMBERED = f"iteration-{'[0-9]' * 10}.pt"
+PARTS = NUMBERED.replace(".pt", ".learner-[1-9]*.pt")
 SUPERSEDED = "superseded"
 
 
 def checkpoint_path(folder: Path, iteration: int) -> Path:
     return folder / "checkpoints" / f"iteration-{iteration:010}.pt"
+
+
+def part_path(checkpoint: Path, rank: int) -> Path:
+    """The first learner's state is the checkpoint itself, and each other's lies beside it."""
+    return checkpoint.with_suffix(f".learner-{rank}.pt") if rank else checkpoint
+
+
+def list_parts(folder: Path) -> list[Path]:
+    return [x for x in (folder / "checkpoints").glob(PARTS) if x.stem.rpartition("-")[2].isdigit()]
 
 
 def policy_path(folder: Path, name: str) -> Path:
@@ -37,8 +47,8 @@ def list_snapshots(folder: Path) -> list[Path]:
 
 
 def iteration_of(path: Path) -> int:
-    """Of a checkpoint or a snapshot."""
-    return int(path.stem.removeprefix("iteration-"))
+    """Of a checkpoint, a part of one, or a snapshot."""
+    return int(path.name.partition(".")[0].removeprefix("iteration-"))
 
 
 def superseded_path(path: Path) -> Path:

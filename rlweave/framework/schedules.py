@@ -62,14 +62,15 @@ class Cadence:
     def __init__(self, unit: str, period: float, *, at_start: bool = False) -> None:
         self.unit, self.period = unit, period
         self.reads = (COUNTERS[unit],) if unit in COUNTERS else ()
+        self.clock: Callable[[], float] = lambda: time.monotonic()  # learners share one
         self._crossed = -1 if at_start else 0
         self._started: float | None = None
 
     def due(self, ctx: Any) -> bool:
         if self.unit == "seconds":
             if self._started is None:
-                self._started = time.monotonic() - max(self._crossed, 0) * self.period
-            count = time.monotonic() - self._started
+                self._started = self.clock() - max(self._crossed, 0) * self.period
+            count = self.clock() - self._started
         else:
             # The running iteration counts, so a period of 1 is due every time.
             count = getattr(ctx, COUNTERS[self.unit]) + (self.unit == "iterations")

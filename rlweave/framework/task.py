@@ -28,6 +28,8 @@ class Task(Generic[C]):
     With `profile=True` each middleware is timed; print `task.profile` after a run.
     """
 
+    learners = 1  # the processes that run it together
+
     def __init__(self, ctx: C, *, profile: bool = False) -> None:
         if not isinstance(ctx, Context):
             raise ConfigError(f"Task takes a context, such as OnlineRLContext(), not {ctx!r}")
@@ -85,11 +87,8 @@ class Task(Generic[C]):
         return ctx
 
     def _iterate(self) -> None:
-        ctx, chain, limits = self.ctx, Chain(self._runnable), tuple(self.limits.items())
-        while not ctx._stopping:
-            for counter, limit in limits:
-                if getattr(ctx, counter) >= limit:
-                    return
+        ctx, chain = self.ctx, Chain(self._runnable)
+        while not self._is_over():
             if self._has_run:
                 ctx.reset()
             self._has_run = self._is_iterating = True
@@ -100,6 +99,12 @@ class Task(Generic[C]):
                 self._is_iterating = False
             ctx.iteration += 1
             self._settle()
+
+    def _is_over(self) -> bool:
+        for counter, limit in self.limits.items():
+            if getattr(self.ctx, counter) >= limit:
+                return True
+        return self.ctx._stopping
 
     def _settle(self) -> None:
         deferred = self.ctx._deferred
@@ -135,7 +140,16 @@ class Task(Generic[C]):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Load, in place, the state of a pipeline that was built the same way."""
         self._require_between_iterations()
+        self._require_learners(saved.get("learners", 1) if isinstance(saved, dict) else 1)
         state.restore(self.ctx, self.objects, saved)
+
+    def _require_learners(self, saved: int) -> None:
+        if saved != self.learners:
+            how = f"under torchrun, with {saved} processes" if saved > 1 else "without torchrun"
+            raise StateError(
+                f"the run had {saved} learner{'s' * (saved > 1)} and now has {self.learners}; "
+                f"resume it {how}, or start a new run from its policy with --init-from"
+            )
 
     def _require_between_iterations(self) -> None:
         if self._is_iterating:

@@ -11,14 +11,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlweave.cluster.group import Group
 from rlweave.framework import Context, Middleware, NonFiniteError, StateError, Task, middleware
-from rlweave.framework.checkpoints import checkpoint_path, list_checkpoints, locked, policy_path
+from rlweave.framework.checkpoints import (
+    checkpoint_path,
+    iteration_of,
+    list_checkpoints,
+    list_parts,
+    locked,
+    part_path,
+    policy_path,
+)
 from rlweave.framework.declare import walk
 from rlweave.framework.files import write_file
 from rlweave.framework.options import Count, check
 from rlweave.framework.schedules import Cadence, one_unit
 from rlweave.framework.signals import stopping_on_signals
-from rlweave.middleware.checkpoint_folder import claim, holds_run, require_free
+from rlweave.middleware.checkpoint_folder import claim, holds_run, require_free, require_seen
 from rlweave.policies import PolicyWrapper
 from rlweave.policies.core.loading import take_snapshot
 from rlweave.policies.core.team import Team
@@ -96,17 +105,32 @@ class _Saver:
         self._best: Any = None  # the last iteration's `best_policy`
         self._to_beat: float | None = None  # a best.pt's score from after the last checkpoint
         self._is_resumed = False
+        self._group: Group | None = None
+
+    def join_learners(self, group: Group) -> None:
+        self._group = group
 
     @contextmanager
     def during(self, ctx: Context) -> Iterator[None]:
+        self._is_current, group = False, self._group
+        with stopping_on_signals(ctx) if group and group.rank else self._holding(ctx):
+            if group:
+                ctx.defer(lambda task: self._follow(group))
+            yield
+
+    @contextmanager
+    def _holding(self, ctx: Context) -> Iterator[None]:
         with locked(self._folder, "checkpoints"), stopping_on_signals(ctx):
             is_ours = holds_run(self._folder, self._run_id, self._saved_at)
             if not (is_ours or self._overwrite):
                 require_free(self._folder, is_restart=self._is_resumed and self._saved_at is None)
             # Not at once: other middleware have yet to accept the folder.
             ctx.defer(lambda task: self._claim(clear=self._overwrite and not is_ours))
-            self._is_current = False
             yield
+
+    def _follow(self, group: Group) -> None:
+        self._run_id = group.taken_from(0, "the run's folder", self._run_id)
+        require_seen(self._folder, self._run_id)
 
     def _claim(self, clear: bool) -> None:
         score = claim(self._folder, self._run_id, self._saved_at, clear=clear)
@@ -131,6 +155,14 @@ class _Saver:
         ctx = task.ctx
         if self._is_current and self._saved_at == ctx.iteration:
             return
+        if group := self._group:
+            # The leader's file comes last, so a checkpoint that is listed has all its parts.
+            if not group.is_leader:
+                self._write_checkpoint(task, group.rank)
+                self._is_current = True
+            group.exchange("a checkpoint")
+            if not group.is_leader:
+                return
         candidates = main_policies(task) if self._policy is None else [self._policy]
         snapshot = next(filter(None, map(take_snapshot, candidates)), None)
         if snapshot is not None:
@@ -147,11 +179,14 @@ class _Saver:
         self._is_current = True
         for old in list_checkpoints(self._folder)[: -self._keep]:
             old.unlink()
+        oldest = iteration_of(list_checkpoints(self._folder)[0])
+        for part in (part for part in list_parts(self._folder) if iteration_of(part) < oldest):
+            part.unlink()
 
-    def _write_checkpoint(self, task: Task[Any]) -> None:
+    def _write_checkpoint(self, task: Task[Any], rank: int = 0) -> None:
         before, self._saved_at = self._saved_at, task.ctx.iteration
         try:
-            path = checkpoint_path(self._folder, task.ctx.iteration)
+            path = part_path(checkpoint_path(self._folder, task.ctx.iteration), rank)
             write_file(path, "checkpoint", task.state_dict(copy=False))
         except BaseException:
             self._saved_at = before

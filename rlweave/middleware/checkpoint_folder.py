@@ -1,6 +1,8 @@
 """Whose checkpoints and policies a folder holds, and how a run takes it over without a loss."""
 
 import shutil
+import socket
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,13 +12,16 @@ from rlweave.framework.checkpoints import (
     folder_taken,
     iteration_of,
     list_checkpoints,
+    list_parts,
     list_snapshots,
     policy_path,
     superseded_path,
 )
+from rlweave.framework.errors import CheckpointError
 from rlweave.framework.files import DamagedFileError, read_file, replacing
 
 RUN_ID = "run-id.txt"
+_SHARING_SECONDS = 60.0  # NFS may take that long to show a new file
 
 
 def holds_run(folder: Path, run_id: str, saved_at: int | None) -> bool:
@@ -38,6 +43,18 @@ def _is_marked(folder: Path, run_id: str) -> bool:
     return (folder / RUN_ID).is_file() and (folder / RUN_ID).read_bytes() == run_id.encode()
 
 
+def require_seen(folder: Path, run_id: str) -> None:
+    """For another learner than the one that has marked the folder."""
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while not _is_marked(folder, run_id):
+        if time.monotonic() > deadline:
+            raise CheckpointError(
+                f"{folder} on {socket.gethostname()} is not the first learner's; choose a folder "
+                "on a file system that every machine mounts at the same path"
+            )
+        time.sleep(0.1)
+
+
 def require_free(folder: Path, *, is_restart: bool) -> None:
     """A restart may find what its first attempt saved before it reached a checkpoint."""
     saved = [policy_path(folder, "latest")] if is_restart else _policies(folder)
@@ -50,10 +67,12 @@ def claim(folder: Path, run_id: str, saved_at: int | None, *, clear: bool) -> fl
 
     A best.pt from after that moment stays in place, and its score is returned.
     """
-    for path in (*list_checkpoints(folder), *_policies(folder)) if clear else ():
+    for path in (
+        (*list_checkpoints(folder), *list_parts(folder), *_policies(folder)) if clear else ()
+    ):
         path.unlink(missing_ok=True)
     moment = -1 if saved_at is None else saved_at
-    for path in (*list_checkpoints(folder), *list_snapshots(folder)):
+    for path in (*list_checkpoints(folder), *list_parts(folder), *list_snapshots(folder)):
         if iteration_of(path) > moment:
             path.replace(superseded_path(path))
     # Copies, so that the folder has its policies even if this attempt saves none.

@@ -8,9 +8,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from rlweave.cluster.group import Group
 from rlweave.framework import ConfigError, Context, Middleware, middleware
 from rlweave.framework.checkpoints import locked
-from rlweave.framework.metrics import Summary
+from rlweave.framework.metrics import Metrics, Summary
 from rlweave.framework.options import Count, check
 from rlweave.middleware.display import Display
 from rlweave.middleware.logfiles import LogFiles
@@ -92,9 +93,18 @@ class _Log:
         self._written: tuple[int, ...] | None = None  # the totals in the last row
         self._seen = (0, 0)  # steps and updates at the last call
         self._clock: tuple[float, tuple[int, ...]] | None = None
+        self._group: Group | None = None
+        self._is_leader = True
+
+    def join_learners(self, group: Group) -> None:
+        """The first writes the log, with the metrics of all."""
+        self._group, self._is_leader = group, group.is_leader
 
     @contextmanager
     def during(self, ctx: Context) -> Iterator[None]:
+        if not self._is_leader:
+            yield
+            return
         with ExitStack() as stack:
             stack.enter_context(locked(self._folder, "logs"))
             if self._files.require_room(ctx.iteration):
@@ -107,6 +117,10 @@ class _Log:
             yield
 
     def is_due(self, ctx: Any) -> bool:
+        is_due = self._is_due_here(ctx)
+        return bool(self._group.exchange("the logger", is_due)[0, 0]) if self._group else is_due
+
+    def _is_due_here(self, ctx: Any) -> bool:
         now = steps, updates = getattr(ctx, "env_step", 0), getattr(ctx, "train_iter", 0)
         before, self._seen = self._seen, now
         is_scored = "eval/return" in ctx.metrics or getattr(ctx, "eval_value", None) is not None
@@ -119,17 +133,28 @@ class _Log:
         return bool(ctx.metrics)  # a pipeline that counts only iterations
 
     def write(self, ctx: Context) -> None:
-        row = self._row(ctx, ctx.iteration + 1, ctx.metrics.drain())
-        self._files.append(row)
+        metrics = self._summary(ctx)
+        ctx.metrics.drain()
         self._written = _totals(ctx)
-        self._show(row)
+        if self._is_leader:
+            self._files.append(row := self._row(ctx, ctx.iteration + 1, metrics))
+            self._show(row)
 
     def finish(self, ctx: Context) -> None:
         """Write what is left, without draining it. If the run goes on, that row is taken back."""
-        if ctx.metrics or _totals(ctx) != (self._written or (0, 0, 0)):
-            row = self._row(ctx, ctx.iteration, ctx.metrics.summary())
-            self._files.append(row, provisional=True)
+        metrics = self._summary(ctx)
+        if self._is_leader and (metrics or _totals(ctx) != (self._written or (0, 0, 0))):
+            self._files.append(row := self._row(ctx, ctx.iteration, metrics), provisional=True)
             self._show(row)
+
+    def _summary(self, ctx: Context) -> dict[str, Summary]:
+        if self._group is None:
+            return ctx.metrics.summary()
+        total, part = Metrics(), Metrics()
+        for state in self._group.gather("a row of the log", ctx.metrics.state_dict()):
+            part.load_state_dict(state)
+            total.merge(part)
+        return total.summary()
 
     def _show(self, row: Row) -> None:
         self.display.update(row)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rlweave.cluster.group import learner_count
 from rlweave.data import PrioritizedReplayBuffer, ReplayBuffer
 from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, Middleware, every, linear, repeat
@@ -53,7 +54,8 @@ def replay_fetcher(config: OffPolicyConfig, buffer: Any) -> Middleware:
     beta = None
     if config.prioritized:
         beta = linear(config.priority_beta, 1.0, env_steps=config.priority_beta_env_steps)
-    least = max(config.batch_size, min(config.random_steps, config.buffer_size))
+    warm_up = config.random_steps // learner_count()  # each learner takes its share of them
+    least = max(config.batch_size, min(warm_up, config.buffer_size))
     return data_fetcher(buffer, config.batch_size, min_size=least, beta=beta)
 
 

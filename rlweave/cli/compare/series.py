@@ -40,7 +40,7 @@ def profiles(result: Comparison) -> list[Line]:
 def timed(run: Run) -> Run:
     """With `seconds` in each row, from its speeds. So the time between two attempts is not in."""
     rows: list[dict[str, Any]] = []
-    seconds, before = 0.0, dict.fromkeys(_RATES, 0)
+    seconds, before = 0.0, dict.fromkeys(_RATES, 0.0)
     for row in run.rows:
         if counter := next((name for name, rate in _RATES.items() if row.get(rate)), None):
             seconds += (row[counter] - before.get(counter, 0)) / row[_RATES[counter]]

@@ -32,9 +32,11 @@ from rlweave.middleware.learned_reward import (
     reward_relabeler,
     reward_saver,
 )
+from rlweave.middleware.learners.task import several_learners
 from rlweave.middleware.log import logger
 from rlweave.middleware.minibatch import epochs
 from rlweave.middleware.nest import subtask
+from rlweave.middleware.offline import score_normalizer, validator
 from rlweave.middleware.remote_collect import remote_collector
 from rlweave.middleware.remote_evaluate import remote_evaluator
 from rlweave.middleware.restart import buffer_clearer, first_state_pusher, policy_restarter
@@ -92,9 +94,12 @@ __all__ = [
     "reward_saver",
     "rolloutor",
     "score_curriculum",
+    "score_normalizer",
+    "several_learners",
     "subtask",
     "train_schedule",
     "trainer",
+    "validator",
     "wandb_sink",
 ]
 

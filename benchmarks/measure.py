@@ -49,6 +49,7 @@ def run_rlweave(file: Path, variant: str, threads: int, device: str, turns: Turn
 
     def take_turns(ctx: Any) -> None:
         if ctx.env_step >= turns.goal:
+            ctx.metrics.settle()  # it waits for a GPU
             turns.end(ctx.env_step, ctx.train_iter)
 
     variant, _, change = variant.partition("+")
@@ -142,7 +143,7 @@ def settings_of(file: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload")
-    parser.add_argument("contender", help="eager, compiled, bf16, sb3, sbx, env, or eager+VARIANT")
+    parser.add_argument("contender", help="a key of speed.NAMES, or eager+VARIANT")
     parser.add_argument("threads", type=int)
     parser.add_argument("device")
     parser.add_argument("warm_up", type=int)
@@ -150,6 +151,12 @@ def main() -> None:
     file, turns = WORKLOADS / f"{given.workload}.toml", Turns(given.warm_up)
     if given.contender == "env":
         train = environment_trainer(settings_of(file))
+    elif given.contender.startswith("rsl"):
+        import torch
+        from springs import run_rsl_rl
+
+        torch.set_num_threads(given.threads)
+        return run_rsl_rl(settings_of(file), given.contender != "rsl", given.device, turns.end)
     elif given.contender in ("sb3", "sbx"):
         train = peer_trainer(settings_of(file), given.contender, given.threads, given.device)
     else:

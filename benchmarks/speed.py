@@ -1,8 +1,9 @@
-"""Training speed beside Stable-Baselines3 and SBX: python benchmarks/speed.py [WORKLOAD…]
+"""Training speed beside other libraries: python benchmarks/speed.py [WORKLOAD…]
 
 Needs Linux, the `bench` extra and a quiet machine. Each library trains in a process of its own, and
 they take short turns, so that a change in the machine's speed falls on all of them. The first
-rounds are not counted: they find each one's best thread count.
+rounds are not counted: they find each one's best thread count. The tensor workloads, which run
+beside rsl_rl, use every core.
 """
 
 import argparse
@@ -22,6 +23,8 @@ STEPS = {
     "ppo-cheetah": (2_048, 2_048),
     "dqn-cartpole": (2_000, 2_000),
     "sac-pendulum": (300, 100),
+    "tensor-small": (98_304, 98_304),
+    "tensor-large": (98_304, 98_304),
 }
 CONTRIB_STEPS = {"tqc-pendulum": (276, 48), "crossq-pendulum": (268, 6), "crossq-256": (274, 30)}
 TRIAL_ROUNDS = 3
@@ -33,7 +36,10 @@ NAMES = {
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
     "env": "environment alone",
+    "rsl": "rsl_rl",
+    "rsl-compiled": "rsl_rl, compiled",
 }
+PEERS, TENSOR_PEERS = ("sb3", "sbx"), ("rsl", "rsl-compiled")
 
 
 class Contender:
@@ -87,14 +93,16 @@ def compare(workload: str, rounds: int, bf16: bool, device: str) -> dict[str, Co
     cores = len(os.sched_getaffinity(0))
     counts = sorted({1, min(2, cores), min(4, cores), cores}) if device == "cpu" else [1]
     has_bf16 = bf16 and workload == "sac-pendulum"  # at width 64 it gains nothing
+    names = ["eager", "compiled", *["bf16"] * has_bf16, *PEERS, "env"]
+    if workload.startswith("tensor"):
+        names, counts = ["eager", "compiled", *TENSOR_PEERS], counts[-1:]
     with ExitStack() as stack:
         trials = [
             stack.enter_context(closing(Contender(workload, name, threads, device)))
-            for name in NAMES
-            if name != "bf16" or has_bf16
+            for name in names
             for threads in ([1] if name == "env" else counts)
         ]
-        take_turns(trials, TRIAL_ROUNDS)
+        take_turns(trials, TRIAL_ROUNDS if len(counts) > 1 else 1)
         fastest = {trial.name: trial for trial in sorted(trials, key=lambda t: median(t.speeds))}
         best = {name: fastest[name] for name in NAMES if name in fastest}
         take_turns(list(best.values()), rounds)
@@ -109,16 +117,18 @@ def table(workload: str, results: dict[str, Contender]) -> str:
         """The median over the rounds of the ratio within a round."""
         return median(a / b for a, b in zip(one.speeds, other.speeds, strict=True))
 
-    sb3, sbx = results["sb3"], results["sbx"]
-    faster_peer = sb3 if ratio(sb3, sbx) > 1 else sbx
+    first, second = (results[name] for name in (*PEERS, *TENSOR_PEERS) if name in results)
+    faster_peer = first if ratio(first, second) > 1 else second
+    short = "SB3" if first.name == "sb3" else NAMES[first.name]
     lines = [
-        f"| `{workload}` | steps/s | range | × SB3 | × faster peer | threads | warm-up | memory |",
+        f"| `{workload}` | steps/s | range | × {short} | × faster peer | threads | warm-up "
+        "| memory |",
         "|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
     for name, c in results.items():
         lines.append(
             f"| {NAMES[name]} | {median(c.speeds):,.0f} "
-            f"| {min(c.speeds):,.0f}–{max(c.speeds):,.0f} | {ratio(c, sb3):.2f} "
+            f"| {min(c.speeds):,.0f}–{max(c.speeds):,.0f} | {ratio(c, first):.2f} "
             f"| {ratio(c, faster_peer):.2f} | {c.threads} | {c.warm_up:.0f} s "
             f"| {c.turns[-1]['memory']:,.0f} MB |"
         )

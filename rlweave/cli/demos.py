@@ -64,6 +64,8 @@ class DemosFlags(Options):
     """Keywords for the environment, which override the run's."""
     wrappers: tuple[str, ...] | None = None
     """Wrappers, inner first, in place of the run's."""
+    device: str | None = None
+    """For a tensor simulator, where to build it, in place of the run's device."""
     trust_code: bool = False
     """Run whatever code the run names."""
     overwrite: bool = False

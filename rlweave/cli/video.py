@@ -41,6 +41,8 @@ _USUAL_FPS = 30
 @contextmanager
 def filmed_env(config: RecipeConfig, count: int, seed: int, path: Path) -> Iterator[EnvManager]:
     """`count` separate environments. The first episode of the first one is written to `path`."""
+    if config.vector == "tensor" and ":" in config.env:
+        raise ConfigError("a simulator cannot be filmed from here; use its own viewer or recorder")
     output_file("--video", path, _ENCODINGS)
     ffmpeg = import_extra("imageio_ffmpeg", "video", "--video")
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # pygame needs no screen to draw

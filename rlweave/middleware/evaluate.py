@@ -106,7 +106,8 @@ def evaluator(
             return
         returns, lengths, successes, *rest = map(np.concatenate, zip(*rounds, strict=True))
         by_group = dict(zip(groups, rest, strict=True))  # NaN where a group never played
-        ctx.eval_value = float(returns.mean() if group is None else np.nanmean(by_group[group]))
+        returns = returns if group is None else np.nan_to_num(by_group[group])  # 0 if absent
+        ctx.eval_value = float(returns.mean())
         output: dict[str, Any] = {"returns": returns, "lengths": lengths}
         output |= {"group_returns": by_group} if by_group else {}
         for each, own in by_group.items():

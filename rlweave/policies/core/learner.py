@@ -183,7 +183,7 @@ class Learner(nn.Module, Generic[Opts]):
     def chunks(self, obs: Any, size: int) -> Iterator[Tree]:
         """Rows of observations on the device, `size` at a time, to bound what images take."""
         self._structure.refresh()
-        self.require_rows(given := as_arrays(obs))
+        self.require_rows(given := as_dict(as_batch(obs)))
         for first in range(0, len(first_leaf(given)), size):
             rows = map_leaves(itemgetter(slice(first, first + size)), given)
             yield self.on_device(as_batch(rows))

@@ -284,6 +284,13 @@ def test_workers_give_the_same_steps():
         assert differences(play(env, 20), play(make_env(BAZAAR, 3, **keywords), 20)) == []
 
 
+def test_a_new_seed_reaches_the_worlds_as_for_a_second_learner():
+    env = make_env(BAZAAR)
+    env.seed = 5
+    assert differences(env.obs, make_env(BAZAAR, seed=5).obs) == []
+    assert differences(env.obs, make_env(BAZAAR).obs)
+
+
 def test_a_failed_worker_truncates_its_agents(tmp_path):
     (file := tmp_path / "crash").touch()
     keywords = {"env_kwargs": {"crash_file": str(file)}, "workers": 1, "restart": True}

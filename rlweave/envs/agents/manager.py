@@ -51,7 +51,7 @@ class AgentManager(EnvManager):
         self.groups = groups = worlds.observation_space.groups
         self.observation_space = joint_space(groups, "observation_space")
         self.action_space = joint_space(groups, "action_space")
-        self.seed, self.step_limit = worlds.seed, worlds.step_limit
+        self.step_limit = worlds.step_limit
         self._worlds, self._mask_key, self._team_reward = worlds, mask_key, team_reward
         self._shape = worlds.num_envs, sum(len(group.agents) for group in groups.values())
         self.num_envs = self._shape[0] * self._shape[1]
@@ -64,6 +64,14 @@ class AgentManager(EnvManager):
         self._masked: list[str] | None = None  # the groups that have masks in `info`
         self._info_shapes: dict[str, tuple[int, ...]] = {}
         self._episodes_begun, self._is_scoring = 0, False
+
+    @property
+    def seed(self) -> int:
+        return self._worlds.seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._worlds.seed = seed
 
     @property
     def num_worlds(self) -> int:
@@ -271,7 +279,7 @@ class AgentManager(EnvManager):
         if [*state["agents"].items()] != [*agents.items()]:
             raise ValueError(f"its groups were {state['agents']}, and are now {agents}")
         self._worlds.load_state_dict(state["worlds"])
-        self.seed, self._rng.bit_generator.state = self._worlds.seed, state["rng"]
+        self._rng.bit_generator.state = state["rng"]
         self._seen, self._masked, self._episodes_begun = None, state["masked"], state["begun"]
         running = state["running"]
         if running and running["steps_taken"] == self.steps_taken:  # or it has begun new episodes

@@ -106,11 +106,11 @@ def random_play(config: PPOConfig) -> tuple[Team, float]:
         return Team(env, {k: lambda _, rng, n=n: rng.integers(n) for k, n in sizes.items()}), speed
 
 
-def result(env: str, name: str, seed: int, root: Path) -> dict[str, Any]:
+def result(env: str, name: str, seed: int, root: Path, changes: dict[str, Any]) -> dict[str, Any]:
     """Only what is missing is trained or played."""
     folder, file = root / env / name / f"seed{seed}", root / env / f"{name}-seed{seed}.json"
     config: Any = preset_config(name if name in RECIPES else "ppo", f"pettingzoo/mpe2.{env}")
-    config = config.merged({"seed": seed, "eval_env_steps": None})
+    config = config.merged({"seed": seed, "eval_env_steps": None, **changes})
     if not file.exists():
         if name == "random":
             policy, speed = random_play(config)
@@ -140,13 +140,19 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as '*spread*-sb3'")
     parser.add_argument("--folder", type=Path, default=Path("runs/agents"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, help="in place of the preset's; use a new --folder")
     given = parser.parse_args()
+    changes = dict.fromkeys(
+        ("max_env_steps", "decay_env_steps") if given.steps else (), given.steps
+    )
     cells = [x for x in CELLS if any(fnmatch.fnmatch("-".join(x), p) for p in given.patterns)]
     if not cells:
         parser.error(f"no cell matches; they are {', '.join(map('-'.join, CELLS))}")
     tune_process()
     # Seed by seed, so that a change in the machine's speed falls on all contenders.
-    rounds = [[result(*cell, seed, given.folder) for cell in cells] for seed in given.seeds]
+    rounds = [
+        [result(*cell, seed, given.folder, changes) for cell in cells] for seed in given.seeds
+    ]
     print("| environment | agents | steps | mean | each seed | steps a second |")
     print("|---|---|--:|--:|---|--:|")
     for cell, *results in zip(cells, *rounds, strict=True):

@@ -48,8 +48,12 @@ def export_onnx(
                 output_names=outputs,
                 dynamic_shapes=([{0: batch}] * len(examples),),
                 opset_version=_OPSET,
+                optimize=False,  # it would drop an added 1e-8, as if that were 0
                 verbose=False,
             )
+            optimizer = import_extra("onnxscript.optimizer", "onnx", "exporting to ONNX")
+            optimizer.fold_constants(program.model)
+            optimizer.remove_unused_nodes(program.model)
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ConfigError(

@@ -90,6 +90,10 @@ class DatasetBuffer:
     def __len__(self) -> int:
         return len(self._rows)
 
+    def is_ready(self, size: int) -> bool:
+        """Always: it will never hold more, so there is nothing to wait for."""
+        return True
+
     @property
     def has_masks(self) -> bool:
         return ("action_mask",) in self._columns

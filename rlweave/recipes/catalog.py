@@ -57,7 +57,6 @@ RECIPES = _with_presets(
     {
         "pg": Recipe(pg.PGConfig, pg.build, "CartPole-v1"),
         "ppo": Recipe(ppo.PPOConfig, ppo.build, "CartPole-v1"),
-        "mappo": Recipe(mappo.MAPPOConfig, mappo.build, "pettingzoo/mpe2.simple_spread_v4"),
         "dqn": Recipe(dqn.DQNConfig, dqn.build, "CartPole-v1"),
         "td3": Recipe(td3.TD3Config, td3.build, "Pendulum-v1"),
         "sac": Recipe(sac.SACConfig, sac.build, "Pendulum-v1"),
@@ -65,6 +64,7 @@ RECIPES = _with_presets(
         "pqn": Recipe(pqn.PQNConfig, pqn.build, "CartPole-v1"),
         "tqc": Recipe(tqc.TQCConfig, tqc.build, "Pendulum-v1"),
         "crossq": Recipe(crossq.CrossQConfig, crossq.build, "Pendulum-v1"),
+        "mappo": Recipe(mappo.MAPPOConfig, mappo.build, "pettingzoo/mpe2.simple_spread_v4"),
         "ppo-rnd": Recipe(ppo_rnd.PPORNDConfig, ppo_rnd.build, "MountainCar-v0"),
         "sac-her": Recipe(sac_her.SACHERConfig, sac_her.build, "rlweave/GoalPoint-v0"),
         "td3-vae": Recipe(td3_vae.TD3VAEConfig, td3_vae.build, "Pendulum-v1"),

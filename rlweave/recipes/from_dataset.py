@@ -57,7 +57,7 @@ def dataset_updates(config: DatasetConfig, policy: Any, data: OfflineData) -> li
     for obs in data.training.observations():
         policy.fit_normalizer(obs)
     policy.masked.fill_(data.training.has_masks)
-    fetcher = data_fetcher(data.training, config.batch_size, min_size=1)
+    fetcher = data_fetcher(data.training, config.batch_size)
     updates = repeat(fetcher, trainer(policy), times=config.updates)
     if data.held_out is None:
         return [updates]

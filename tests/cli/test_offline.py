@@ -14,6 +14,7 @@ from minari.storage import hosting
 
 from rlweave import load_policy
 from rlweave.data import Demonstrations, save_demonstrations
+from rlweave.framework import RlweaveWarning
 from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.recipes import load_config
 from tests.data.test_dataset_buffer import change_metadata
@@ -116,8 +117,11 @@ def test_a_dataset_runs_no_code_that_it_names(cli, store, part):
         "id": {"id": "planted:Pendulum-v1"},
     }
     change_metadata(store / name, env_spec=json.dumps(spec | changes[part]))
-    result = cli("train", "bc", "--dataset", name, *TINY, code=0 if part == "id" else 2)
-    assert ("no evaluation" if part == "id" else "--trust-code") in result.err
+    if part == "id":
+        with pytest.warns(RlweaveWarning, match="no evaluation"):
+            cli("train", "bc", "--dataset", name, *TINY)
+    else:
+        assert "--trust-code" in cli("train", "bc", "--dataset", name, *TINY, code=2).err
     assert not Path("ran").exists()
 
 

@@ -48,7 +48,7 @@ def for_each_group(policy: Any, updates: Callable[[Any], Iterable[Middleware]]) 
     """`updates(policy)` or, for a `Team`, the updates of each of its policies that can learn."""
     if not isinstance(policy, Team):
         return list(updates(policy))
-    learners = {name: each for name, each in policy.items() if hasattr(each, "learn")}
+    learners = {name: each for name, each in policy.policies.items() if hasattr(each, "learn")}
     if len(policy) == 1:
         return [step for each in learners.values() for step in updates(each)]
     return [for_group(policy, name, *updates(each)) for name, each in learners.items()]

@@ -7,12 +7,14 @@ from shutil import copytree
 import imageio_ffmpeg
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from rlweave import OnlineRLContext, Task, load_policy
 from rlweave.cli import main
 from rlweave.envs import make_env
 from rlweave.middleware import checkpointer, collector
 from rlweave.policies import PPOPolicy, policy_for
+from rlweave.testing import ScriptedWorld
 from tests.agents.worlds import BAZAAR, Bazaar
 from tests.policies.test_export import session_of
 from tests.runs import assert_same_run, differences, logged, tiny_config, train
@@ -135,3 +137,28 @@ def test_a_world_that_came_with_a_run_is_not_imported(cli, run, monkeypatch):
     monkeypatch.chdir("theirs")
     assert "--trust-code" in cli("eval", ".", code=2).err
     assert not Path("ran").exists()
+
+
+class Pictures(ScriptedWorld):
+    """Its agents see images, and one of them never appears."""
+
+    def __init__(self):
+        super().__init__({"a_0": (5.0,) * 3, "a_1": (None, 5.0), "ghost": ()})
+        self._observation_space = spaces.Box(0, 255, (8, 8, 3), np.uint8)
+
+    def observation(self, agent, step):
+        return np.full((8, 8, 3), step, np.uint8)
+
+
+parallel_env = Pictures
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("recipe", ["mappo", "dqn"])
+def test_a_group_that_never_appears_learns_nothing(cli, recipe):
+    changes = {"groups": {"ghost": "ghost"}, "reward_clip": 1.0, "max_env_steps": 78}
+    folder = train(tiny_config(recipe, f"pettingzoo/{__name__}", **changes), Path("run"))
+    keys = {key for row in logged(folder) for key in row}
+    assert "a/train/loss" in keys
+    assert not [key for key in keys if key.startswith(("ghost/train", "ghost/episode"))]
+    assert "mean return 10.00" in cli("eval", folder, "--episodes", 1).out

@@ -141,7 +141,7 @@ def test_an_agent_that_joins_has_no_memory():
 def test_act_plays_a_bare_world_as_collect_does_without_its_state():
     env = make_env(BAZAAR, agent_index=True, world_state=True)
     team = policy_for(env, PPOPolicy, lstm_size=4, hidden_sizes=(8,))
-    for policy in team.values():
+    for policy in team.policies.values():
         for weight in policy.parameters():
             nn.init.normal_(weight, generator=torch.Generator().manual_seed(weight.numel()))
     played = evaluator(team, env, episodes=1)
@@ -178,6 +178,7 @@ def test_a_wrong_team_is_refused_by_name():
         (lambda: collector(buyer, env, steps=1), "each needs a policy of its own"),
         (lambda: collector(team, apart, steps=1), "is for the groups"),
         (lambda: collector(team, env, episodes=1), "by steps="),
+        (lambda: gae_estimator(team), "as PPO has, not Team"),
         (lambda: for_group(team, "all"), "no group 'all'"),
         (lambda: policy_for(make_env(BAZAAR, world_state=True), DQNPolicy), "only for a critic"),
     ]:
@@ -192,4 +193,4 @@ def test_unlike_actions_make_unlike_groups():
     team = policy_for(env, PPOPolicy)
     run_middleware(chain(collector(team, env, steps=3), *for_each_group(team, updates)))
     assert [*team] == ["agent_0", "agent_1"]
-    assert [x.progress.updates for x in team.values()] == [1, 1]
+    assert [x.progress.updates for x in team.policies.values()] == [1, 1]

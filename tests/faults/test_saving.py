@@ -103,7 +103,7 @@ def test_row_24_after_five_saves_and_loads_everything_still_learns(tmp_path, nam
     with RECIPES[name].build(config, folder).resume(folder) as task:
         policy, loaded = task.objects["policy"], load_policy(folder)
         if isinstance(policy, Team):
-            (policy,), (loaded,) = policy.values(), loaded.values()
+            (policy,), (loaded,) = policy.policies.values(), loaded.policies.values()
             keys = {"actor_keys": ["observation"], "critic_keys": ["observation", "world_state"]}
             config = config.merged({"policy": keys})
         for built in (policy, loaded):

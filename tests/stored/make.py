@@ -28,7 +28,7 @@ RUNS = {
 def flat_actions(policy, flat_obs):
     """One row for each observation, whatever the spaces are."""
     if isinstance(policy, Team):
-        (policy,) = policy.values()
+        (policy,) = policy.policies.values()
     actions = (policy.act(spaces.unflatten(policy.observation_space, row)) for row in flat_obs)
     return np.array([spaces.flatten(policy.action_space, action) for action in actions])
 

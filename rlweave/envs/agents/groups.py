@@ -127,7 +127,11 @@ def grouped(kinds: Mapping[str, Any], given: Members) -> dict[str, tuple[str, ..
         if len(homes := [name for name, agents in groups.items() if agent in agents]) > 1:
             raise ConfigError(f"{agent} is in the groups {' and '.join(homes)}; keep it in one")
     rest = [agent for agent in kinds if not any(agent in agents for agents in groups.values())]
-    alike = dict.fromkeys(tuple(x for x in rest if kinds[x] == kinds[agent]) for agent in rest)
+    by_first: dict[str, list[str]] = {}
+    for agent in rest:
+        first = next((x for x in by_first if kinds[x] == kinds[agent]), agent)
+        by_first.setdefault(first, []).append(agent)
+    alike = [tuple(agents) for agents in by_first.values()]
     usual = [_usual_name(agents) for agents in alike]
     for name, agents in zip(usual, alike, strict=True):
         if name in given or usual.count(name) > 1:

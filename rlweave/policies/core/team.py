@@ -30,18 +30,17 @@ from rlweave.policies.core.marks import takes_arrays
 from rlweave.policies.core.policy import Policy
 
 
-class Team(Mapping[str, Any]):
+class Team:
     """Gives each group of agents its policy, for the collector and the evaluator.
 
-    `team[group]` is that policy. Each learns in its own `for_group`, or not at all.
+    `team[group]` is that policy, and `policies` has them all. Each learns in its own `for_group`,
+    or not at all.
 
     Args:
         env: A manager of several agents, or its `groups`.
         policies: By group: a policy, a `Frozen` one, or a function from one agent's observation
             to its action. The function may also take `agent`, `action_mask` and a saved `rng`.
     """
-
-    __eq__, __hash__ = object.__eq__, object.__hash__  # a Mapping would compare its members
 
     def __init__(self, env: Any, policies: Mapping[str, Any]) -> None:
         self.groups: dict[str, Group] = dict(getattr(env, "groups", env))
@@ -54,27 +53,27 @@ class Team(Mapping[str, Any]):
         self.observation_space = joint_space(self.groups, "observation_space")
         self.action_space = joint_space(self.groups, "action_space")
         seed = getattr(env, "seed", 0)
-        self._members = {
+        self.policies = {
             name: _member(name, group, policies[name], _seed_of(seed, k))
             for k, (name, group) in enumerate(self.groups.items())
         }
-        self.state_size = sum(getattr(each, "state_size", 0) for each in self.values())
+        self.state_size = sum(getattr(each, "state_size", 0) for each in self.policies.values())
         self._actors: dict[str, Player] = {}  # by agent, for `act`
-        _keep_apart([_inner(each) for each in self.values()])
+        _keep_apart([_inner(each) for each in self.policies.values()])
 
     def __getitem__(self, group: str) -> Any:
-        if group not in self._members:
+        if group not in self.policies:
             raise KeyError(f"there is no group {group!r}; choose from {', '.join(self)}")
-        return self._members[group]
+        return self.policies[group]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._members)
+        return iter(self.policies)
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self.policies)
 
     def _having(self, method: str) -> Iterator[tuple[str, Any]]:
-        return ((k, getattr(x, method)) for k, x in self._members.items() if hasattr(x, method))
+        return ((k, getattr(x, method)) for k, x in self.policies.items() if hasattr(x, method))
 
     @takes_arrays
     def collect(self, obs: Any, *, action_mask: Any = None, **keywords: Any) -> tuple[Any, Any]:
@@ -82,7 +81,7 @@ class Team(Mapping[str, Any]):
         is_given_arrays, obs = is_arrays(obs), by_group(self.groups, as_arrays(obs))
         masks = {} if action_mask is None else by_group(self.groups, as_arrays(action_mask))
         actions, outputs, unused = {}, {}, {*keywords} - {"deterministic"}
-        for name, policy in self._members.items():
+        for name, policy in self.policies.items():
             own = {key: x for key, x in keywords.items() if _takes(policy, key)}
             unused -= own.keys()
             convert: Any = (lambda x: x) if hasattr(policy.collect, "takes_arrays") else as_batch
@@ -112,13 +111,13 @@ class Team(Mapping[str, Any]):
                 f"a team acts on a dict of observations by agent ({', '.join(places)}); for one "
                 f"agent's, take its group's policy: team[{next(iter(self))!r}].act(obs)"
             )
-        actions = {}
+        actions, numbers = {}, {agent: k for k, agent in enumerate(places)}
         for agent in (agent for agent in observations if str(agent) in places):
             name, index = places[str(agent)]
             policy, group, obs = self[name], self.groups[name], observations[agent]
             mask = _mask_of(policy, group, obs, None if infos is None else infos.get(agent, {}))
             if mask is None or mask.any():  # or it has just left
-                with self._acting_as(str(agent), _inner(policy), [*places].index(str(agent))):
+                with self._acting_as(str(agent), _inner(policy), numbers[str(agent)]):
                     keywords: dict[str, Any] = {} if mask is None else {"action_mask": mask}
                     keywords |= {"index": index} if isinstance(policy, Scripted) else {}
                     obs = group.extended(obs, {INDEX: index})
@@ -180,7 +179,8 @@ class Team(Mapping[str, Any]):
     def snapshot(self) -> dict[str, Any]:
         """Everything that `load_policy` needs. A function is code, so it is left out."""
         members = {
-            k: None if isinstance(x, Scripted) else take_snapshot(x) for k, x in self.items()
+            k: None if isinstance(x, Scripted) else take_snapshot(x)
+            for k, x in self.policies.items()
         }
         weights = _flat({name: x["weights"] for name, x in members.items() if x})
         groups = {name: group.to_data() for name, group in self.groups.items()}
@@ -189,7 +189,7 @@ class Team(Mapping[str, Any]):
     def load_snapshot(self, snapshot: dict[str, Any], path: Path) -> None:
         """Load each group's weights, from a team's snapshot or, for a lone group, a policy's."""
         members = snapshot.get("members") or dict.fromkeys(self if len(self) == 1 else (), snapshot)
-        if members.keys() != self.keys():
+        if members.keys() != self.policies.keys():
             held = f"the groups {', '.join(members)}" if members else "one policy"
             raise StateError(
                 f"{path} has {held}, and this team has {', '.join(self)}; load them one by one, "

@@ -8,6 +8,7 @@ import argparse
 import fnmatch
 import json
 import time
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from statistics import mean, median
@@ -23,10 +24,14 @@ from rlweave.recipes import RECIPES, PPOConfig, preset_config
 EPISODES, EVAL_SEED = 200, 2_000_000  # those of `rlweave eval --episodes 200`
 SPREAD, LISTENER = "simple_spread_v4", "simple_speaker_listener_v4"
 CELLS = [
-    *((SPREAD, name) for name in ("random", "ppo", "mappo", "sb3")),
+    *((SPREAD, name) for name in ("random", "ppo", "mappo", "sb3", "sb3-told")),
     *((LISTENER, name) for name in ("random", "ppo", "mappo")),
 ]
-NAMES = {"random": "random play", "sb3": "Stable-Baselines3's PPO"}
+NAMES = {
+    "random": "random play",
+    "sb3": "Stable-Baselines3",
+    "sb3-told": "Stable-Baselines3, told of time limits",
+}
 
 
 def train_ours(recipe: str, config: PPOConfig, folder: Path) -> tuple[Any, float | None]:
@@ -41,7 +46,7 @@ def train_ours(recipe: str, config: PPOConfig, folder: Path) -> tuple[Any, float
 class Peer:
     """Stable-Baselines3's PPO, with the settings of our preset, on SuperSuit's vector of agents."""
 
-    def __init__(self, config: PPOConfig) -> None:
+    def __init__(self, config: PPOConfig, *, is_told: bool) -> None:
         import supersuit
         from stable_baselines3 import PPO
         from stable_baselines3.common.utils import set_random_seed
@@ -51,6 +56,8 @@ class Peer:
         self._rows = len(world.possible_agents)
         one = supersuit.pettingzoo_env_to_vec_env_v1(world)
         env = supersuit.concat_vec_envs_v1(one, config.num_envs, base_class="stable_baselines3")
+        if is_told:
+            env.step_wait = partial(step_with_time_limits, env.venv)
         # PPO(seed=…) calls a method that SuperSuit's vector lacks.
         env.venv.reset(seed=config.seed * config.num_envs)
         set_random_seed(config.seed)
@@ -86,6 +93,14 @@ class Peer:
         return self._model.predict(obs, deterministic=deterministic)[0], None
 
 
+def step_with_time_limits(vector: Any) -> tuple[Any, ...]:
+    """SuperSuit's own step does not say that an episode was truncated, so nothing bootstraps."""
+    obs, rewards, terminated, truncated, infos = vector.step_wait()
+    for info, is_cut in zip(infos, truncated > terminated, strict=True):
+        info["TimeLimit.truncated"] = is_cut
+    return obs, rewards, (terminated | truncated) > 0, infos
+
+
 def make_world(config: PPOConfig) -> Any:
     return import_module(config.env.removeprefix("pettingzoo/")).parallel_env(**config.env_kwargs)
 
@@ -114,8 +129,9 @@ def result(env: str, name: str, seed: int, root: Path, changes: dict[str, Any]) 
     if not file.exists():
         if name == "random":
             policy, speed = random_play(config)
-        elif name == "sb3":
-            speed = (policy := Peer(config)).train(config.max_env_steps)
+        elif name.startswith("sb3"):
+            policy = Peer(config, is_told=name == "sb3-told")
+            speed = policy.train(config.max_env_steps)
         else:
             policy, speed = train_ours(name, config, folder)
         with config.make_env(config.eval_envs, seed=EVAL_SEED) as worlds:
@@ -131,6 +147,7 @@ def row(env: str, name: str, results: list[dict[str, Any]]) -> str:
     scores, speeds = [x["score"] for x in results], [x["speed"] for x in results if x["speed"]]
     steps = "" if name == "random" else f"{results[0]['steps'] / 1000:,.0f}k"
     each, speed = ", ".join(f"{x:.1f}" for x in scores), f"{median(speeds):,.0f}" if speeds else ""
+    each = "" if name == "random" else each  # its draws follow the episodes' seed
     who = NAMES.get(name, f"`{name}`")
     return f"| {env} | {who} | {steps} | {mean(scores):.1f} | {each} | {speed} |"
 

@@ -6,7 +6,7 @@ import inspect
 import pkgutil
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -34,7 +34,7 @@ _TURN_BASED = (
 class Agents(Options):
     """What `make_env` is told about several agents."""
 
-    groups: dict[str, Any] = field(default_factory=dict)
+    groups: Mapping[str, Any] = field(default_factory=dict)
     agent_index: bool = False
     world_state: bool = False
     team_reward: TeamReward | None = None

@@ -90,7 +90,8 @@ def make_env(
     shared["as_is"] = as_is = check("as_is", as_is, bool)
     is_vector = isinstance(env, VectorEnv) or vector != "separate"
     shown: Any = {"agent_index": agent_index, "world_state": world_state}
-    agents = Agents(groups=groups or {}, team_reward=team_reward, **shown)
+    given_groups: Any = groups or {}
+    agents = Agents(groups=given_groups, team_reward=team_reward, **shown)
     if is_vector and world_module(env):
         raise ConfigError(f"{env} has no vector version; use vector='separate'")
     if workers > count or (workers and is_vector):

@@ -75,7 +75,6 @@ class CompiledUpdate:
     """Calls `update` compiled. If it cannot be compiled, warns once and calls it as it is."""
 
     what = "the update"  # for that warning
-    captures = True  # on CUDA, whether it replays as a CUDA graph
 
     def __init__(
         self, update: Callable[..., Output], device: torch.device, around: Around = operator.call
@@ -155,7 +154,7 @@ class CompiledUpdate:
             warnings.simplefilter("ignore")
             with suppress(ImportError):
                 import_module("torch.utils.mkldnn")
-        how: Any = {"mode": "reduce-overhead"} if self.captures else {}
+        how: Any = {"mode": "reduce-overhead"}
         if self._on_cpu:
             how = {"backend": replaying_backend(self._calls) or "inductor"}
         return torch.compile(_with_own_code(self._update), fullgraph=True, dynamic=False, **how)

@@ -44,8 +44,6 @@ class Updater:
             _require_rows_apart(learner)
             _require_room_to_update(learner, rows)
             self._checked_version = structure.version
-            if self.compiled:  # other processes cannot take part in a CUDA graph
-                self.compiled.captures = learner.peers.is_alone
         inputs, is_stepping = learner.update_inputs(rows), learner.is_due(1)
         undo = [_set_rate(optimizer, rate) for optimizer, rate in rates]
         for optimizer in structure.optimizers:

@@ -64,8 +64,6 @@ class DemosFlags(Options):
     """Keywords for the environment, which override the run's."""
     wrappers: tuple[str, ...] | None = None
     """Wrappers, inner first, in place of the run's."""
-    device: str | None = None
-    """For a tensor simulator, where to build it, in place of the run's device."""
     trust_code: bool = False
     """Run whatever code the run names."""
     overwrite: bool = False
@@ -82,6 +80,10 @@ def main(arguments: Sequence[str]) -> None:
     output = (flags.output or flags.dir / "demos").expanduser()
     chosen = _chosen(_snapshots(flags.dir, flags.trust_code), flags)
     config = runs.playing_config(flags)
+    if config.vector == "tensor":
+        if ":" in config.env:
+            raise ConfigError("demos are recorded in a Gymnasium environment, not in a simulator")
+        config = config.merged({"vector": "separate", "action_bound": None})  # the same task
     _require_one_ranking(flags, len(chosen))
     require_room_for_dataset(output, flags.overwrite)
     tune_process()

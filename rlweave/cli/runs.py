@@ -204,7 +204,9 @@ def playing_config(flags: Any) -> RecipeConfig:
     start = stored or RunConfig(env="")
     config = start.merged({name: value for name, value in changes.items() if value is not None})
     is_bundled = ":" not in config.env  # a simulator of the user's may need the run's device
-    config = config.merged({"device": flags.device or ("cpu" if is_bundled else config.device)})
+    config = config.merged(
+        {"device": getattr(flags, "device", None) or ("cpu" if is_bundled else config.device)}
+    )
     folder = flags.dir.absolute().parent.parent if flags.dir.is_file() else flags.dir
     if stored is None and not is_run(folder):
         folder = None

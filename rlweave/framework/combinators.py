@@ -44,9 +44,11 @@ def repeat(
             for _ in range(count):
                 run(ctx)
             return
-        run(ctx)
-        while not until(ctx):
+        while True:
             run(ctx)
+            ctx.metrics.settle()  # the test may ask for a simulator's episodes
+            if until(ctx):
+                return
 
     return repeat
 

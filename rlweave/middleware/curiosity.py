@@ -9,6 +9,7 @@ import torch
 from rlweave.data.fields import typed
 from rlweave.framework import ConfigError, Middleware, NonFiniteError, OnlineRLContext, middleware
 from rlweave.framework.batch import as_batch
+from rlweave.framework.devices import beside
 from rlweave.framework.options import NonNegative, check
 from rlweave.framework.schedules import Schedule
 from rlweave.framework.tree import map_leaves
@@ -47,7 +48,7 @@ def curiosity_rewarder(model: Any, gamma: float, *, weight: Schedule | float = 1
         novelties = [_counted_novelty(model, scale, typed(batch)) for batch in batches]
         factor = float(weight(ctx) if callable(weight) else weight) / scale.deviation
         for batch, (novelty, valid) in zip(batches, novelties, strict=True):
-            batch.reward = batch.reward.float() + torch.from_numpy(novelty * factor)
+            batch.reward = batch.reward.float() + beside(novelty * factor, batch.reward)
             ctx.metrics.add("curiosity/novelty", novelty[valid])
             ctx.metrics.add("curiosity/bonus", novelty[valid] * factor)
 

@@ -36,6 +36,11 @@ def failure_detector(failure: str | Predicate) -> Middleware:
 
     def marks(data: dict[str, Any], ctx: OnlineRLContext) -> np.ndarray:
         data = typed(data)
+        if ctx.data_device is not None and not data["valid"].all():
+            raise ConfigError(
+                "failures are told by each episode's last transition, and this simulator gives "
+                "no last observation; turn that on in it"
+            )
         failed = np.zeros_like(data["valid"])
         for place in np.argwhere((data["terminated"] | data["truncated"]) & data["valid"]):
             last = map_leaves(itemgetter(tuple(place)), data)

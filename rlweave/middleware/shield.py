@@ -1,13 +1,17 @@
 """Applies a `ShieldedPolicy` to other actions than its own, and reports on it."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
 from rlweave.data.danger import DangerBuffer
 from rlweave.data.fields import flags
 from rlweave.framework import ConfigError, Context, Middleware, OnlineRLContext, middleware
-from rlweave.framework.batch import as_arrays, as_dict
+from rlweave.framework.batch import as_arrays
+from rlweave.framework.devices import beside
 from rlweave.framework.state import Record
+from rlweave.framework.tree import first_leaf, map_leaves
 from rlweave.policies.algorithms.shield import ShieldedPolicy
 
 _ROWS = 1024  # rated at a time
@@ -30,9 +34,9 @@ def action_guard(shield: ShieldedPolicy) -> Middleware:
             return
         with torch.no_grad():
             action, overridden = shield.guard(*map(shield.on_device, (ctx.obs, ctx.action)))
-        ctx.action = as_arrays(action)
-        output = ctx.arrays("inference_output") or {}
-        ctx.inference_output = {**output, "overridden": as_arrays(overridden)}
+        place = partial(beside, other=first_leaf(ctx.plain("obs")))
+        ctx.action, output = map_leaves(place, action), ctx.plain("inference_output") or {}
+        ctx.inference_output = {**output, "overridden": place(overridden)}
 
     return action_guard
 
@@ -72,7 +76,7 @@ def danger_evaluator(shield: ShieldedPolicy, buffer: DangerBuffer) -> Middleware
 
     def ratings(kind: str) -> np.ndarray:
         steps = buffer.held_out[kind]
-        parts = (as_dict(steps[k : k + _ROWS]) for k in range(0, len(steps), _ROWS))
+        parts = (shield.on_device(steps[k : k + _ROWS]) for k in range(0, len(steps), _ROWS))
         with torch.no_grad():
             return np.concatenate([as_arrays(shield.danger(x["obs"], x["action"])) for x in parts])
 

@@ -13,7 +13,9 @@ from rlweave.envs import make_env
 from rlweave.framework import NonFiniteError
 from rlweave.middleware import evaluator, inferencer, logger, rolloutor, trainer
 from rlweave.policies import SACPolicy
+from rlweave.recipes import RECIPES
 from tests.policies.cases import NEEDS_ACCEL
+from tests.runs import logged, tiny_config, train
 from tests.tensor.fakes import Counter
 from tests.tensor.far import FAR, far_device
 from tests.tensor.pipelines import KINDS, build
@@ -74,6 +76,14 @@ def test_a_hand_made_loop_reads_once_an_iteration_too():
     with HostReads() as reads:
         ctx = Task(OnlineRLContext()).use(steps).run(max_iterations=1)
     assert (reads.counts.total(), ctx.env_episode, len(storage)) == (1, 10, 22)
+
+
+def test_a_loop_that_waits_for_an_episode_sees_it_at_once():
+    env, ctx = bundled("sac"), OnlineRLContext()
+    policy = build("sac", env).policy
+    step = inferencer(policy, env), rolloutor(policy, env, RolloutStorage())
+    repeat(*step, until=lambda ctx: ctx.env_episode)(ctx)
+    assert (ctx.env_step, ctx.env_episode) == (55, 5)
 
 
 def test_a_loss_that_is_not_finite_ends_the_iteration_before_anything_is_saved():
@@ -185,3 +195,18 @@ def test_compiled_acting_and_updates_are_the_eager_ones_and_compile_once(case):
             run.task.run(max_iterations=5)
         weights.append([*run.policy.parameters()])
     assert_close(*weights, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vector", ["separate", "tensor"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_no_recipe_mixes_devices(recipe, vector, tmp_path):
+    config = tiny_config(recipe)
+    if vector == "tensor":
+        config = config.merged({"env": "CartPole-v1"} if recipe == "ppo-rnd" else {})
+        if config.env not in ("CartPole-v1", "Pendulum-v1"):
+            pytest.skip("its task has no tensor version")
+    limit = {f"max_{config.unit}": 30 if config.unit == "train_iters" else 330}
+    with far_device():
+        folder = train(config.merged({"device": FAR, "vector": vector, **limit}), tmp_path / "run")
+    assert logged(folder)[-1]["train_iter"] > 0

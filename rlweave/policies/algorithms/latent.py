@@ -22,6 +22,7 @@ from rlweave.framework import (
     Positive,
     Range,
     Tree,
+    as_arrays,
     as_dict,
     first_leaf,
     require_room,
@@ -135,7 +136,7 @@ class LatentActionPolicy(PolicyWrapper[LatentActionOptions]):
     def draw_noise(self, rng: np.random.Generator, rows: int, **exploration: Any) -> np.ndarray:
         own = rng.standard_normal((rows, self.layout.reals), np.float32)
         inners = self.inner.draw_noise(rng, rows, **exploration)
-        return np.concatenate([inners, own * np.float32(self.options.action_noise)], 1)
+        return np.concatenate([as_arrays(inners), own * np.float32(self.options.action_noise)], 1)
 
     def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
         width = self.inner.noise_size

@@ -12,7 +12,7 @@ SHAPES = {
     "skewed": lambda rng, n: rng.lognormal(size=n),
     "two peaks": lambda rng, n: 4.0 * (rng.random(n) < 0.7) + rng.normal(size=n),  # 30% fail
 }
-SIZES = [(5, 1), (10, 1), (30, 1), (3, 2), (3, 5), (5, 5)]  # runs, tasks
+SIZES = [(5, 1), (10, 1), (30, 1), (3, 3), (3, 5), (5, 5)]  # runs, tasks
 
 
 def coverage(

@@ -54,7 +54,8 @@ def test_one_task_is_compared_in_its_own_returns():
 
 def test_tasks_are_normalised_before_they_are_pooled():
     groups = scored(
-        new={"A": [60, 80, 100], "B": [-6, -4, -2]}, old={"A": [0, 20, 40], "B": [-12, -10, -8]}
+        new={"A": [60, 70, 80, 90, 100], "B": [-6, -5, -4, -3, -2]},
+        old={"A": [0, 10, 20, 30, 40], "B": [-12, -11, -10, -9, -8]},
     )
     result = compare(groups, {})
     assert result.scales == {"A": (0, 100), "B": (-12, -2)} and "--scale" in result.notes[0]

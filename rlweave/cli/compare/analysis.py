@@ -50,7 +50,8 @@ class Comparison(NamedTuple):
 
 def has_enough_seeds(scores: Tasks) -> bool:
     """With fewer, a 95% interval would miss the truth more than one time in ten."""
-    return min(task.shape[-1] for task in scores) > 2 and statistics.degrees_of_freedom(scores) > 3
+    runs = [task.shape[-1] for task in scores]
+    return min(runs) >= 5 or (min(runs) >= 3 and sum(runs) >= 9)
 
 
 def compare(scored: Groups, scales: Scales, baseline: str | None = None) -> Comparison:
@@ -68,8 +69,8 @@ def compare(scored: Groups, scales: Scales, baseline: str | None = None) -> Comp
     groups.sort(key=lambda group: -group.iqm.value)
     if few := [group.name for group in groups if group.iqm.interval is None]:
         notes.append(
-            f"too few seeds for an interval: {'; '.join(few)}. That takes 5 on one environment, or "
-            "3 on each of several"
+            f"too few seeds for an interval: {'; '.join(few)}. That takes 5 on each environment, "
+            "or 3 on each and 9 runs in all"
         )
     pairs = [_pair(*pair) for pair in _pairs(groups, baseline)]
     return Comparison(tasks, scales, groups, pairs, notes)

@@ -51,7 +51,7 @@ class CompareFlags:
     latex: Path | None = None
     """Also write both tables to this .tex file."""
     env: str | None = None
-    """The environment of the runs that have no config.toml."""
+    """The environment of the runs that name none, as those without a config.toml."""
     trust_code: bool = False
     """Run whatever code the runs name."""
 

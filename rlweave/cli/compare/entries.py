@@ -79,7 +79,7 @@ def _entry(run: Run, playing: Playing) -> Entry:
     has_config = (run.folder / runs.CONFIG).is_file()
     flags = SimpleNamespace(
         dir=run.folder,
-        env=None if has_config else playing.env,
+        env=None if run.settings.get("env", has_config) else playing.env,
         env_kwargs=None,
         wrappers=None,
         trust_code=playing.trust_code,

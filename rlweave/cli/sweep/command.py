@@ -102,6 +102,8 @@ def _lines(arguments: Sequence[str]) -> list[list[str]]:
 
 
 def _try_out(config: RecipeConfig, space: Space, is_alone: bool) -> None:
+    if not config.env:
+        raise ConfigError("a sweep scores its runs in an environment; add --env ID")
     try:
         if "random_steps" not in space:
             runs.require_time_to_learn(config)

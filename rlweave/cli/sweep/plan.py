@@ -60,7 +60,7 @@ class Plan(Options):
             if (version := values.pop("format", 1)) != 1:
                 raise ConfigError(f"it has format {version}; upgrade rlweave")
             plan = cls().merged(values)
-            for name in plan.studies:
+            for name in plan.studies or [""]:
                 if name == ".." or not re.fullmatch(r"[\w.-]+", name):
                     raise ConfigError(f"{name!r} is not the name of a folder in the sweep")
         except ConfigError as error:

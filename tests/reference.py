@@ -30,6 +30,8 @@ SECTIONS = {
     "Training": ["feed", "minibatch", "train", "initialize", "restart", "nest"],
     "Reporting": ["evaluate", "log", "checkpoint"],
     "[Ray](scaling.md)": ["remote_collect", "remote_evaluate"],
+    "[Several agents](agents.md)": ["groups"],
+    "[Offline learning](offline.md)": ["offline"],
     "[Curiosity](recipes/ppo-rnd.md)": ["curiosity"],
     "[Goals](recipes/sac-her.md)": ["hindsight"],
     "[Latent actions](recipes/hyar.md)": ["latent"],

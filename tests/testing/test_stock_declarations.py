@@ -11,11 +11,12 @@ from rlweave.framework.declare import walk
 from rlweave.testing import FakePolicy, ScriptedEnv, check_middleware
 
 # None of these is given a context.
-NOT_MIDDLEWARE = {"middleware", "combinator", "wandb_sink"}
+NOT_MIDDLEWARE = {"middleware", "combinator", "wandb_sink", "several_learners"}
 NOT_MIDDLEWARE |= {"DesignContext", "failure_info_keys", "load_design"}
 # These need a particular policy, dataset or cluster, so the module's own tests check them.
 CHECKED_APART = {"design", "failure", "latent", "learned_reward", "nest", "restart", "shield"}
 CHECKED_APART |= {"curiosity", "hindsight", "initialize", "remote_collect", "remote_evaluate"}
+CHECKED_APART |= {"groups", "offline"}
 
 
 def env():

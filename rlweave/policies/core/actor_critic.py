@@ -20,7 +20,7 @@ from rlweave.policies.nn.networks import LSTM, Activation, orthogonal
 from rlweave.policies.nn.noise import gumbel_noise, normal_noise
 from rlweave.policies.watch import untraced
 
-_ROWS_AT_ONCE = 2048  # bounds the memory that valuing a long rollout of images takes
+_ROWS_AT_ONCE = 2048  # bounds the memory that valuing a long rollout takes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,9 +174,11 @@ class ActorCritic(Policy[Opts]):
 
     def _values(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         values, states = [], []
-        size = _ROWS_AT_ONCE
-        if not self._is_on_cpu:  # a GPU is idle between small calls
-            size *= min(max(2**14 // sum(leaf.size for leaf in self.observations.leaves), 1), 64)
+        width = sum(leaf.size for leaf in self.observations.leaves)
+        if self._is_on_cpu:  # pictures are quicker in parts that stay in the cache
+            size = min(max(2**22 // width, 1), _ROWS_AT_ONCE)
+        else:  # a GPU is idle between small calls
+            size = _ROWS_AT_ONCE * min(max(2**14 // width, 1), 64)
         for start in range(0, len(first_leaf(obs)), size):
             part = itemgetter(slice(start, start + size))
             prepared, features, after = self.prepare(map_leaves(part, obs)), None, None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rlweave.framework.tree import first_leaf
+from rlweave.policies.watch import untraced
 
 
 class Peers:
@@ -33,6 +34,7 @@ class Peers:
         self.add_up(total := value.detach() * self.share)
         return total
 
+    @untraced
     def update(
         self, learner: Any, batch: dict[str, Any], scheduled: Mapping[str, float]
     ) -> dict[str, Tensor]:

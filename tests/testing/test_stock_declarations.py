@@ -8,15 +8,15 @@ from rlweave.data import PrioritizedReplayBuffer, ReplayBuffer, RolloutStorage
 from rlweave.envs import make_env
 from rlweave.framework import combinators, linear
 from rlweave.framework.declare import walk
-from rlweave.testing import FakePolicy, ScriptedEnv, check_middleware
+from rlweave.policies import Team
+from rlweave.testing import FakePolicy, ScriptedEnv, ScriptedWorld, check_middleware
 
 # None of these is given a context.
 NOT_MIDDLEWARE = {"middleware", "combinator", "wandb_sink", "several_learners"}
-NOT_MIDDLEWARE |= {"DesignContext", "failure_info_keys", "load_design"}
+NOT_MIDDLEWARE |= {"DesignContext", "failure_info_keys", "load_design", "for_each_group"}
 # These need a particular policy, dataset or cluster, so the module's own tests check them.
 CHECKED_APART = {"design", "failure", "latent", "learned_reward", "nest", "restart", "shield"}
 CHECKED_APART |= {"curiosity", "hindsight", "initialize", "remote_collect", "remote_evaluate"}
-CHECKED_APART |= {"groups", "offline"}
 
 
 def env():
@@ -46,6 +46,21 @@ def one_step(policy, env):
 def replay(buffer, **options):
     fetch = stock.data_fetcher(buffer, 4, **options)
     return [steps(), stock.data_pusher(buffer), repeat(fetch, train(), times=2)]
+
+
+def one_group():
+    worlds = make_env(ScriptedWorld, 2, groups={"a": "agent_0", "b": "agent_1"})
+    team = Team(worlds, {"a": FakePolicy(), "b": FakePolicy()})
+    return [
+        stock.collector(team, worlds, steps=4),
+        stock.for_group(team, "a", stock.reward_clipper(1)),
+    ]
+
+
+def held_out():
+    learner, buffer = FakePolicy(), ReplayBuffer(16)
+    learner.on_device, learner.losses = lambda batch: batch, lambda batch: {"loss": 1.0}
+    return [steps(), stock.data_pusher(buffer), stock.validator(learner, buffer)]
 
 
 def did(name):
@@ -128,6 +143,13 @@ CASES = [
         "checkpointer",
         lambda folder: [steps(), evaluate(), stock.checkpointer(folder, env_steps=1)],
         stepped(8),
+    ),
+    ("for_group", lambda _: one_group(), lambda ctx: ctx.trajectories is not None),
+    ("validator", lambda _: held_out(), did("held_out/loss")),
+    (
+        "score_normalizer",
+        lambda _: [evaluate(), stock.score_normalizer(0, 6)],
+        lambda ctx: ctx.metrics.summary()["eval/normalized_score"].mean == 50,
     ),
     ("chain", lambda _: [chain(steps())], stepped(8)),
     ("repeat", lambda _: [repeat(steps(), until=stepped(16))], stepped(16)),

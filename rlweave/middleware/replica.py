@@ -30,7 +30,7 @@ def factories(
     """A function of `num_envs` and `seed` that gives a worker its policy and environments."""
     if not callable(make_env):
         raise ConfigError(
-            f"workers build their own environments, so give a factory, not a "
+            f"workers build their own environments, so give a factory in place of the "
             f'{type(make_env).__name__}: functools.partial(make_env, "CartPole-v1")'
         )
     if getattr(policy, "groups", None):

@@ -122,7 +122,7 @@ def test_a_new_option_is_a_flag_and_is_kept_with_the_policy(cli, fork):
 
 def test_the_commands_build_the_recipe_for_a_network_that_it_hands_in(cli, fork):
     name = fork("dqn")
-    edit(f"{name}.py", "env.action_space, **", "env.action_space, encoder=nn.Linear(4, 5), **")
+    edit(f"{name}.py", "Policy, **config", "Policy, encoder=nn.Linear(4, 5), **config")
     cli("train", *tiny_flags(name, "dqn", max_env_steps=90), "--run-dir", "run")
     assert read_last_checkpoint(Path("run"))["objects"]["policy"]["critic.0.weight"].shape == (5, 4)
     assert "mean return" in cli("eval", "run", "--episodes", 1).out
@@ -139,7 +139,7 @@ def test_a_network_that_the_class_makes_needs_no_recipe_but_an_argument_does(cli
         "        **options: Any,",
         "        scale: float = 1.0,\n        **options: Any,",
     )
-    edit(f"{name}.py", "env.action_space, **", "env.action_space, scale=3.0, **")
+    edit(f"{name}.py", "Policy, **config", "Policy, scale=3.0, **config")
     cli("train", *tiny_flags(name, "dqn", max_env_steps=90), "--run-dir", "scaled")
     with pytest.raises(CheckpointError, match="into=policy"):
         load_policy("scaled")

@@ -132,7 +132,7 @@ def batch_for(name, policy):
     ctx, twin = OnlineRLContext(), copy.deepcopy(policy)
     with env_of(name) as env:
         collector(twin, env, steps=16)(ctx)
-    if policy.reads:
+    if "returns" in policy.reads or "advantage" in policy.reads:
         gae_estimator(twin)(ctx)
     batch = map_leaves(lambda x: x.flatten(0, 1).clone(), as_dict(ctx.trajectories))
     return batch | {"danger": torch.linspace(0, 1, 32)}

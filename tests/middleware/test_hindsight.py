@@ -231,7 +231,7 @@ UNEQUAL = Dict(achieved_goal=Box(0, 1, (2,)), desired_goal=Box(0, 1, (3,)))
         ({"env": gym.make("CartPole-v1")}, "CartPoleEnv is no goal environment.*achieved_goal"),
         ({"env": altered(compute_reward=None)}, "give it the method compute_reward"),
         ({"env": altered(observation_space=UNEQUAL)}, "the same shape"),
-        ({"env": make_env(Walk)}, "not by EnvManager.*gymnasium.make"),
+        ({"env": make_env(Walk)}, "not by ArrayManager.*gymnasium.make"),
         ({"buffer": ReplayBuffer(9, n_step=3)}, "set n_step to 1"),
         ({"buffer": NamedMix({"a": ReplayBuffer(9)})}, "not in a NamedMix"),
         ({"share": 4}, "share must be between 0 and 1"),

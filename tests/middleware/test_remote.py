@@ -29,6 +29,7 @@ from tests.runs import tiny_config, train
 CARTPOLE = functools.partial(make_env, "CartPole-v1")
 SPACES = CARTPOLE().observation_space, CARTPOLE().action_space
 ON_RAY = ("ppo-rnd", "sac-her", "pg", "ppo", "dqn", "td3", "sac")
+ON_RAY += ("rainbow", "pqn", "tqc", "crossq")
 
 
 def remote(policy=None, make_env=CARTPOLE, **options):
@@ -39,7 +40,7 @@ def remote(policy=None, make_env=CARTPOLE, **options):
 @pytest.mark.parametrize(
     ("make", "name"),
     [
-        (CARTPOLE, "EnvManager"),
+        (CARTPOLE, "ArrayManager"),
         (lambda: gym.make("CartPole-v1"), "TimeLimit"),
         (lambda: torch.nn.Linear(1, 1), "Linear"),
         (np.random.default_rng, "Generator"),
@@ -58,7 +59,7 @@ def test_a_live_object_is_never_copied(make, name):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"make_env": CARTPOLE()}, "give a factory, not a EnvManager"),
+        ({"make_env": CARTPOLE()}, "give a factory in place of the ArrayManager"),
         ({"make_collector": functools.partial(collector, threading.Lock())}, "cannot be sent"),
         ({"policy": FakePolicy()}, "pass make_policy="),
         ({"policy": PPOPolicy(*SPACES, encoder=torch.nn.Linear(4, 2))}, "pass make_policy="),

@@ -125,7 +125,8 @@ def trained(**options):
     return reward, reward.state_rewards(pairs.obs)
 
 
-def test_the_seed_alone_sets_the_weights_and_bfloat16_is_only_for_updates():
+def test_the_seed_alone_sets_the_weights_and_bfloat16_is_only_for_updates(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     before = torch.get_rng_state()
     (first, rewards), (again, _), (other, _) = trained(), trained(), trained(seed=1)
     assert torch.get_rng_state().equal(before)

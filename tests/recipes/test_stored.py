@@ -68,7 +68,7 @@ def test_a_stored_run_opens_whole(folder):
         if not any(key.startswith("meaning.") for key in learner):
             as_format_1(later)
             later.update({k: x for k, x in learner.items() if k not in later and not x.any()})
-        for fact in [key for key in later if key.startswith("meaning.") and key not in learner]:
+        for fact in [key for key in later if "meaning." in key and key not in learner]:
             del later[fact]
     assert [d for d in differences(state, again) if not d.startswith("/objects/env/")] == []
     further = ["--max-env-steps", "450"] if is_online else ["--max-train-iters", "45"]

@@ -75,11 +75,11 @@ def test_a_graph_that_calls_back_into_torch_is_run_whole(recordings):
     weight = torch.eye(2, requires_grad=True)
 
     def update(batch):
-        return {"sorted": (batch["x"] @ weight).detach().sort().values}
+        return {"top": (batch["x"] @ weight).detach().topk(2, largest=False).values}
 
     compiled = CompiledUpdate(update, torch.device("cpu"))
     for k in range(1, 4):
-        assert compiled({"x": torch.tensor([[k, -k], [0.0, k]])})["sorted"].tolist() == [
+        assert compiled({"x": torch.tensor([[k, -k], [0.0, k]])})["top"].tolist() == [
             [-k, k],
             [0, k],
         ]

@@ -67,8 +67,9 @@ def test_an_edited_fork_exports(cli, fork, base):
     np.testing.assert_allclose(actions, [policy.act(row) for row in rows], atol=1e-5)
 
 
+@pytest.mark.slow
 @NEEDS_ACCEL
-@pytest.mark.parametrize("base", only("dqn"))
+@pytest.mark.parametrize("base", EDITS)
 def test_an_edited_fork_compiles(cli, fork, base):
     flags = tiny_flags(fork(base, is_edited=True), base, max_env_steps=None, max_train_iters=3)
     cli("train", *flags, "--run-dir", "eager")

@@ -41,6 +41,7 @@ def nodes(no_ray):
     cluster.shutdown()
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_when_one_of_two_nodes_is_removed(nodes, tmp_path):
     buffer = ReplayBuffer(1000)
     with Cluster(nodes.address) as ray:

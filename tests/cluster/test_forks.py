@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.conftest import cli  # noqa: F401
-from tests.forks import fork, only, tiny_flags  # noqa: F401
+from tests.forks import EDITS, fork, only, tiny_flags  # noqa: F401
 from tests.runs import assert_same_run, logged
 
 
@@ -29,7 +29,8 @@ def test_a_fork_collects_on_a_worker_with_its_own_class(cli, fork, local_ray, ba
     assert {path.name for path in Path().glob("acted-*")} - {f"acted-{os.getpid()}"}
 
 
-@pytest.mark.parametrize("base", only("sac"))
+@pytest.mark.slow
+@pytest.mark.parametrize("base", EDITS)
 def test_a_fork_sweeps(cli, fork, local_ray, base):
     flags = tiny_flags(name := fork(base, is_edited=True), base, max_env_steps=110)
     search = "--search", "policy.learning-rate=1e-3,1e-2", "--no-early-stopping", "--seeds", 1

@@ -8,6 +8,7 @@ from tests.envs.windy import WINDY
 from tests.runs import assert_same_run, logged, tiny_config
 
 
+@pytest.mark.slow
 def test_workers_follow_a_curriculum_log_info_and_resume_exactly(local_ray, tmp_path):
     config = tiny_config("ppo", WINDY, workers=1, log_env_steps=1, curriculum={"wind": [1, 4]})
     config = config.merged({"curriculum_env_steps": 78, "info_keys": ["result.steps", "absent"]})

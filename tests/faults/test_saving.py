@@ -61,11 +61,12 @@ def resume_cases():
             short = {"env_kwargs": {"max_episode_steps": 30}}
             variants["cheetah-workers"] = ("rlweave/DesignCheetah-v0", {**short, "env_workers": 2})
             variants["cheetah"] = ("rlweave/DesignCheetah-v0", short)
-        elif name != "sac-her":  # these have no goals
-            lander = f"LunarLander{'' if name in ('pg', 'ppo', 'dqn') else 'Continuous'}-v3"
+        elif name not in ("sac-her", "mappo"):  # these have no goals, and one agent
+            is_greedy = name in ("dqn", "rainbow", "pqn")
+            lander = f"LunarLander{'' if is_greedy or name in ('pg', 'ppo') else 'Continuous'}-v3"
             variants["lander"] = (lander, {})
             variants["lander-workers"] = (lander, {"env_workers": 2})
-            if name != "dqn":
+            if not is_greedy:
                 variants["cheetah"] = ("HalfCheetah-v5", short)
         for label, case in variants.items():
             yield pytest.param(name, *case, id=f"{name}-{label}", marks=pytest.mark.slow)

@@ -206,8 +206,9 @@ def test_it_learns_from_nested_pictures_and_exports(name, tmp_path):
     compare(policy, exported(policy, tmp_path))
 
 
+@SLOW
 @NEEDS_ACCEL
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[SLOW] * (x != "tqc")) for x in KINDS])
+@pytest.mark.parametrize("name", KINDS)
 def test_a_compiled_update_is_the_eager_one_and_is_replayed(name):
     kind, actions = KINDS[name]
     eager, compiled = (kind(LINE, actions, hidden_sizes=(16,), compile=x) for x in (False, True))

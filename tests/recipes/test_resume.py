@@ -83,9 +83,8 @@ def test_resuming_what_is_no_run_says_so_and_makes_nothing(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "dqn")) for n in ONLINE]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ONLINE)
 def test_memory_is_flat_once_the_buffer_is_full(tmp_path, name):
     def held_after(steps):
         task.run(max_env_steps=steps)

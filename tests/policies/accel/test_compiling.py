@@ -36,11 +36,15 @@ def assert_compiled_equals_eager(name, make_options, batch, is_replayed=True):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("pg", {"optimizer": "radam", "max_grad_value": 0.1, "normalize_advantage": True}),
+        pytest.param(
+            "pg",
+            {"optimizer": "radam", "max_grad_value": 0.1, "normalize_advantage": True},
+            marks=pytest.mark.slow,
+        ),
         ("ppo", {"normalize_observations": True}),
         ("dqn", {"dueling": True, "target_period": 3}),
         ("dqn", {"accumulate": 2, "optimizer": "adamw", "weight_decay": 0.5}),
-        ("td3", {}),
+        pytest.param("td3", {}, marks=pytest.mark.slow),
         ("sac", {"target_period": 2}),
         pytest.param("ppo", {"lstm_size": 4}, marks=pytest.mark.slow),
     ],

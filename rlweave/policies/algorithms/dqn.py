@@ -13,6 +13,7 @@ from rlweave.policies.core import Choice, Policy, PolicyOptions, Target
 from rlweave.policies.nn import (
     Dueling,
     ExtraLoss,
+    best_legal,
     epsilon_noise,
     n_step_target,
     require_one_discrete,
@@ -74,7 +75,7 @@ class DQNPolicy(Policy[DQNOptions]):
         return epsilon_noise(rng, (rows, self.noise_size), epsilon)
 
     def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
-        return self.layout.to_action(_best(self.q_values(obs) + noise, mask)), {}, None
+        return self.layout.to_action(best_legal(self.q_values(obs) + noise, mask)), {}, None
 
     def update_inputs(self, rows: int) -> tuple[Any, ...]:
         self.target.rate.set(self.options.tau * self.is_due(self.options.target_period))
@@ -84,10 +85,8 @@ class DQNPolicy(Policy[DQNOptions]):
         with torch.no_grad():
             next_obs = self.prepare(batch["next_obs"])
             next_q, mask = self.target(next_obs), batch.get("next_action_mask")
-            if self.options.double:
-                next_value = next_q.gather(1, _best(self.critic(next_obs), mask)).squeeze(1)
-            else:
-                next_value = _legal(next_q, mask).amax(1)
+            judge = self.critic(next_obs) if self.options.double else next_q
+            next_value = next_q.gather(1, best_legal(judge, mask)).squeeze(1)
             target = n_step_target(
                 batch["reward"],
                 next_value,
@@ -108,11 +107,3 @@ class DQNPolicy(Policy[DQNOptions]):
             "grad_norm": grad_norm,
             "priority": (q - target).abs(),
         }
-
-
-def _legal(q: Tensor, mask: Tensor | None) -> Tensor:
-    return q if mask is None else torch.where(mask, q, -torch.inf)
-
-
-def _best(q: Tensor, mask: Tensor | None) -> Tensor:
-    return _legal(q, mask).argmax(1, keepdim=True)

@@ -10,7 +10,7 @@ from statistics import median
 
 from speed import CONTRIB_STEPS, Contender, take_turns
 
-NAMES = {"sb3": "sb3-contrib", "eager": "eager", "compiled": "compiled", "bf16": "and bfloat16"}
+NAMES = {"sb3": "sb3-contrib", "eager": "eager", "compiled": "compiled"}
 
 
 def row(workload: str, rounds: int, threads: int) -> str:
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--threads", type=int, default=1)
     given = parser.parse_args()
-    print(f"| steps/s | {' | '.join(NAMES.values())} |\n|---|--:|--:|--:|--:|")
+    print(f"| steps/s | {' | '.join(NAMES.values())} |\n|---|--:|--:|--:|")
     for workload in CONTRIB_STEPS:
         print(row(workload, given.rounds, given.threads), flush=True)
 

@@ -206,6 +206,18 @@ def test_it_learns_from_nested_pictures_and_exports(name, tmp_path):
     compare(policy, exported(policy, tmp_path))
 
 
+@pytest.mark.parametrize("has_format", [False, True])
+@pytest.mark.filterwarnings("ignore:.*no bfloat16")
+def test_layers_that_an_algorithm_builds_itself_use_bfloat16_only_where_it_exists(
+    has_format, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_format})
+    wide = partial(CrossQPolicy, LINE, PUSH, hidden_sizes=(8,), critic_hidden_sizes=(16, 16))
+    full, half = wide(), wide(precision="bfloat16")
+    losses = [policy.learn(random_batch(full)).critic_loss for policy in (full, half)]
+    assert (losses[0] != losses[1]) == has_format
+
+
 @SLOW
 @NEEDS_ACCEL
 @pytest.mark.parametrize("name", KINDS)

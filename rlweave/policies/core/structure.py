@@ -137,7 +137,7 @@ class Structure:
         if self._learner.is_on_policy:  # it must find the probabilities that it acted with
             still.update(module for name, module in own.items() if not is_extra(name))
         training = [module for module in dict.fromkeys(own.values()) if module not in still]
-        return UpdateMode(training, list(own.values()))
+        return UpdateMode(training, list(own.values()) if self._learner._is_reduced else [])
 
     def _make_watch(self) -> Watch:
         modules = list(self._learner.modules())

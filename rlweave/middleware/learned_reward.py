@@ -69,11 +69,11 @@ def _relabeled(reward: RewardFunction, batch: Any) -> Any:
         {key: data[key] for key in ("obs", "action", "next_obs")},
     )
     with torch.no_grad():
-        new = torch.as_tensor(reward(*map(as_batch, rows.values()))).to("cpu", torch.float32)
+        new = torch.as_tensor(reward(*map(as_batch, rows.values()))).to(old.device, torch.float32)
     if new.shape != (old.numel(),):
         raise ConfigError(f"the reward must be [{old.numel()}], one a row, not {list(new.shape)}")
     if not new.isfinite().all():
-        raise NonFiniteError("a relabelled reward is not finite; mend the reward function")
+        raise NonFiniteError("a relabelled reward is not finite; fix the reward function")
     return as_batch({**data, "reward": new.reshape(old.shape)})
 
 

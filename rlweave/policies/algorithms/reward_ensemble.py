@@ -104,7 +104,7 @@ class RewardEnsemble(Learner[RewardOptions]):
         reward, action = self.state_rewards(next_obs), as_dict(as_batch(action))
         for path in self._boxes:
             squares = leaf_at(action, path).reshape(len(reward), -1).float().square()
-            reward -= self.options.action_cost * squares.sum(1)
+            reward -= self.options.action_cost * squares.sum(1).to(reward.device)
         return reward
 
     @torch.no_grad()

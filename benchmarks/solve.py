@@ -31,7 +31,8 @@ def rlweave_agent(seed: int, folder: Path) -> Agent:
 
     tune_process()
     config = preset_config("ppo", preset="cartpole-256")
-    task = RECIPES["ppo"].build(config.merged({"seed": seed, "eval_env_steps": None}), folder)
+    changes = {"seed": seed, "eval_env_steps": None, "stop_value": None}
+    task = RECIPES["ppo"].build(config.merged(changes), folder)
     return lambda total: task.run(max_env_steps=total).env_step, task.objects["policy"].act
 
 

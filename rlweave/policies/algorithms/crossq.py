@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework import Count, Fraction, Natural, NonNegative, Tree
+from rlweave.framework import Count, Fraction, Natural, NonNegative, map_leaves
 from rlweave.policies.core import SoftOptions, SoftTwinQ
 from rlweave.policies.nn import BatchRenorm, ExtraLoss, mlp, running_statistics, soft_actor_loss
 
@@ -98,7 +98,8 @@ class CrossQPolicy(SoftTwinQ[CrossQOptions]):
             next_action, next_log_prob = self.sample(next_obs, next_noise)
         # In one pass, so that both halves are normalised by the statistics of their mixture.
         actions = torch.cat([self.layout.real_of(batch["action"]), next_action])
-        first, second = self.critic(_joined(obs, next_obs), actions)
+        both = map_leaves(lambda now, then: torch.cat([now, then]), obs, next_obs)
+        first, second = self.critic(both, actions)
         next_q = torch.minimum(first[rows:], second[rows:]).detach()
         next_value = next_q - temperature * next_log_prob
         output = self.fit_critics(batch, first[:rows], second[:rows], next_value)
@@ -110,9 +111,3 @@ class CrossQPolicy(SoftTwinQ[CrossQOptions]):
             self.update_temperature(log_prob)
             output["entropy"] = -log_prob.detach().mean()
         return {**output, "temperature": temperature}
-
-
-def _joined(first: Tree, second: Tree) -> Tree:
-    if isinstance(first, dict):
-        return {key: _joined(first[key], second[key]) for key in first}
-    return torch.cat([first, second])

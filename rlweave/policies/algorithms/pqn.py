@@ -1,7 +1,6 @@
 """Parallelised Q-networks: Q(λ) with LayerNorm, and no replay or target (Gallici et al., 2024)."""
 
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -90,9 +89,7 @@ class PQNPolicy(Policy[PQNOptions]):
             return x.flatten(0, reward.dim() - 1)
 
         def best(obs: Tree, mask: Tensor | None) -> Tensor:
-            rows, starts = map_leaves(as_rows, obs), range(0, reward.numel(), _ROWS_AT_ONCE)
-            parts = (itemgetter(slice(k, k + _ROWS_AT_ONCE)) for k in starts)
-            chunks = (self.on_device(map_leaves(part, rows)) for part in parts)
+            chunks = self.chunks(map_leaves(as_rows, obs), _ROWS_AT_ONCE)
             q = torch.cat([self.q_values(chunk) for chunk in chunks]).to(reward.device)
             return q.gather(1, best_legal(q, None if mask is None else as_rows(mask))).view_as(
                 reward

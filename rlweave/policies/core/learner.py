@@ -32,6 +32,7 @@ from rlweave.policies.core.updating import Updater
 from rlweave.policies.nn.networks import mlp, output_width
 from rlweave.policies.nn.noise import DeviceGenerator, normal_noise
 from rlweave.policies.nn.observations import Encoder, Pick, Preprocessor
+from rlweave.policies.watch import untraced
 
 Opts = TypeVar("Opts", bound=NetworkOptions)
 
@@ -180,6 +181,7 @@ class Learner(nn.Module, Generic[Opts]):
             normalizer.moments.add(rows := leaf_at(as_arrays(obs), path))
             normalizer.refresh(rows)
 
+    @untraced
     def chunks(self, obs: Any, size: int) -> Iterator[Tree]:
         """Rows of observations on the device, `size` at a time, to bound what images take."""
         self._structure.refresh()

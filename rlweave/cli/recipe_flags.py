@@ -186,4 +186,5 @@ def _without(config: RecipeConfig, names: Collection[str]) -> Any:
         frozen=True,
         kw_only=True,
     )
-    return kind(**vars(config))
+    # Their values go too: tyro caches by type and value, and takes False for 0.
+    return kind(**{name: value for name, value in vars(config).items() if name not in names})

@@ -159,7 +159,8 @@ def test_row_47_a_longer_run_learns_to_its_end(cli):
         ("sweep sac", "workers remote-eval worker-cpus", "ray-address"),
     ],
 )
-def test_row_47_the_help_lists_only_flags_that_are_taken(cli, line, hidden, shown):
+def test_row_47_the_help_lists_only_flags_that_are_taken(cli, line, hidden, shown, monkeypatch):
+    monkeypatch.setattr("random.random", lambda: 0.0)  # under pytest, tyro checks its cache by lot
     text = cli(*line.split(), "--help").out
     flags = set(re.findall(r"(?m)^\W*?--([\w.-]+)", text))
     assert flags >= set(shown.split()) and not flags & set(hidden.split())

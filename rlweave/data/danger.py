@@ -15,7 +15,7 @@ from rlweave.framework.tree import Tree, map_leaves, unflatten
 
 Label = Annotated[float, Range("above 0 and at most 1", 0, 1, open_low=True)]  # 0 means safe
 
-_NEEDED = ("obs", "action", "terminated", "truncated", "episode_id", "episode_step", "failed")
+_NEEDED = ("terminated", "truncated", "episode_id", "episode_step", "failed")
 
 
 def danger_labels(steps_left: np.ndarray, horizon: int, first_label: float) -> np.ndarray:
@@ -34,6 +34,7 @@ class DangerBuffer:
         capacity: Steps of each kind.
         first_label: The label of the earliest dead step. Labels rise to 1 at the failure.
         holdout_period: One episode in this many goes to `held_out`, and is never sampled.
+        keep_next_obs: Keep `next_obs` too, for a shield with `look_ahead`.
 
     Attributes:
         training: The replay buffers `safe` and `dead`, by name.
@@ -48,8 +49,10 @@ class DangerBuffer:
         first_label: float = 0.7,
         holdout_period: int | None = 5,
         holdout_capacity: int = 10_000,
+        keep_next_obs: bool = False,
         seed: int = 0,
     ) -> None:
+        self._kept = ("obs", "action") + ("next_obs",) * check("keep_next_obs", keep_next_obs, bool)
         self.horizon = check("horizon", horizon, Size)
         self.first_label = check("first_label", first_label, Label)
         self.holdout_period = check("holdout_period", holdout_period, Size | None)
@@ -78,8 +81,9 @@ class DangerBuffer:
         """Add trajectories [time, env] or a list of episodes, in the order of their collection."""
         if not (columns := real_rows(data)):
             return
-        new = unflatten((path, column) for path, column in columns.items() if path[0] in _NEEDED)
-        if missing := [field for field in _NEEDED if field not in (new or ())]:
+        needed = (*self._kept, *_NEEDED)
+        new = unflatten((path, column) for path, column in columns.items() if path[0] in needed)
+        if missing := [field for field in needed if field not in (new or ())]:
             raise ConfigError(
                 f"a DangerBuffer needs {', '.join(missing)} in its data; put failure_detector "
                 "between the collector and data_pusher"
@@ -91,7 +95,7 @@ class DangerBuffer:
         is_known = has_ended | (steps_left >= self.horizon - 1)
         is_dead = rows["failed"][newest] & (steps_left < self.horizon)
         danger = danger_labels(steps_left, self.horizon, self.first_label) * is_dead
-        labelled = {"obs": rows["obs"], "action": rows["action"], "danger": danger}
+        labelled = {field: rows[field] for field in self._kept} | {"danger": danger}
         is_held = np.zeros_like(is_known)
         if period := self.holdout_period:
             is_held = rows["episode_id"] % period == period - 1

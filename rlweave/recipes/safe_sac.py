@@ -51,6 +51,7 @@ def build(config: SafeSACConfig, run_dir: Path) -> Task[OnlineRLContext]:
         horizon=config.horizon,
         first_label=config.first_label,
         holdout_period=config.holdout_period,
+        keep_next_obs=config.shield.look_ahead,
         seed=config.seed,
     )
     random_steps = config.random_steps if config.starts_at_random else 0

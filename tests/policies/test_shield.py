@@ -136,3 +136,49 @@ def test_it_is_in_force_after_load_policy(tmp_path, kind):
 def test_it_needs_bounded_boxes():
     with pytest.raises(ConfigError, match="a shield needs Box actions"):
         ShieldedPolicy(DQNPolicy(OBS, spaces.Discrete(2), hidden_sizes=()))
+
+
+def batch_of_a_slow_fall(rng):
+    """The action moves obs[0] by at most 0.01, too little to show in noisy labels."""
+    obs, action = rng.uniform(-1, 1, (128, 2)).astype("f"), rng.uniform(0, 4, (128, 1)).astype("f")
+    after = obs + (action - 2) * np.float32([0.005, 0])
+    danger = np.float32(rng.random(128) < (1 - after[:, 0]) / 2)
+    return as_batch({"obs": obs, "action": action, "next_obs": after, "danger": danger})
+
+
+def look_ahead(**options):
+    inner = TD3Policy(OBS, ACTIONS, hidden_sizes=(8,))
+    return ShieldedPolicy(inner, look_ahead=True, hidden_sizes=(16,), learning_rate=0.01, **options)
+
+
+def test_looking_ahead_finds_an_effect_that_the_labels_hide(tmp_path):
+    shield, rng = look_ahead(), np.random.default_rng(0)
+    for _ in range(300):
+        shield.learn(batch_of_a_slow_fall(rng))
+    obs = torch.tensor([[-0.7, 0.0], [0.0, 0.0], [0.7, 0.0]])
+    down, up = (as_arrays(shield.danger(obs, torch.full((3, 1), x))) for x in (0.0, 4.0))
+    np.testing.assert_allclose(down, [0.85, 0.5, 0.15], atol=0.07)
+    np.testing.assert_allclose(down - up, 0.01, atol=0.006)  # 0.02 apart, on a slope of a half
+    action, overridden = shield.guard(obs, torch.zeros(3, 1))
+    assert overridden.tolist() == [True, False, False]
+    assert action[0] > 3.5
+
+    Task(OnlineRLContext()).use(checkpointer(tmp_path, policy=shield)).run(max_iterations=1)
+    assert load_policy(tmp_path).act([-0.7, 0]) == pytest.approx(action[0].item())
+
+
+@pytest.mark.slow
+def test_compiled_it_looks_ahead_the_same():
+    eager, compiled = (look_ahead(compile=flag) for flag in (False, True))
+    for shield in (eager, compiled):
+        rng = np.random.default_rng(0)
+        for _ in range(5):
+            shield.learn(batch_of_a_slow_fall(rng))
+    torch.testing.assert_close(compiled.weights(), eager.weights(), atol=1e-4, rtol=1e-4)
+
+
+def test_looking_ahead_needs_next_observations_without_images():
+    with pytest.raises(ConfigError, match="keep_next_obs=True"):
+        look_ahead().learn(batch_where_low_actions_kill(np.random.default_rng(0)))
+    with pytest.raises(ConfigError, match="cannot hold images"):
+        linear(obs=spaces.Box(0, 255, (3, 36, 36), np.uint8), look_ahead=True)

@@ -25,12 +25,13 @@ CLIFF = "rlweave/Cliff-v0"
 SAFETY = Path(__file__).parents[2] / "benchmarks" / "safety.py"
 
 
-@pytest.mark.parametrize("env", presets("safe-sac"))
-def test_the_presets_differ_from_sacs_in_the_shield_alone(env):
+@pytest.mark.parametrize("preset", presets("safe-sac"))
+def test_the_presets_differ_from_sacs_in_the_shield_alone(preset):
+    env = CLIFF if preset == CLIFF else "LunarLanderContinuous-v3"
     plain = dataclasses.asdict(
         preset_config("sac", env, preset=None if env == CLIFF else "lander-100k")
     )
-    safe = dataclasses.asdict(preset_config("safe-sac", env))
+    safe = dataclasses.asdict(preset_config("safe-sac", env, preset=preset))
     assert plain == {key: safe[key] for key in plain}
 
 
@@ -64,6 +65,20 @@ def test_the_command_line_takes_an_info_key_or_a_predicate(tmp_path, rule, is_fa
     assert main([*train_arguments(config, tmp_path / "run"), "--failure", rule]) == 0
     steps = read_last_checkpoint(tmp_path / "run")["objects"]["buffer"]["columns"]
     assert logged(tmp_path / "run")[-1]["episode/failures"] == steps[is_failure,].sum() > 0
+
+
+def test_a_shield_that_looks_ahead_resumes_exactly_and_exports(tmp_path):
+    config = tiny_config("safe-sac", max_env_steps=400).merged({"shield": {"look_ahead": True}})
+    whole = train(config, tmp_path / "whole")
+    part = train(config.merged({"max_env_steps": 200}), tmp_path / "part")
+    assert main(["resume", str(part), "--max-env-steps", "400"]) == 0
+    shield = load_policy(whole)
+    assert shield.critic.scale.min() > 0
+    assert not differences(shield.weights(), load_policy(part).weights())
+    assert main(["export", str(whole)]) == 0
+    obs = np.float32([[0.5, 0], [0.1, -0.2], [0.01, -0.4]])
+    (action,) = session_of(whole / "policy.onnx").run(None, {"obs": obs})
+    np.testing.assert_allclose(action, [shield.act(row) for row in obs], atol=1e-5)
 
 
 def ran_out_of_time(step):

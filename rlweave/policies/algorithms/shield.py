@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
 
-from rlweave.framework import Fraction, NonNegative, Tree, map_leaves
+from rlweave.framework import ConfigError, Fraction, NonNegative, Tree, map_leaves
 from rlweave.policies.core import Choice, NetworkOptions, Policy, PolicyWrapper
 from rlweave.policies.nn import require_bounded_boxes
 
@@ -24,6 +25,8 @@ class ShieldOptions(NetworkOptions):
     """The step size of the danger critic and of the rescue policy."""
     threshold: Fraction = 0.7
     """The danger from which the rescue policy may take over."""
+    look_ahead: bool = False
+    """Rate an action by the observation that a learned model says it leads to."""
 
 
 class _DangerCritic(nn.Module):
@@ -37,7 +40,49 @@ class _DangerCritic(nn.Module):
             nn.init.zeros_(weight)
 
     def forward(self, prepared: Tree, action: Tensor) -> Tensor:
-        return self.head(torch.cat([self.encoder(prepared), action], 1)).sigmoid()
+        return self.logit(prepared, action).sigmoid()
+
+    def logit(self, prepared: Tree, action: Tensor) -> Tensor:
+        return self.head(torch.cat([self.encoder(prepared), action], 1))
+
+    def loss(self, obs: Tree, action: Tensor, label: Tensor, next_obs: Tree) -> Tensor:
+        return (self(obs, action).squeeze(1) - label).square().mean()
+
+    def rescue_loss(self, obs: Tree, rescue: Tensor, label: Tensor) -> Tensor:
+        is_dead = (label > 0).float()
+        return (self(obs, rescue).squeeze(1) * is_dead).sum() / is_dead.sum().clamp(min=1.0)
+
+
+class _LookAheadCritic(_DangerCritic):
+    """D(s, a) = V(s + Δ(s, a)), with V fitted to the labels and Δ to the observed changes.
+
+    One action hardly moves a label that is many steps away, so a direct fit misses its effect.
+    Its effect on the next observation shows in every transition.
+    """
+
+    scale: Tensor  # the running mean size of each element's change
+
+    def __init__(self, flatten: nn.Module, head: nn.Sequential, model: nn.Module, width: int):
+        super().__init__(flatten, head)
+        self.model = model
+        self.register_buffer("scale", torch.zeros(width))
+
+    def logit(self, prepared: Tree, action: Tensor) -> Tensor:
+        state = self.encoder(prepared)
+        return self.head(state + self.scale * self.model(torch.cat([state, action], 1)))
+
+    def loss(self, obs: Tree, action: Tensor, label: Tensor, next_obs: Tree) -> Tensor:
+        state, after = self.encoder(obs), self.encoder(next_obs)
+        change = after - state
+        self.scale.lerp_(change.abs().mean(0), 0.05)
+        # An absolute error, so that the jumps at collisions do not swamp ordinary steps.
+        error = self.model(torch.cat([state, action], 1)) - change / self.scale.clamp(min=1e-8)
+        label_loss = binary_cross_entropy_with_logits(self.head(after).squeeze(1), label)
+        return label_loss + error.abs().mean()
+
+    def rescue_loss(self, obs: Tree, rescue: Tensor, label: Tensor) -> Tensor:
+        # In all states, and on the logit, which keeps its slope where the danger saturates.
+        return self.logit(obs, rescue).mean() + 0.002 * rescue.square().mean()
 
 
 class ShieldedPolicy(PolicyWrapper[ShieldOptions]):
@@ -53,14 +98,31 @@ class ShieldedPolicy(PolicyWrapper[ShieldOptions]):
     def __init__(self, inner: Policy[Any], **options: Any) -> None:
         super().__init__(inner, ShieldOptions(), **options)
         require_bounded_boxes(self.actions, "a shield")
-        reals = self.layout.reals
         with self.building():
+            self.critic = self._make_critic()
             encoder, width = self.make_encoder(None)
-            self.critic = _DangerCritic(encoder, self.make_head("critic", None, width + reals, 1))
-            encoder, width = self.make_encoder(None)
-            self.rescue = nn.Sequential(encoder, self.make_head("rescue", None, width, reals))
+            head = self.make_head("rescue", None, width, self.layout.reals)
+            self.rescue = nn.Sequential(encoder, head)
         self.critic_optimizer = self.make_optimizer(self.critic)
         self.rescue_optimizer = self.make_optimizer(self.rescue)
+
+    def _make_critic(self) -> _DangerCritic:
+        encoder, width = self.make_encoder(None)
+        inputs = width + self.layout.reals
+        if not self.options.look_ahead:
+            return _DangerCritic(encoder, self.make_head("critic", None, inputs, 1))
+        if any(leaf.is_image for leaf in self.observations.leaves):
+            raise ConfigError(
+                "look_ahead predicts the next observation, which cannot hold images; give it "
+                "features, or turn look_ahead off"
+            )
+        head = self.make_head("critic", None, width, 1)
+        return _LookAheadCritic(encoder, head, self.make_head("model", None, inputs, width), width)
+
+    def check_batch(self, batch: dict[str, Any]) -> None:
+        super().check_batch(batch)
+        if self.options.look_ahead and "next_obs" not in batch:
+            raise ConfigError("look_ahead needs next_obs; give the DangerBuffer keep_next_obs=True")
 
     def danger(self, obs: Any, action: Any) -> Tensor:
         """[batch], with gradients, for actions in the environment's units."""
@@ -88,12 +150,10 @@ class ShieldedPolicy(PolicyWrapper[ShieldOptions]):
 
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         obs, label = self.prepare(batch["obs"]), batch["danger"]
-        danger = self.critic(obs, self.layout.real_of(batch["action"])).squeeze(1)
-        critic_loss = (danger - label).square().mean()
+        next_obs = self.prepare(batch["next_obs"]) if self.options.look_ahead else None
+        critic_loss = self.critic.loss(obs, self.layout.real_of(batch["action"]), label, next_obs)
         self.critic_optimizer.minimize(critic_loss)
 
-        is_dead = (label > 0).float()
-        danger = self.critic(obs, self.rescue(obs).tanh()).squeeze(1)
-        rescue_loss = (danger * is_dead).sum() / is_dead.sum().clamp(min=1.0)
+        rescue_loss = self.critic.rescue_loss(obs, self.rescue(obs).tanh(), label)
         self.rescue_optimizer.minimize(rescue_loss)
         return {"critic_loss": critic_loss.detach(), "rescue_loss": rescue_loss.detach()}

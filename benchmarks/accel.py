@@ -1,7 +1,7 @@
 """What each piece of `policies/accel` gives on whole runs: python benchmarks/accel.py [WORKLOAD…]
 
-Each variant takes turns with the unchanged run, as in `speed.py`. A figure is the median, over the
-rounds, of the unchanged run's speed divided by the variant's.
+Each variant takes turns with the unchanged run, as in `speed.py`, on one thread. A figure is the
+median, over the rounds, of the unchanged run's speed divided by the variant's.
 """
 
 import argparse
@@ -22,10 +22,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     given = parser.parse_args()
     for workload in given.workloads or STEPS:
-        threads = 2 if workload == "sac-pendulum" else 1
         with ExitStack() as stack:
             runs = {
-                name: stack.enter_context(closing(Contender(workload, name, threads, "cpu")))
+                name: stack.enter_context(closing(Contender(workload, name, 1, "cpu")))
                 for name in NAMES
                 if "own" not in name or workload.startswith("ppo")
             }

@@ -62,7 +62,9 @@ class _LookAheadCritic(_DangerCritic):
 
     scale: Tensor  # the running mean size of each element's change
 
-    def __init__(self, flatten: nn.Module, head: nn.Sequential, model: nn.Module, width: int):
+    def __init__(
+        self, flatten: nn.Module, head: nn.Sequential, model: nn.Module, width: int
+    ) -> None:
         super().__init__(flatten, head)
         self.model = model
         self.register_buffer("scale", torch.zeros(width))

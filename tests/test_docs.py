@@ -44,5 +44,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_code_fences_are_closed(page):
+    fences = re.findall(r"^```.*", page.read_text(), re.M)
+    assert fences[1::2] == ["```"] * len(fences[::2])
+
+
 def test_the_reference_is_what_the_declarations_say():
     assert reference.PAGE.read_text() == reference.page(), "run: python -m tests.reference"

@@ -15,7 +15,7 @@ from rlweave.framework.tree import Tree, map_leaves, unflatten
 
 Label = Annotated[float, Range("above 0 and at most 1", 0, 1, open_low=True)]  # 0 means safe
 
-_NEEDED = ("terminated", "truncated", "episode_id", "episode_step", "failed")
+_FOR_LABELS = ("terminated", "truncated", "episode_id", "episode_step", "failed")
 
 
 def danger_labels(steps_left: np.ndarray, horizon: int, first_label: float) -> np.ndarray:
@@ -52,7 +52,9 @@ class DangerBuffer:
         keep_next_obs: bool = False,
         seed: int = 0,
     ) -> None:
-        self._kept = ("obs", "action") + ("next_obs",) * check("keep_next_obs", keep_next_obs, bool)
+        self._kept = ["obs", "action"]
+        if check("keep_next_obs", keep_next_obs, bool):
+            self._kept.append("next_obs")
         self.horizon = check("horizon", horizon, Size)
         self.first_label = check("first_label", first_label, Label)
         self.holdout_period = check("holdout_period", holdout_period, Size | None)
@@ -81,7 +83,7 @@ class DangerBuffer:
         """Add trajectories [time, env] or a list of episodes, in the order of their collection."""
         if not (columns := real_rows(data)):
             return
-        needed = (*self._kept, *_NEEDED)
+        needed = (*self._kept, *_FOR_LABELS)
         new = unflatten((path, column) for path, column in columns.items() if path[0] in needed)
         if missing := [field for field in needed if field not in (new or ())]:
             raise ConfigError(

@@ -20,7 +20,8 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any)
     registry.primitive_rule(_number_rule)
     registry.primitive_rule(_numbers_rule)
     registry.primitive_rule(_rows_rule)
-    words = list(arguments)
+    registry.primitive_rule(_switch_rule)
+    words = ["--compile=false" if flag_of(word) == "--no-compile" else word for word in arguments]
     for flag in ("--env-kwargs", "--wrappers", "--curriculum", "--info-keys", "--scale"):
         words = _joined(words, flag)
     try:
@@ -72,6 +73,26 @@ def _number_rule(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
         metavar=kind.__name__.upper() + "|None" * is_optional,
         instance_from_str=read,
         is_instance=lambda value: isinstance(value, int | float) or (is_optional and value is None),
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
+def _switch_rule(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
+    """For a switch whose default is decided later. The flag alone turns it on."""
+    if info.type != bool | None:
+        return None
+    meanings = {"": True, "true": True, "false": False, "none": None}
+
+    def read(words: list[str]) -> bool | None:
+        if (word := " ".join(words).lower()) not in meanings:
+            raise ValueError(f"it takes true, false or nothing, not {word!r}")
+        return meanings[word]
+
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs="*",
+        metavar="[true|false]",
+        instance_from_str=read,
+        is_instance=lambda value: isinstance(value, bool | None),
         str_from_instance=lambda value: [str(value)],
     )
 

@@ -37,7 +37,6 @@ _NEEDS = {
     "max_lag": ("workers",),
     "init_random": ("init_from",),
     "curriculum_episodes": ("curriculum",),
-    "decay_to": ("decay_env_steps",),
     "sequence_length": ("policy.lstm_size",),
 }
 

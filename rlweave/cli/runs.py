@@ -32,7 +32,7 @@ from rlweave.recipes import (
     preset_config,
 )
 from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_target
-from rlweave.recipes.configs import CONFIG, require_own_recipe
+from rlweave.recipes.configs import CONFIG, require_own_recipe, with_compile_decided
 from rlweave.recipes.offline import DatasetOptions
 
 VERSIONS = "versions.json"
@@ -215,7 +215,8 @@ def playing_config(flags: Any) -> RecipeConfig:
 
 
 def anchored(config: RecipeConfig) -> RecipeConfig:
-    """With the whole paths of what it reads, so that the run can be resumed from any directory."""
+    """With whole paths and `compile` decided, so that the run resumes alike from anywhere."""
+    config = with_compile_decided(config)
     if config.init_from is not None:
         config = config.merged({"init_from": str(Path(config.init_from).absolute())})
     if not isinstance(config, DatasetOptions) or config.dataset is None:

@@ -18,6 +18,7 @@ from rlweave.framework import ConfigError
 from rlweave.framework.options import Options
 from rlweave.recipes import RecipeConfig
 from rlweave.recipes.catalog import declared_class, find_recipe, recipe_name
+from rlweave.recipes.configs import with_compile_decided
 
 _MAIN = """\
 if __name__ == "__main__":
@@ -37,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
     runs.describe(config)  # refuses settings that cannot be built
     folder = flags.run_dir or Path("runs") / f"{runs.run_name(config)}-script"
     # Python reads source as UTF-8, whatever the terminal's encoding is.
-    sys.stdout.buffer.write(script(config, folder).encode())
+    sys.stdout.buffer.write(script(with_compile_decided(config), folder).encode())
 
 
 def script(config: RecipeConfig, folder: Path) -> str:

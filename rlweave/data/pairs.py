@@ -25,6 +25,8 @@ class SnippetPairs:
         pairs: How many each member has.
         lengths: The fewest and the most steps in a snippet; `None` pairs whole episodes.
         ordered: The better snippet starts no earlier in its episode than the worse one.
+        past_ends: An episode that terminated goes on with no reward for as long as the other of
+            its pair. So the ranking decides whether a step is worth more than having ended.
 
     Attributes:
         obs: The observation that each step reached, with the episodes one after the other.
@@ -38,6 +40,7 @@ class SnippetPairs:
         members: int = 1,
         lengths: tuple[int, int] | None = (40, 50),
         ordered: bool = False,
+        past_ends: bool = True,
         seed: int = 0,
     ) -> None:
         shape = check("members", members, Count), check("pairs", pairs, Count)
@@ -54,8 +57,13 @@ class SnippetPairs:
         self._lengths = demonstrations.lengths[episodes]
         self._starts = demonstrations.lengths.cumsum()[episodes] - self._lengths
         if lengths is not None:
-            offsets, self._lengths = _snippets(self._rng, self._lengths, lengths, ordered)
-            self._starts += offsets
+            real = self._lengths
+            has_ended = np.array([bool(each["terminated"][-1]) for each in demonstrations.episodes])
+            goes_on = has_ended[episodes] & check_flag("past_ends", past_ends)
+            whole = np.where(goes_on, real.max(-1, keepdims=True), real)
+            offsets, spans = _snippets(self._rng, whole, lengths, ordered)
+            self._lengths = np.clip(real - offsets, 0, spans)
+            self._starts += np.minimum(offsets, real - 1)
         self._times = np.arange(self._lengths.max())
 
     def __len__(self) -> int:

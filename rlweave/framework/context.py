@@ -43,6 +43,7 @@ class Context:
     _deferred: list[Callable[[Any], None]] = field(default_factory=list, init=False, repr=False)
     _padding: Any = field(default=None, init=False, repr=False)  # from `epochs`, for `trainer`
     _simulator: Any = field(default=None, init=False, repr=False)  # the tensor manager in use
+    _limits: dict[str, int] = field(default_factory=dict, init=False, repr=False)  # of `Task.run`
 
     # What the wiring check tells a user to add when a field is missing.
     usual_writers: ClassVar[Mapping[str, str]] = {}
@@ -179,7 +180,7 @@ for _name, _alias in ARRAY_FIELDS.items():
 def field_names(cls: type[Context]) -> list[str]:
     if inspect.get_annotations(cls).keys() - {"_", *cls.__dataclass_fields__}:
         raise WiringError(f"{cls.__name__} adds fields; decorate it with @dataclass(slots=True)")
-    private = ("_stopping", "_deferred", "_padding", "_simulator")
+    private = ("_stopping", "_deferred", "_padding", "_simulator", "_limits")
     return [f.name for f in dataclasses.fields(cls) if f.name not in private]
 
 

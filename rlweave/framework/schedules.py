@@ -27,25 +27,42 @@ def one_unit(owner: str, **lengths: float | None) -> tuple[str, Any]:
     return unit, check(unit, length, Positive if unit == "seconds" else Count)
 
 
-def _progress(owner: str, after: int, lengths: dict[str, int]) -> Schedule:
-    unit, length = one_unit(owner, **{**dict.fromkeys(COUNTERS), **lengths})
+def run_length(ctx: Any, unit: str) -> int:
+    """The total that `Task.run` was given in this unit."""
+    if COUNTERS[unit] not in ctx._limits:
+        raise ConfigError(
+            f"a schedule with {unit}=None follows the run's max_{unit}, and this run has none; "
+            "give either of them a number"
+        )
+    return max(ctx._limits[COUNTERS[unit]], 1)
+
+
+def _progress(owner: str, after: int, lengths: dict[str, int | None]) -> Schedule:
+    is_whole_run = [*lengths.values()] == [None]
+    given = dict.fromkeys(lengths, 1) if is_whole_run else lengths
+    unit, length = one_unit(owner, **{**dict.fromkeys(COUNTERS), **given})
     if unit not in COUNTERS:
         raise ConfigError(f"{owner} counts in {', '.join(COUNTERS)}, not in {unit}")
     counter, after = COUNTERS[unit], check("after", after, Natural)
-    return lambda ctx: min(max(getattr(ctx, counter) - after, 0) / length, 1.0)
+
+    def progress(ctx: Any) -> float:
+        span = max(run_length(ctx, unit) - after, 1) if is_whole_run else length
+        return min(max(getattr(ctx, counter) - after, 0) / span, 1.0)
+
+    return progress
 
 
-def linear(start: float, end: float, *, after: int = 0, **length: int) -> Schedule:
+def linear(start: float, end: float, *, after: int = 0, **length: int | None) -> Schedule:
     """Go from `start` to `end` over `env_steps=`, `train_iters=`, `episodes=` or `iterations=`.
 
-    It stays at `start` until that counter reaches `after`.
+    It stays at `start` until that counter reaches `after`. A length of `None` ends with the run.
     """
     progress = _progress("linear", after, length)
     start, end = check("start", start, float), check("end", end, float)
     return lambda ctx: end + (start - end) * (1.0 - progress(ctx))
 
 
-def exponential(start: float, end: float, *, after: int = 0, **length: int) -> Schedule:
+def exponential(start: float, end: float, *, after: int = 0, **length: int | None) -> Schedule:
     """Like `linear`, by a constant factor a step. Both ends must be above 0."""
     progress = _progress("exponential", after, length)
     ratio = check("end", end, Positive) / check("start", start, Positive)

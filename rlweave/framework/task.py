@@ -72,7 +72,7 @@ class Task(Generic[C]):
             max_iterations=("iteration", max_iterations),
         )
         ctx, declarations = self.ctx, list(walk(self.steps))
-        ctx._stopping = False
+        ctx._stopping, ctx._limits = False, self.limits
         ctx._deferred.clear()
         with ExitStack() as stack:
             stack.callback(_INSIDE_A_RUN.reset, _INSIDE_A_RUN.set(True))

@@ -27,6 +27,7 @@ from rlweave.framework.dispatch import Chain
 from rlweave.framework.options import Natural, check
 from rlweave.framework.schedules import one_unit
 from rlweave.middleware.info import InfoLog
+from rlweave.middleware.rollout_log import rollout_logger
 from rlweave.policies import Policy
 from rlweave.policies.nn import Normalizer
 
@@ -240,7 +241,7 @@ def collector(
         rolloutor(policy, env, storage, info_keys=info_keys, log_info=log_info),
         *([after_step] if callable(after_step) else after_step),
     )
-    whole = EpisodeStorage() if episodes else None
+    whole, log_rollout = EpisodeStorage() if episodes else None, rollout_logger(policy, env)
 
     @combinator(
         *one_step,
@@ -257,8 +258,9 @@ def collector(
         if whole is None:
             for _ in range(count):
                 run(ctx)
+            ctx.trajectories = steps = storage.arrays()
+            log_rollout(ctx.metrics, steps)
             ctx.metrics.settle()
-            ctx.trajectories = storage.arrays()
             if transitions is None:
                 storage.clear()  # its memory is untouched, and checkpoints need not hold it
             return
@@ -267,7 +269,8 @@ def collector(
             while ctx.env_episode < enough:
                 run(ctx)
                 ctx.metrics.settle()
-            whole.add(storage.arrays())
+            whole.add(steps := storage.arrays())
+            log_rollout(ctx.metrics, steps)
             storage.clear()
         ctx.episodes = whole.take(count)
 

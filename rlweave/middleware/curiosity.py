@@ -10,13 +10,15 @@ from rlweave.data.fields import typed
 from rlweave.framework import ConfigError, Middleware, NonFiniteError, OnlineRLContext, middleware
 from rlweave.framework.batch import as_batch
 from rlweave.framework.devices import beside
-from rlweave.framework.options import NonNegative, check
+from rlweave.framework.options import NonNegative, check, check_flag
 from rlweave.framework.schedules import Schedule
 from rlweave.framework.tree import map_leaves
 from rlweave.middleware.reward import ReturnScale, require_fields, require_unestimated
 
 
-def curiosity_rewarder(model: Any, gamma: float, *, weight: Schedule | float = 1.0) -> Middleware:
+def curiosity_rewarder(
+    model: Any, gamma: float, *, weight: Schedule | float = 1.0, centered: bool = True
+) -> Middleware:
     """Add to each reward a bonus for the novelty of the observation that its step reached.
 
     The bonus is `weight` times the novelty, over the running deviation of its discounted return.
@@ -27,13 +29,15 @@ def curiosity_rewarder(model: Any, gamma: float, *, weight: Schedule | float = 1
             Its `fit_normalizer(obs)`, if it has one, is given those rows first.
         gamma: The discount of that return; usually the policy's.
         weight: A number, or a function of the context.
+        centered: Subtract the collection's mean bonus. Otherwise every step pays, and the agent
+            learns to shun whatever ends an episode, its goal too.
     """
     if not callable(getattr(model, "novelty", None)):
         raise ConfigError(
             "curiosity_rewarder needs a model with novelty(obs), such as RNDModel, not "
             f"{type(model).__name__}"
         )
-    scale = ReturnScale(gamma)
+    scale, centered = ReturnScale(gamma), check_flag("centered", centered)
     weight = weight if callable(weight) else check("weight", weight, NonNegative)
 
     @middleware(
@@ -47,8 +51,11 @@ def curiosity_rewarder(model: Any, gamma: float, *, weight: Schedule | float = 1
         # All are counted first, so that one iteration's episodes are scaled alike.
         novelties = [_counted_novelty(model, scale, typed(batch)) for batch in batches]
         factor = float(weight(ctx) if callable(weight) else weight) / scale.deviation
+        steps = sum(int(valid.sum()) for _, valid in novelties)
+        mean = sum(novelty.sum() for novelty, _ in novelties) / steps if centered and steps else 0
         for batch, (novelty, valid) in zip(batches, novelties, strict=True):
-            batch.reward = batch.reward.float() + beside(novelty * factor, batch.reward)
+            bonus = (novelty - np.float32(mean) * valid) * factor
+            batch.reward = batch.reward.float() + beside(bonus, batch.reward)
             ctx.metrics.add("curiosity/novelty", novelty[valid])
             ctx.metrics.add("curiosity/bonus", novelty[valid] * factor)
 

@@ -18,6 +18,13 @@ def _discount(policy: Any, gamma: float | None) -> float:
     return check("gamma", gamma, Fraction)
 
 
+def _values(policy: Any, data: Any) -> Any:
+    """V(obs) and V(next_obs), or `None`. They are 0 until the critic has met the task's units."""
+    values = policy.values(data) if hasattr(policy, "values") else None
+    is_known = values is None or getattr(policy, "knows_values", True)
+    return values if is_known else [torch.zeros_like(each) for each in values]
+
+
 def _variances(series: Tensor, valid: Tensor | None) -> list[float]:
     """Of each series [time, env], over the valid steps, in one host read."""
     rows = series.flatten(1)
@@ -50,7 +57,7 @@ def gae_estimator(
         if ctx.trajectories is None:
             return
         data = typed_tensors(ctx.trajectories)
-        if (values := policy.values(data)) is None:
+        if (values := _values(policy, data)) is None:
             raise ConfigError("GAE needs a critic; set baseline=True, or use monte_carlo_estimator")
         value, next_value = values
         ends = data["terminated"], data["truncated"]
@@ -79,7 +86,7 @@ def monte_carlo_estimator(policy: Any = None, *, gamma: float | None = None) -> 
     If the policy has a critic, the advantage is the return less its value, and a truncated
     episode's return goes on with the value of its last observation. If not, they are equal.
     """
-    discount, critic = _discount(policy, gamma), getattr(policy, "values", lambda data: None)
+    discount = _discount(policy, gamma)
 
     @middleware(
         reads="episodes", writes=("episodes.returns", "episodes.advantage"), uses={"policy": policy}
@@ -87,7 +94,7 @@ def monte_carlo_estimator(policy: Any = None, *, gamma: float | None = None) -> 
     def monte_carlo_estimator(ctx: OnlineRLContext) -> None:
         for episode in ctx.episodes or ():
             data = typed_tensors(episode)
-            value, next_value = critic(data) or (0.0, [0.0])
+            value, next_value = _values(policy, data) or (0.0, [0.0])
             bootstrap = 0.0 if data["terminated"][-1] else float(next_value[-1])
             episode.returns = discounted_returns(
                 data["reward"], gamma=discount, bootstrap=bootstrap

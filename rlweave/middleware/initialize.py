@@ -21,7 +21,10 @@ from rlweave.policies.core.meaning import is_fact
 _INNER = "inner."
 _NETWORK = re.compile(r"(?:inner\.)*[^.]+")
 _BOUNDS = re.compile(r"(Box \[[^\]]*\]) from [^;]*")
-_NETWORK_OPTIONS = ("hidden_sizes", "activation", "normalize_observations", "lstm_size", "read_as")
+_NETWORK_OPTIONS = (
+    *("hidden_sizes", "activation", "lstm_size", "read_as"),
+    *("normalize_observations", "normalize_values"),
+)
 
 
 def initializer(source: str | os.PathLike[str], *policies: Any) -> Middleware:
@@ -77,9 +80,16 @@ def _load(policy: Any, snapshot: dict[str, Any], source: Path) -> list[str]:
             f"{type(policy).__name__} has {', '.join(ours)}; use a run of the same algorithm"
         )
     fresh, unused = [x for x in ours if x not in theirs], [x for x in theirs if x not in ours]
-    weights = {key: x for key, x in given.items() if _network(key) not in unused}
-    # Whether it is given action masks is a matter of the new environment.
-    weights |= {k: x for k, x in own.items() if _network(k) in fresh or _is(k, "masked")}
+    # Whether it is given action masks is a matter of the new environment. The scale of the values
+    # goes with the critic.
+    has_critic = any(_is(name, "critic") for name in theirs if name in ours)
+    kept = ["masked", *["value_scale"] * (not has_critic)]
+    weights = {k: x for k, x in given.items() if _network(k) not in unused and not _is(k, *kept)}
+    weights |= {k: x for k, x in own.items() if _network(k) in fresh or _is(k, *kept)}
+    lost = own.keys() - weights.keys()
+    for part, what in (("prepare", "observations"), ("value_scale", "values")):
+        if any(_is(key, part) for key in lost):
+            notes.append(f"it did not normalise its {what}, and so neither does this run")
     try:
         policy.load_weights(weights)
     except StateError as error:
@@ -121,14 +131,14 @@ def _allow_other_bounds(given: dict[str, Any], own: dict[str, Any]) -> list[str]
 
 
 def _network(key: str) -> str | None:
-    """The network that a weight belongs to. `None` for the normaliser, which is never left out."""
+    """The network that a weight belongs to. `None` for statistics, which are no network."""
     found = _NETWORK.match(key)
-    is_other = is_fact(key) or _is(key, "masked") or _is(key, "prepare")
+    is_other = is_fact(key) or _is(key, "masked", "prepare", "value_scale")
     return None if is_other or not found else found[0]
 
 
-def _is(key: str, name: str) -> bool:
-    return key.replace(_INNER, "").partition(".")[0] == name
+def _is(key: str, *names: str) -> bool:
+    return key.replace(_INNER, "").partition(".")[0] in names
 
 
 def _networks(weights: dict[str, Any]) -> list[str]:

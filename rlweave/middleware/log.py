@@ -27,7 +27,7 @@ def logger(
     *,
     env_steps: int = 1000,
     train_iters: int = 1000,
-    spread: Sequence[str] = ("*/return",),
+    spread: Sequence[str] = ("*/return", "rollout/reward"),
     sinks: Sequence[Callable[[Row], None]] = (),
     console: bool = True,
     overwrite: bool = False,

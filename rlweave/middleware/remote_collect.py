@@ -161,7 +161,6 @@ class _InStep:
 
     def __init__(self, policy: Any, actors: Actors, planned: list[int]) -> None:
         self._policy, self._actors, self._planned = policy, actors, planned
-        self._normalizers = normalizers_of(policy)
         self._unloaded: list[Any] | None = None  # the workers' saved states, until they run
         self._obs: Any = None
 
@@ -187,10 +186,10 @@ class _InStep:
         return reports
 
     def _weights(self) -> Any:
-        if self._normalizers:
+        if normalizers := normalizers_of(self._policy):
             # The statistics move on as they would before a step here. Only while there are
             # none do the observations matter.
-            if self._obs is None or self._normalizers[0].moments.count < 2:
+            if self._obs is None or normalizers[0].moments.count < 2:
                 seen = self._actors.ask_all("obs", lambda index: ())
                 self._obs = map_leaves(lambda *parts: np.concatenate(parts), *seen)
             self._policy.observe(self._obs, np.zeros(len(first_leaf(self._obs)), bool))
@@ -199,7 +198,7 @@ class _InStep:
     def _count(self, ctx: OnlineRLContext, index: int, report: Report) -> None:
         self._actors.succeeded(index)
         merge_report(ctx, report)
-        for normalizer, state in zip(self._normalizers, report["moments"], strict=True):
+        for normalizer, state in zip(normalizers_of(self._policy), report["moments"], strict=True):
             seen = Moments(normalizer.mean.shape)
             seen.load_state_dict(state)
             normalizer.moments.merge(seen)

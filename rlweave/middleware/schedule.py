@@ -1,8 +1,12 @@
 """Passes numbers that change over a run to the policy."""
 
+from typing import Any
+
 from rlweave.framework import Context, Middleware, linear, middleware
 from rlweave.framework.options import Fraction, check
-from rlweave.framework.schedules import Schedule, values_now
+from rlweave.framework.schedules import Schedule, run_length, values_now
+
+EXPLORING_SHARE = 0.3  # of a run, over which ε falls unless it is given a length
 
 
 def _scheduler(name: str, field: str, schedules: dict[str, Schedule | float]) -> Middleware:
@@ -28,8 +32,18 @@ def train_schedule(**schedules: Schedule | float) -> Middleware:
     return _scheduler("train_schedule", "train_kwargs", schedules)
 
 
-def epsilon_greedy(start: float = 1.0, end: float = 0.05, *, env_steps: int) -> Middleware:
-    """Lower the chance of a random action in a straight line. Put it before the collector."""
+def epsilon_greedy(
+    start: float = 1.0, end: float = 0.05, *, env_steps: int | None = None
+) -> Middleware:
+    """Lower the chance of a random action in a straight line. Put it before the collector.
+
+    By default that takes the first 30% of the run's `max_env_steps`.
+    """
     start, end = check("start", start, Fraction), check("end", end, Fraction)
-    epsilon = linear(start, end, env_steps=env_steps)
+
+    def by_share(ctx: Any) -> float:
+        span = EXPLORING_SHARE * run_length(ctx, "env_steps")
+        return end + (start - end) * max(1 - ctx.env_step / span, 0.0)
+
+    epsilon = by_share if env_steps is None else linear(start, end, env_steps=env_steps)
     return _scheduler("epsilon_greedy", "collect_kwargs", {"epsilon": epsilon})

@@ -53,7 +53,8 @@ def replay_fetcher(config: OffPolicyConfig, buffer: Any) -> Middleware:
     """Sample from `buffer`, once it holds the random steps and a batch."""
     beta = None
     if config.prioritized:
-        beta = linear(config.priority_beta, 1.0, env_steps=config.priority_beta_env_steps)
+        length = config.span(config.priority_beta_env_steps)
+        beta = linear(config.priority_beta, 1.0, env_steps=length)
     warm_up = config.random_steps // learner_count()  # each learner takes its share of them
     least = max(config.batch_size, min(warm_up, config.buffer_size))
     return data_fetcher(buffer, config.batch_size, min_size=least, beta=beta)

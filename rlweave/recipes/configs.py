@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomli_w
+import torch
 
+from rlweave.cluster.group import learner_count
 from rlweave.envs.registry import preset_id
 from rlweave.framework import ConfigError
 from rlweave.framework.errors import suggest
@@ -18,12 +20,16 @@ from rlweave.framework.files import replacing
 from rlweave.framework.migrations import FORMAT_VERSION, upgraded
 from rlweave.framework.options import Count, check
 from rlweave.framework.origins import is_elsewhere, is_run, require_own_module
+from rlweave.policies import TwinOptions
+from rlweave.policies.core.speed import obstacle
 from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_target
 from rlweave.recipes.offline import OfflineConfig
 from rlweave.recipes.run_options import RecipeConfig, RunConfig
 from rlweave.recipes.toml_files import check_counts, plain_floats, read_toml, replaced
 
 CONFIG = "config.toml"
+# Compiling takes some 20 s. It saves about a millisecond an update, or four with twin critics.
+_UPDATES_TO_REPAY, _TWIN_UPDATES_TO_REPAY = 20_000, 5_000
 
 
 def presets(recipe: str) -> dict[str, dict[str, Any]]:
@@ -130,6 +136,16 @@ def lengthened(before: RecipeConfig, after: RecipeConfig, given: Collection[str]
     if "decay_env_steps" in given or after.decay_to or end is None or old is None or new is None:
         return after
     return after.merged({"decay_env_steps": new}) if old <= end < new else after
+
+
+def with_compile_decided(config: RecipeConfig) -> RecipeConfig:
+    """If `compile` is left open, it is on where the planned updates repay it and it is possible."""
+    if config.compile is not None:
+        return config
+    least = _TWIN_UPDATES_TO_REPAY if isinstance(config.policy, TwinOptions) else _UPDATES_TO_REPAY
+    is_plain = config.device == "cpu" and learner_count() == 1
+    pays = is_plain and config.planned_updates() >= least
+    return config.merged({"compile": pays and not obstacle(torch.device("cpu"))})
 
 
 def _check_entries(defaults: RecipeConfig, values: dict[str, Any]) -> None:

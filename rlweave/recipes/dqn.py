@@ -6,6 +6,7 @@ from pathlib import Path
 from rlweave import OnlineRLContext, Task
 from rlweave.framework.options import Count, Fraction
 from rlweave.middleware import epsilon_greedy, for_each_group
+from rlweave.middleware.schedule import EXPLORING_SHARE
 from rlweave.policies import DQNOptions, DQNPolicy, policy_for
 from rlweave.recipes.common import collecting, replay_updates, reporting
 from rlweave.recipes.run_options import OffPolicyConfig, SomeUpdates
@@ -23,8 +24,8 @@ class DQNConfig(OffPolicyConfig, runs_on_ray=True):
     """The first chance of a random action."""
     epsilon_end: Fraction = 0.05
     """The last one."""
-    epsilon_env_steps: Count = 20_000
-    """Steps from the first to the last."""
+    epsilon_env_steps: Count | None = None
+    """Steps from the first to the last; by default 30% of the run."""
     policy: DQNOptions = field(default_factory=DQNOptions)
 
     @property
@@ -37,10 +38,9 @@ class DQNConfig(OffPolicyConfig, runs_on_ray=True):
 def build(config: DQNConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env = config.make_env()
     policy = policy_for(env, DQNPolicy, **config.policy_keywords())
+    exploring = config.span(config.epsilon_env_steps, EXPLORING_SHARE)
     return Task(OnlineRLContext()).use(
-        epsilon_greedy(
-            config.first_epsilon, config.epsilon_end, env_steps=config.epsilon_env_steps
-        ),
+        epsilon_greedy(config.first_epsilon, config.epsilon_end, env_steps=exploring),
         collecting(
             config, policy, env, steps=config.collect_steps, random_steps=config.random_steps
         ),

@@ -59,9 +59,11 @@ def dataset_updates(config: DatasetConfig, policy: Any, data: OfflineData) -> li
     policy.masked.fill_(data.training.has_masks)
     fetcher = data_fetcher(data.training, config.batch_size)
     updates = repeat(fetcher, trainer(policy), times=config.updates)
+    rates = [name for name in config.policy.to_dict() if name.endswith("learning_rate")]
+    steps = [*config.decay(*rates), updates]
     if data.held_out is None:
-        return [updates]
-    return [updates, every(validator(policy, data.held_out), **config.period("log"))]
+        return steps
+    return [*steps, every(validator(policy, data.held_out), **config.period("log"))]
 
 
 def dataset_reporting(

@@ -20,8 +20,8 @@ class IQLConfig(DatasetConfig):
     """Stop at this total of updates."""
     eval_train_iters: Count | None = 10_000
     """Updates between evaluations; None turns them off."""
-    normalize_rewards: bool = True
-    """Scale rewards so that the returns span 1 for each step of the longest episode."""
+    normalize_rewards: bool = False
+    """Scale rewards as the paper does, by the range of the returns, and not by the policy."""
     policy: IQLOptions = field(default_factory=IQLOptions)
 
 
@@ -36,6 +36,7 @@ def build(config: IQLConfig, run_dir: Path) -> Task[OfflineRLContext]:
     data, keywords = config.load_data(), config.policy_keywords()
     if config.normalize_rewards:
         keywords["reward_scale"] *= reward_scale(data.training)
+        keywords["normalize_values"] = False
     policy = IQLPolicy(*data.spaces, **keywords)
     return Task(OfflineRLContext()).use(
         *dataset_updates(config, policy, data), *dataset_reporting(config, policy, data, run_dir)

@@ -45,7 +45,8 @@ def latent_td3(config: LatentConfig, env: EnvManager) -> LatentActionPolicy:
         embedding_size=config.vae.embedding_size,
     )
     td3 = TD3Policy(env.observation_space, space, **config.policy_keywords())
-    return LatentActionPolicy(td3, env.action_space, compile=config.compile, **config.vae.to_dict())
+    keywords = config.learner_keywords() | config.vae.to_dict()
+    return LatentActionPolicy(td3, env.action_space, **keywords)
 
 
 def latent_buffers(config: LatentConfig) -> list[ReplayBuffer]:

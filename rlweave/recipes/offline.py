@@ -50,6 +50,8 @@ class OfflineConfig(DatasetOptions, RecipeConfig):
     """A Gymnasium id to evaluate in. By default the dataset's; with '', there is no evaluation."""
     max_train_iters: Natural | None = 20_000
     """Stop at this total of updates."""
+    decay_train_iters: Count | None = None
+    """Updates over which the learning rate falls; by default the whole run."""
     eval_train_iters: Count | None = 2_000
     """Updates between evaluations; None turns them off."""
     log_train_iters: Count = 200

@@ -27,7 +27,7 @@ class PPOConfig(RunConfig, runs_on_ray=True):
     gae_lambda: Fraction = 0.95
     """From one-step targets (0) to Monte Carlo returns (1)."""
     normalize_rewards: bool = False
-    """Divide rewards by the running deviation of the discounted return."""
+    """Also divide the rewards themselves by the deviation of their return, and clip them at 10."""
     sequence_length: Count = 16
     """With --policy.lstm-size, the steps that a gradient flows back through."""
     policy: PPOOptions = field(default_factory=PPOOptions)

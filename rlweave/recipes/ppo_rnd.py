@@ -13,6 +13,10 @@ from rlweave.recipes.ppo import PPOConfig, rollout_updates
 
 @dataclass(frozen=True, kw_only=True)
 class PPORNDConfig(PPOConfig, runs_on_ray=True):
+    normalize_rewards: bool = True
+    """Divide the task's rewards by the deviation of their return, as the bonus is by its own."""
+    center_bonus: bool = True
+    """Subtract the bonus's mean, so that it is no reason to prolong an episode or to end one."""
     bonus_weight: NonNegative = 1.0
     """Multiplies the bonus, whose discounted return has a deviation of 1. With 0 this is PPO."""
     bonus_env_steps: Count | None = None
@@ -25,13 +29,13 @@ class PPORNDConfig(PPOConfig, runs_on_ray=True):
 def build(config: PPORNDConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env = config.make_env()
     policy = PPOPolicy(env.observation_space, env.action_space, **config.policy_keywords())
-    run = {"seed": config.seed, "device": config.device, "compile": config.compile}
-    rnd = RNDModel(env.observation_space, **run, **config.rnd.to_dict())
+    rnd = RNDModel(env.observation_space, **config.learner_keywords(), **config.rnd.to_dict())
     start, length = config.bonus_weight, config.bonus_env_steps
     weight = linear(start, 0, env_steps=length) if length else start
+    bonus = curiosity_rewarder(rnd, policy.gamma, weight=weight, centered=config.center_bonus)
     return Task(OnlineRLContext()).use(
         collecting(config, policy, env, steps=config.collect_steps),
-        *rollout_updates(config, policy, curiosity_rewarder(rnd, policy.gamma, weight=weight)),
+        *rollout_updates(config, policy, bonus),
         epochs(
             trainer(rnd, name="rnd", counts=False, schedules={}),
             times=config.rnd_epochs,

@@ -7,6 +7,7 @@ from rlweave import OnlineRLContext, Task
 from rlweave.framework import Middleware
 from rlweave.framework.options import Count, Epochs, Fraction, Natural
 from rlweave.middleware import epochs, epsilon_greedy, for_each_group, gae_estimator, trainer
+from rlweave.middleware.schedule import EXPLORING_SHARE
 from rlweave.policies import PQNOptions, PQNPolicy, policy_for
 from rlweave.recipes.common import collecting, reporting
 from rlweave.recipes.run_options import RunConfig
@@ -30,8 +31,8 @@ class PQNConfig(RunConfig, runs_on_ray=True):
     """The first chance of a random action; by default 1, or with init_from the last."""
     epsilon_end: Fraction = 0.05
     """The last one."""
-    epsilon_env_steps: Count = 100_000
-    """Steps from the first to the last."""
+    epsilon_env_steps: Count | None = None
+    """Steps from the first to the last; by default 30% of the run."""
     eval_env_steps: Count | None = 50_000
     """Steps between evaluations; None turns them off."""
     policy: PQNOptions = field(default_factory=PQNOptions)
@@ -58,8 +59,9 @@ def q_lambda_updates(config: PQNConfig, policy: PQNPolicy) -> list[Middleware]:
 def build(config: PQNConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env = config.make_env()
     policy = policy_for(env, PQNPolicy, **config.policy_keywords())
+    exploring = config.span(config.epsilon_env_steps, EXPLORING_SHARE)
     return Task(OnlineRLContext()).use(
-        epsilon_greedy(*config.epsilons, env_steps=config.epsilon_env_steps),
+        epsilon_greedy(*config.epsilons, env_steps=exploring),
         collecting(config, policy, env, steps=config.collect_steps),
         *for_each_group(policy, lambda each: q_lambda_updates(config, each)),
         *reporting(config, policy, run_dir),

@@ -6,6 +6,7 @@ from pathlib import Path
 from rlweave import OnlineRLContext, Task
 from rlweave.framework.options import Count, Fraction, NonNegative
 from rlweave.middleware import epsilon_greedy, for_each_group
+from rlweave.middleware.schedule import EXPLORING_SHARE
 from rlweave.policies import RainbowOptions, RainbowPolicy, policy_for
 from rlweave.recipes.common import collecting, replay_updates, reporting
 from rlweave.recipes.run_options import OffPolicyConfig, SomeUpdates
@@ -29,8 +30,8 @@ class RainbowConfig(OffPolicyConfig, runs_on_ray=True):
     """The first chance of a random action; by default 0 with noisy layers, and 1 without."""
     epsilon_end: Fraction | None = None
     """The last one; by default 0 with noisy layers, and 0.05 without."""
-    epsilon_env_steps: Count = 20_000
-    """Steps from the first to the last."""
+    epsilon_env_steps: Count | None = None
+    """Steps from the first to the last; by default 30% of the run."""
     policy: RainbowOptions = field(default_factory=RainbowOptions)
 
     @property
@@ -44,8 +45,9 @@ class RainbowConfig(OffPolicyConfig, runs_on_ray=True):
 def build(config: RainbowConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env = config.make_env()
     policy = policy_for(env, RainbowPolicy, **config.policy_keywords())
+    exploring = config.span(config.epsilon_env_steps, EXPLORING_SHARE)
     return Task(OnlineRLContext()).use(
-        epsilon_greedy(*config.epsilons, env_steps=config.epsilon_env_steps),
+        epsilon_greedy(*config.epsilons, env_steps=exploring),
         collecting(
             config, policy, env, steps=config.collect_steps, random_steps=config.random_steps
         ),

@@ -33,6 +33,7 @@ class RankingConfig(DatasetOptions, RunConfig):
         "max_snippet_steps",
         "ordered_snippets",
         "whole_episodes",
+        "past_ends",
         "holdout_share",
     )
     _refused: ClassVar[tuple[str, ...]] = ("stop_value", "stop_success")
@@ -52,6 +53,8 @@ class RankingConfig(DatasetOptions, RunConfig):
     """The better snippet starts no earlier in its episode than the worse one."""
     whole_episodes: bool = False
     """Compare whole episodes, not snippets."""
+    past_ends: bool = True
+    """Snippets may run past a termination, so that the ranking says if ending is good or bad."""
     holdout_share: Fraction = 0.2
     """The share of the episodes that is kept back to score the reward; 0 keeps none."""
     reward: RewardOptions = field(default_factory=RewardOptions)
@@ -70,6 +73,7 @@ class RankingConfig(DatasetOptions, RunConfig):
     def snippet_pairs(self, episodes: Demonstrations, members: int = 1) -> SnippetPairs:
         lengths = None if self.whole_episodes else (self.min_snippet_steps, self.max_snippet_steps)
         how: dict[str, Any] = {"ordered": self.ordered_snippets, "seed": self.seed}
+        how["past_ends"] = self.past_ends
         return SnippetPairs(episodes, self.pairs, members=members, lengths=lengths, **how)
 
 
@@ -81,7 +85,7 @@ def reward_learning(
     shown.require_fit(env)
     share = config.holdout_share
     training, held_out = shown.split(share) if share else (shown, None)
-    run: dict[str, Any] = {"seed": config.seed, "device": config.device, "compile": config.compile}
+    run = config.learner_keywords()
     # Either of these gives the reward's zero a meaning.
     run["centered"] = not (config.whole_episodes or config.reward.magnitude_weight)
     reward = RewardEnsemble(

@@ -1,5 +1,6 @@
 """The settings of a run: small groups, put together into flat configs."""
 
+import math
 import sys
 import warnings
 from dataclasses import dataclass, field, fields
@@ -24,12 +25,13 @@ from rlweave.recipes.curriculum import CurriculumOptions
 from rlweave.recipes.env_options import EnvOptions
 
 SomeUpdates = Annotated[int, Range("at least 1 and at most 10,000,000 updates", 1, 10**7)]
+_ENDLESS_SPAN = 1_000_000  # what schedules take for the length of a run that has no limit
 
 
 @dataclass(frozen=True, kw_only=True)
 class ComputeOptions(Options):
-    compile: bool = False
-    """Compile the whole update."""
+    compile: bool | None = None
+    """Compile the whole update, or with --no-compile do not. By default, where that saves time."""
     device: str = "cpu"
     """Where the networks live, such as cpu or cuda."""
     threads: Count = 1
@@ -129,6 +131,8 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
     _refused: ClassVar[tuple[str, ...]] = ()
     max_train_iters: Natural | None = None
     """Stop at this total of updates."""
+    decay_to: Fraction = 0.05
+    """The share of the learning rate that is left once it has fallen; 1 keeps it constant."""
     init_from: str | None = None
     """Start from the networks and normaliser of this run folder's latest policy, or this file's."""
     policy: PolicyOptions = field(default_factory=PolicyOptions)
@@ -139,7 +143,9 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
 
     def fixed_settings(self) -> dict[str, Any]:
         """The settings that a resumed run must keep."""
-        return {name: getattr(self, name) for name in self._listed("_fixed")}
+        settings = {name: getattr(self, name) for name in self._listed("_fixed")}
+        switches = ("normalize_observations", "normalize_values")
+        return settings | {f"policy.{name}": getattr(self.policy, name, None) for name in switches}
 
     def limits(self) -> dict[str, Any]:
         """The keywords of `Task.run`."""
@@ -151,8 +157,33 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
         return {self.unit: length} if length else {}
 
     def policy_keywords(self) -> dict[str, Any]:
-        run = {"seed": self.seed, "device": self.device, "compile": self.compile}
-        return run | self.policy.to_dict()
+        return self.learner_keywords() | self.policy.to_dict()
+
+    def learner_keywords(self) -> dict[str, Any]:
+        """Those that any `Learner` takes."""
+        return {"seed": self.seed, "device": self.device, "compile": bool(self.compile)}
+
+    def planned_updates(self) -> float:
+        """About how many the run will make."""
+        return math.inf if self.max_train_iters is None else self.max_train_iters
+
+    def span(self, length: int | None, share: float = 1.0) -> int:
+        """The length of a schedule: the given one, or else this share of the run."""
+        total = getattr(self, f"max_{self.unit}") or _ENDLESS_SPAN
+        return length or math.ceil(share * total)
+
+    def decay(self, *names: str) -> list[Middleware]:
+        """The schedule that lowers these options of the policy."""
+        if self.decay_to == 1:
+            return []
+        length = {self.unit: self.span(getattr(self, f"decay_{self.unit}"))}
+        starts = {name: getattr(self.policy, name) for name in names}
+        schedules = {
+            name: linear(start, start * self.decay_to, **length)
+            for name, start in starts.items()
+            if start is not None
+        }
+        return [train_schedule(**schedules)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,9 +199,7 @@ class RunConfig(CurriculumOptions, RecipeConfig):
     reward_clip: Positive | None = None
     """Clip the rewards that are learned from to this size."""
     decay_env_steps: Count | None = None
-    """Lower the learning rate (and PPO's clip range) in a straight line over this many steps."""
-    decay_to: Fraction = 0.0
-    """The share that is left after that."""
+    """Steps over which the learning rate (and PPO's clip range) falls; by default the whole run."""
     eval_env_steps: Count | None = 10_000
     """Steps between evaluations; None turns them off."""
     log_env_steps: Count = 1_000
@@ -202,6 +231,14 @@ class RunConfig(CurriculumOptions, RecipeConfig):
     def limits(self) -> dict[str, Any]:
         return {"max_env_steps": self.max_env_steps, **super().limits()}
 
+    def planned_updates(self) -> float:
+        steps = math.inf if self.max_env_steps is None else self.max_env_steps
+        if hasattr(self, "updates"):
+            per_step = self.updates / (getattr(self, "collect_steps", 1) * self.num_envs)
+        else:
+            per_step = getattr(self, "epochs", 1) / getattr(self, "batch_size", math.inf)
+        return min(per_step and steps * per_step, super().planned_updates())
+
     def worker_keywords(self) -> dict[str, Any]:
         sizes = {"workers": self.workers, "num_envs": self.num_envs, "seed": self.seed}
         return sizes | self.ray_keywords()
@@ -222,18 +259,6 @@ class RunConfig(CurriculumOptions, RecipeConfig):
     def clipping(self) -> list[Middleware]:
         """The reward clipper, if one is asked for."""
         return [reward_clipper(self.reward_clip)] if self.reward_clip else []
-
-    def decay(self, *names: str) -> list[Middleware]:
-        """The schedule that lowers these options of the policy, if one is asked for."""
-        if self.decay_env_steps is None:
-            return []
-        starts = {name: getattr(self.policy, name) for name in names}
-        schedules = {
-            name: linear(start, start * self.decay_to, env_steps=self.decay_env_steps)
-            for name, start in starts.items()
-            if start is not None
-        }
-        return [train_schedule(**schedules)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -257,8 +282,8 @@ class OffPolicyConfig(RunConfig):
     """How strongly priorities count."""
     priority_beta: Fraction = 0.4
     """The first exponent of the importance weights."""
-    priority_beta_env_steps: Count = 100_000
-    """Steps over which that exponent rises to 1."""
+    priority_beta_env_steps: Count | None = None
+    """Steps over which that exponent rises to 1; by default the whole run."""
     asynchronous: bool = True
     """Workers collect while the learner trains. Without this, a run repeats exactly."""
     max_lag: Natural | None = None

@@ -45,7 +45,7 @@ class SafeSACConfig(OffPolicyConfig):
 def build(config: SafeSACConfig, run_dir: Path) -> Task[OnlineRLContext]:
     env = config.make_env()
     sac = SACPolicy(env.observation_space, env.action_space, **config.policy_keywords())
-    shield = ShieldedPolicy(sac, compile=config.compile, **config.shield.to_dict())
+    shield = ShieldedPolicy(sac, **config.learner_keywords(), **config.shield.to_dict())
     labelled = DangerBuffer(
         config.buffer_size,
         horizon=config.horizon,

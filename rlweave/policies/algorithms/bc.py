@@ -22,12 +22,11 @@ class BCOptions(ActorCriticOptions):
     """The optimiser's step size, unless a schedule gives one."""
     hidden_sizes: tuple[Count, ...] = (256, 256)
     """Widths of the hidden layers."""
-    normalize_observations: bool = True
-    """Standardise Box observations, other than images, by the moments of the data."""
 
     # It has no returns and no critic, so these are no options: a dataclass leaves out a ClassVar.
     gamma: ClassVar[float]  # type: ignore[misc]
     value_weight: ClassVar[float]  # type: ignore[misc]
+    normalize_values: ClassVar[bool] = False  # type: ignore[misc]
 
 
 class BCPolicy(ActorCritic[BCOptions]):

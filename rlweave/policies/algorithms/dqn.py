@@ -32,8 +32,8 @@ class DQNOptions(PolicyOptions):
     """Choose the next action with the online network, and value it with the target."""
     dueling: bool = False
     """Split the last layer into a state value and advantages."""
-    huber: bool = True
-    """Use Huber's loss, not the squared error."""
+    huber: bool = False
+    """Use Huber's loss, which leans towards the median, in place of the squared error."""
     target_period: Count = 250
     """Updates between two changes of the target network."""
     tau: Fraction = 1.0
@@ -68,34 +68,36 @@ class DQNPolicy(Policy[DQNOptions]):
         self.optimizer = self.make_optimizer(self.critic, extra_loss)
 
     def q_values(self, obs: Any) -> Tensor:
-        """[batch, actions], with gradients."""
-        return self.critic(self.prepare(obs))
+        """[batch, actions], with gradients, in the task's units."""
+        return self.value_scale(self.critic(self.prepare(obs)))
 
     def draw_noise(self, rng: np.random.Generator, rows: int, epsilon: float = 0.05) -> Any:
         return epsilon_noise(rng, (rows, self.noise_size), epsilon)
 
     def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
-        return self.layout.to_action(best_legal(self.q_values(obs) + noise, mask)), {}, None
+        q = self.critic(self.prepare(obs))
+        return self.layout.to_action(best_legal(q + noise, mask)), {}, None
 
     def update_inputs(self, rows: int) -> tuple[Any, ...]:
         self.target.rate.set(self.options.tau * self.is_due(self.options.target_period))
         return ()
 
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
+        self.value_scale.fit(batch)
         with torch.no_grad():
             next_obs = self.prepare(batch["next_obs"])
             next_q, mask = self.target(next_obs), batch.get("next_action_mask")
             judge = self.critic(next_obs) if self.options.double else next_q
             next_value = next_q.gather(1, best_legal(judge, mask)).squeeze(1)
             target = n_step_target(
-                batch["reward"],
+                self.value_scale.rewards(batch),
                 next_value,
                 batch["terminated"],
                 gamma=self.gamma,
                 steps=batch.get("steps"),
             )
         taken = self.layout.choice_of(batch["action"])
-        q = self.q_values(batch["obs"]).gather(1, taken).squeeze(1)
+        q = self.critic(self.prepare(batch["obs"])).gather(1, taken).squeeze(1)
         loss = td_loss(q, target, weight=batch.get("weight"), huber=self.options.huber)
         loss = with_extra(loss, self.extra_loss, self, batch)
         grad_norm = self.optimizer.minimize(loss)
@@ -103,7 +105,7 @@ class DQNPolicy(Policy[DQNOptions]):
         q = q.detach()
         return {
             "loss": loss.detach(),
-            "q": q.mean(),
+            "q": self.value_scale(q.mean()),
             "grad_norm": grad_norm,
             "priority": (q - target).abs(),
         }

@@ -33,8 +33,6 @@ class IQLOptions(ActorCriticOptions):
     """Widths of the hidden layers, in each network."""
     activation: Activation = "relu"
     """What follows each hidden layer."""
-    normalize_observations: bool = True
-    """Standardise Box observations, other than images, by the moments of the data."""
     expectile: Fraction = 0.7
     """Of Q over the dataset's actions, which is the state's value. Near 1 it is their best."""
     beta: NonNegative = 3.0
@@ -44,7 +42,7 @@ class IQLOptions(ActorCriticOptions):
     tau: Fraction = 0.005
     """How far the target moves towards the Q-functions each time."""
     reward_scale: Positive = 1.0
-    """Multiplies rewards in the targets, and so the advantages."""
+    """Multiplies the values, and so the advantages, after any normalising."""
 
     # Each network has a loss of its own, so this is no option: a dataclass leaves out a ClassVar.
     value_weight: ClassVar[float]  # type: ignore[misc]
@@ -99,8 +97,8 @@ class IQLPolicy(ActorCritic[IQLOptions]):
         return sample, torch.cat(parts, 1)
 
     def q_values(self, obs: Any, action: Any) -> Tensor:
-        """[2, batch], with gradients, for actions in the environment's units."""
-        return torch.stack(self.q(self.prepare(obs), self._taken(action)[1]))
+        """[2, batch], with gradients. Actions and values are in the environment's units."""
+        return self.value_scale(torch.stack(self.q(self.prepare(obs), self._taken(action)[1])))
 
     def _terms(self, batch: dict[str, Any]) -> tuple[dict[str, Tensor], Tensor]:
         """The losses, and each row's error. No action from outside the batch is ever valued."""
@@ -109,8 +107,10 @@ class IQLPolicy(ActorCritic[IQLOptions]):
         distribution, value = self.assess(batch)
         with torch.no_grad():
             _, next_value = self.assess({"obs": batch["next_obs"]})
-            assert value is not None and next_value is not None
-            reward, steps = batch["reward"] * own.reward_scale, batch.get("steps")
+        assert value is not None and next_value is not None
+        value, next_value = map(self.value_scale.normalized, (value, next_value))
+        with torch.no_grad():
+            reward, steps = self.value_scale.rewards(batch), batch.get("steps")
             target = n_step_target(
                 reward, next_value, batch["terminated"], gamma=self.gamma, steps=steps
             )
@@ -136,6 +136,7 @@ class IQLPolicy(ActorCritic[IQLOptions]):
         return ()
 
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
+        self.value_scale.fit(batch)
         losses, priority = self._terms(batch)
         loss = losses["q_loss"] + losses["value_loss"] + losses["actor_loss"]
         grad_norm = self.optimizer.minimize(with_extra(loss, self.extra_loss, self, batch))

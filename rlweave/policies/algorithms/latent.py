@@ -177,9 +177,6 @@ class LatentActionPolicy(PolicyWrapper[LatentActionOptions]):
     def learn(self, batch: Any, **scheduled: float) -> Batch:
         if "steps" in as_dict(batch):
             raise ConfigError("the VAE predicts single steps; give it a buffer with n_step=1")
-        if not self.progress.updates:
-            # Or the warm-up would see the statistics of the run's very first observations.
-            self.refresh_normalizer(batch["obs"])
         return super().learn(batch, **scheduled)
 
     def update_inputs(self, rows: int) -> tuple[Any, ...]:

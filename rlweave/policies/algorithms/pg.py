@@ -61,7 +61,9 @@ class PGPolicy(ActorCritic[PGOptions]):
 
     @ignores_padding
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
-        share, advantage = shares(batch.get("weight")), batch["advantage"]
+        scale = self.value_scale
+        scale.fit(batch)
+        share, advantage = shares(batch.get("weight")), scale.scaled(batch["advantage"])
         if self.options.normalize_advantage:
             advantage = standardized(advantage, share, self.peers.mean)
         distribution, value = self.assess(batch)
@@ -72,7 +74,8 @@ class PGPolicy(ActorCritic[PGOptions]):
         }
         loss = terms["policy_loss"] + self.entropy_weight.tensor * terms["entropy_loss"]
         if value is not None:
-            terms["value_loss"] = value_loss(value, batch["returns"], share)
+            target = scale.normalized(batch["returns"])
+            terms["value_loss"] = value_loss(scale.normalized(value), target, share)
             loss = loss + self.options.value_weight * terms["value_loss"]
         terms["loss"] = with_extra(loss, self.extra_loss, self, batch)
         return {

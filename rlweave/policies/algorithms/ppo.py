@@ -64,7 +64,9 @@ class PPOPolicy(ActorCritic[PPOOptions]):
 
     @ignores_padding
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
-        share, advantage = shares(batch.get("weight")), batch["advantage"]
+        scale = self.value_scale
+        scale.fit(batch)
+        share, advantage = shares(batch.get("weight")), scale.scaled(batch["advantage"])
         if self.options.normalize_advantage:
             advantage = standardized(advantage, share, self.peers.mean)
         distribution, value = self.assess(batch)
@@ -74,7 +76,7 @@ class PPOPolicy(ActorCritic[PPOOptions]):
         ratio = log_ratio.exp()
 
         policy_loss = ppo_loss(ratio, advantage, self.clip_range.tensor, share)
-        critic_loss = value_loss(value, batch["returns"], share)
+        critic_loss = value_loss(scale.normalized(value), scale.normalized(batch["returns"]), share)
         entropy = weighted_mean(distribution.entropy(), share)
         loss = policy_loss.add(critic_loss, alpha=self.options.value_weight)
         if self.entropy_weight.may_be_nonzero():

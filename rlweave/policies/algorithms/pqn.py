@@ -68,14 +68,15 @@ class PQNPolicy(Policy[PQNOptions]):
         self.optimizer = self.make_optimizer(self.critic, extra_loss)
 
     def q_values(self, obs: Any) -> Tensor:
-        """[batch, actions], with gradients."""
-        return self.critic(self.prepare(obs))
+        """[batch, actions], with gradients, in the task's units."""
+        return self.value_scale(self.critic(self.prepare(obs)))
 
     def draw_noise(self, rng: np.random.Generator, rows: int, epsilon: float = 0.05) -> Any:
         return epsilon_noise(rng, (rows, self.noise_size), epsilon)
 
     def choose(self, obs: Tree, noise: Tensor, mask: Tensor | None, state: Tensor | None) -> Choice:
-        return self.layout.to_action(best_legal(self.q_values(obs) + noise, mask)), {}, None
+        q = self.critic(self.prepare(obs))
+        return self.layout.to_action(best_legal(q + noise, mask)), {}, None
 
     def values(self, transitions: Any) -> tuple[Tensor, Tensor]:
         """The best legal Q-values of `obs` and `next_obs`, shaped like `reward`.
@@ -102,11 +103,13 @@ class PQNPolicy(Policy[PQNOptions]):
     @ignores_padding
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         taken, share = self.layout.choice_of(batch["action"]), shares(batch.get("weight"))
-        q = self.q_values(batch["obs"]).gather(1, taken).squeeze(1)
-        loss = with_extra(value_loss(q, batch["returns"], share) / 2, self.extra_loss, self, batch)
+        self.value_scale.fit(batch)
+        q = self.critic(self.prepare(batch["obs"])).gather(1, taken).squeeze(1)
+        loss = value_loss(q, self.value_scale.normalized(batch["returns"]), share) / 2
+        loss = with_extra(loss, self.extra_loss, self, batch)
         grad_norm = self.optimizer.minimize(loss)
         return {
             "loss": loss.detach(),
-            "q": weighted_mean(q.detach(), share),
+            "q": self.value_scale(weighted_mean(q.detach(), share)),
             "grad_norm": grad_norm,
         }

@@ -93,6 +93,9 @@ class RainbowPolicy(Policy[RainbowOptions]):
         super().__init__(observation_space, action_space, RainbowOptions(), **options)
         require_one_discrete(self.actions, "Rainbow")
         own = self.options
+        if own.support is not None:  # which gives the values their scale, in the task's units
+            self.value_scale.is_wanted = False
+            self.value_scale.switch(False)
         outputs = (self.layout.logits + own.dueling) * own.atoms
         with self.building():
             encoder, width = self.make_encoder(encoder)
@@ -120,9 +123,9 @@ class RainbowPolicy(Policy[RainbowOptions]):
         return (atoms.softmax(-1) * self.returns).sum(-1)
 
     def q_values(self, obs: Any) -> Tensor:
-        """[batch, actions], with gradients and without noise."""
+        """[batch, actions], with gradients and without noise, in the task's units."""
         no_noise = torch.zeros(1, self.normals, device=self.device)
-        return self._means(self.critic(self.prepare(obs), no_noise))
+        return self.value_scale(self._means(self.critic(self.prepare(obs), no_noise)))
 
     def draw_noise(self, rng: np.random.Generator, rows: int, epsilon: float = 0.0) -> Any:
         noise = normal_noise(rng, (rows, self.noise_size))  # for the layers, then for the actions
@@ -139,6 +142,7 @@ class RainbowPolicy(Policy[RainbowOptions]):
 
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         (noise,), support, output = inputs, self.options.support, {}
+        self.value_scale.fit(batch)
         with torch.no_grad():
             next_obs = self.prepare(batch["next_obs"])
             valued = self.target(next_obs, noise[0])
@@ -146,7 +150,7 @@ class RainbowPolicy(Policy[RainbowOptions]):
             best = best_legal(self._means(choosing), batch.get("next_action_mask"))
             next_atoms = _of_action(valued, best)
             targets = n_step_atoms(
-                batch["reward"],
+                self.value_scale.rewards(batch),
                 next_atoms if support is None else self.returns.expand_as(next_atoms),
                 batch["terminated"],
                 gamma=self.gamma,
@@ -167,7 +171,7 @@ class RainbowPolicy(Policy[RainbowOptions]):
         output["grad_norm"] = self.optimizer.minimize(loss)
         self.target.follow()
         q, priority = self._means(atoms.detach()).mean(), errors.detach().clamp(min=0.0)
-        return {**output, "loss": loss.detach(), "q": q, "priority": priority}
+        return {**output, "loss": loss.detach(), "q": self.value_scale(q), "priority": priority}
 
 
 def _of_action(atoms: Tensor, action: Tensor) -> Tensor:

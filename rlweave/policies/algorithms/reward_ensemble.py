@@ -71,7 +71,8 @@ class RewardEnsemble(Learner[RewardOptions]):
 
     Args:
         centered: Subtract each member's running mean. Snippets of equal length leave that mean
-            where chance put it, which may be at the clip. Turn it off if the data decide it.
+            where chance put it, which may be at the clip. Snippets of unequal length decide it,
+            and then it is kept.
     """
 
     reads = ("obs", "valid")
@@ -144,7 +145,8 @@ class RewardEnsemble(Learner[RewardOptions]):
         rate = (1 / self.optimizer.step).clamp(min=_MOMENTS_RATE)
         self.deviation.lerp_(deviation, rate)
         if self._is_centered:
-            self.mean.lerp_(mean.flatten(), rate)
+            is_undecided = (valid[:, :, 0] == valid[:, :, 1]).all()
+            self.mean.lerp_(mean.flatten() * is_undecided, rate)
         return {"loss": loss.detach() / len(self.members)}
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -21,8 +21,6 @@ class TD3BCOptions(TD3Options):
 
     alpha: NonNegative = 2.5
     """The weight of Q, over its mean size, beside the cloning term. With 0 it only clones."""
-    normalize_observations: bool = True
-    """Standardise Box observations, other than images, by the moments of the data."""
 
 
 class TD3BCPolicy(TwinQ[TD3BCOptions]):
@@ -77,7 +75,7 @@ class TD3BCPolicy(TwinQ[TD3BCOptions]):
 
     def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         """For held-out data: it changes nothing, and adds no noise to the target's action."""
-        obs, reward = self.prepare(batch["obs"]), batch["reward"] * self.options.reward_scale
+        obs, reward = self.prepare(batch["obs"]), self.value_scale.rewards(batch)
         next_value, steps = self._next_value(batch, 0.0), batch.get("steps")
         target = n_step_target(
             reward, next_value, batch["terminated"], gamma=self.gamma, steps=steps

@@ -76,13 +76,14 @@ class TQCPolicy(SoftTwinQ[TQCOptions]):
         next_noise, noise = inputs
         obs, next_obs = self.prepare(batch["obs"]), self.prepare(batch["next_obs"])
         temperature = self.temperature()
+        self.value_scale.fit(batch)
         with torch.no_grad():
             next_action, next_log_prob = self.sample(next_obs, next_noise)
             # Dropping the top of the pooled quantiles takes the place of SAC's minimum.
             pooled = torch.cat(self.target_critic(next_obs, next_action), 1)
             kept = without_highest(pooled, 2 * self.options.dropped_quantiles)
             targets = n_step_atoms(
-                batch["reward"] * self.options.reward_scale,
+                self.value_scale.rewards(batch),
                 kept - temperature * next_log_prob[:, None],
                 batch["terminated"],
                 gamma=self.gamma,
@@ -98,7 +99,7 @@ class TQCPolicy(SoftTwinQ[TQCOptions]):
         output = {
             "critic_grad_norm": self.critic_optimizer.minimize(loss),
             "critic_loss": loss.detach(),
-            "q": both[0].detach().mean(),
+            "q": self.value_scale(both[0].detach().mean()),
             "priority": (errors[0] + errors[1]).detach() / 2,
         }
 

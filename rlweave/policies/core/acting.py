@@ -70,13 +70,16 @@ class Progress(Player):
     updates = 0
     refreshed_at = -1  # the value of `updates` when the normaliser last changed
     most_rows = 0  # of any weighted batch so far
+    counts_batches = False  # the normaliser has had no observations but those that it learns from
 
     def state_dict(self) -> dict[str, Any]:
         """What `SavedProgress` leaves out."""
-        return {"layer_rng": self.layer_rng, "most_rows": self.most_rows}
+        state = {"layer_rng": self.layer_rng, "most_rows": self.most_rows}
+        return state | ({"counts_batches": True} if self.counts_batches else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.layer_rng, self.most_rows = state["layer_rng"].cpu(), state["most_rows"]
+        self.counts_batches = "counts_batches" in state
 
 
 class SavedProgress(nn.Module):

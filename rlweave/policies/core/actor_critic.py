@@ -107,7 +107,7 @@ class ActorCritic(Policy[Opts]):
         if self.critic_encoder is not None:
             own, lstm = self.critic_encoder(prepared), self.lstm
             features = own if lstm is None else torch.cat([own, features[:, -lstm.size :]], 1)
-        return self.critic(features).squeeze(1)  # type: ignore[misc]
+        return self.value_scale(self.critic(features).squeeze(1))  # type: ignore[misc]
 
     def _distribution(self, features: Tensor, mask: Tensor | None) -> ActionDistribution:
         return ActionDistribution(self.layout, self.actor(features), self.log_std, mask)

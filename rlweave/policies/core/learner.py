@@ -29,6 +29,7 @@ from rlweave.policies.core.options import NetworkOptions
 from rlweave.policies.core.peers import Peers
 from rlweave.policies.core.structure import EXTRA_LOSSES, Structure
 from rlweave.policies.core.updating import Updater
+from rlweave.policies.core.value_scale import ValueScale
 from rlweave.policies.nn.networks import mlp, output_width
 from rlweave.policies.nn.noise import DeviceGenerator, normal_noise
 from rlweave.policies.nn.observations import Encoder, Pick, Preprocessor
@@ -99,6 +100,9 @@ class Learner(nn.Module, Generic[Opts]):
         self._normalizers = self.prepare.normalizers()
         self._is_reduced = self.options.precision == "bfloat16" and may_use_bfloat16(self.device)
         self.peers = Peers()
+        self.value_scale = ValueScale(
+            self.options, self.peers, self.device, "returns" in self.reads
+        )
         self._structure = Structure(self)
         self._updater = Updater(self, self._compiles)
         saving.install(self)
@@ -178,8 +182,11 @@ class Learner(nn.Module, Generic[Opts]):
     def fit_normalizer(self, obs: Any) -> None:
         """Normalise by these observations too, if the options have `normalize_observations`."""
         for path, normalizer in self._normalizers:
-            normalizer.moments.add(rows := leaf_at(as_arrays(obs), path))
+            normalizer.count(rows := leaf_at(as_arrays(obs), path))
             normalizer.refresh(rows)
+
+    def _follow_batch(self, batch: dict[str, Any]) -> None:
+        """Called before each update, if it has normalisers."""
 
     @untraced
     def chunks(self, obs: Any, size: int) -> Iterator[Tree]:
@@ -245,8 +252,8 @@ class Learner(nn.Module, Generic[Opts]):
         self._require_fields(batch)
         if any(not normalizer.moments.count for _, normalizer in self._normalizers):
             raise ConfigError(
-                f"{type(self).__name__} normalises observations but has collected none; call its "
-                "fit_normalizer(obs) first or, around a policy, use a PolicyWrapper"
+                f"{type(self).__name__} normalises observations but has seen none; call its "
+                "fit_normalizer(obs) first"
             )
 
     def _require_fields(self, batch: dict[str, Any], *more: str) -> None:

@@ -5,7 +5,7 @@ tensors, and the facts survive arithmetic on it, such as averaging two policies.
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,11 @@ from rlweave.envs.spaces import Codec, Leaf
 from rlweave.framework.errors import StateError
 from rlweave.policies.core.structure import is_extra
 from rlweave.policies.core.target import Target
+from rlweave.policies.nn.moments import Normalizer
 from rlweave.policies.nn.readings import Reading, leaf_name, named_reading
 
 MEANING, _IS = "meaning.", " = "
+_EPSILON, _EPSILON_OF_FORMAT_2 = "epsilon of the normalisers", 1e-8
 _NEUTRAL = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _LAYER_SETTINGS = ("stride", "padding", "dilation", "negative_slope", "alpha")
 
@@ -28,11 +30,17 @@ def facts_of(learner: Any) -> dict[str, str]:
     options = {name: getattr(learner.options, name) for name in learner.options.meaningful}
     facts = basic_facts(options, learner.observation_space, getattr(learner, "action_space", None))
     facts |= reading_facts(learner.prepare.leaves, learner.prepare.readings)
+    if normalizers := _normalizers(learner):
+        facts[_EPSILON] = str(normalizers[0].epsilon)
     for name, child in learner.named_children():
         is_own = not (name in learner._structure.learners or is_extra(name))
         if is_own and not isinstance(child, Target) and (layers := _layers(child)):
             facts[f"layers of {name}"] = layers
     return facts
+
+
+def _normalizers(learner: Any) -> list[Normalizer]:
+    return [module for module in learner.modules() if isinstance(module, Normalizer)]
 
 
 def basic_facts(
@@ -104,9 +112,13 @@ def stored_facts(keys: Iterable[str], prefix: str = "") -> dict[str, str]:
     return dict(fact.split(_IS, 1) for fact in facts)
 
 
-def match(learner: Any, stored: Mapping[str, str]) -> None:
-    """Read observations as the weights expect, and refuse any other difference by name."""
+def match(learner: Any, stored: Mapping[str, str], keys: Collection[str] | None) -> None:
+    """Read and scale as the weights expect, and refuse any other difference by name.
+
+    `keys` are those of the weights, or `None` if only a part of them is being loaded.
+    """
     prepare, own = learner.prepare, facts_of(learner)
+    own.pop(_EPSILON, None)
     readings = {name: fact for name, fact in stored.items() if name.startswith("read_as of ")}
     _require_same({name: stored[name] for name in stored if name not in readings}, own, learner)
     words = [readings.get(f"read_as of {leaf_name(leaf)}") for leaf in prepare.leaves]
@@ -116,7 +128,29 @@ def match(learner: Any, stored: Mapping[str, str]) -> None:
         for leaf, word, reading in zip(prepare.leaves, words, before, strict=True)
     ]
     _require_same(readings, reading_facts(prepare.leaves, prepare.adoptable(wanted)), learner)
-    prepare.adopt(wanted, learner.device)
+    normalized = [
+        isinstance(step, Normalizer) if keys is None else f"prepare.steps.{k}.mean" in keys
+        for k, step in enumerate(prepare.steps)
+    ]
+    prepare.adopt(wanted, normalized, learner.device)
+    if keys is not None:
+        learner.value_scale.switch(learner.value_scale.is_wanted and "value_scale.unit" in keys)
+        for normalizer in _normalizers(learner):
+            normalizer.epsilon = float(stored.get(_EPSILON, _EPSILON_OF_FORMAT_2))
+
+
+def undoer(learner: Any) -> Callable[[], None]:
+    """The result takes back what `match` does from now on."""
+    steps, readings = list(learner.prepare.steps), list(learner.prepare.readings)
+    is_on, epsilons = learner.value_scale.is_on, {x: x.epsilon for x in _normalizers(learner)}
+
+    def undo() -> None:
+        learner.prepare.restore(steps, readings)
+        learner.value_scale.switch(is_on)
+        for normalizer, epsilon in epsilons.items():
+            normalizer.epsilon = epsilon
+
+    return undo
 
 
 def _require_same(stored: Mapping[str, str], own: Mapping[str, str], learner: Any) -> None:

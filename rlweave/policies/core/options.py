@@ -60,8 +60,10 @@ class PolicyOptions(NetworkOptions):
 
     gamma: Fraction = 0.99
     """The discount."""
-    normalize_observations: bool = False
-    """Standardise Box observations, other than pictures and grids, by their running moments."""
+    normalize_observations: bool = True
+    """Standardise Box observations by their running moments."""
+    normalize_values: bool = True
+    """Learn values in a unit that follows the rewards. They are reported in the task's own."""
 
 
 @dataclass(frozen=True, kw_only=True)

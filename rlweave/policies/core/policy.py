@@ -67,6 +67,12 @@ class Policy(Learner[Opts]):
     def gamma(self) -> float:
         return self.options.gamma  # type: ignore[attr-defined]
 
+    @property
+    def knows_values(self) -> bool:
+        """False while its critic's outputs have no unit, so that they would only be noise."""
+        scale = self.value_scale
+        return bool(self.progress.updates or not scale.is_on or scale.fits)
+
     # Acting
 
     def draw_noise(self, rng: np.random.Generator, rows: int) -> Any:
@@ -184,10 +190,24 @@ class Policy(Learner[Opts]):
 
     def observe(self, obs: Tree, valid: np.ndarray | None = None) -> None:
         """Count training observations towards the normaliser's next statistics."""
+        self._players["collect"].counts_batches = False  # type: ignore[attr-defined]
         for path, normalizer in self._normalizers:
             self._refresh_normalizers(obs)  # in case they were collected deterministically
             rows = leaf_at(obs, path)
-            normalizer.moments.add(rows if valid is None else rows.compress(valid, 0))
+            normalizer.count(rows if valid is None else rows.compress(valid, 0))
+
+    def _follow_batch(self, batch: dict[str, Any]) -> None:
+        self._require_fields(batch, "obs")
+        self.require_rows(batch["obs"])
+        progress = self.progress
+        progress.counts_batches |= not self._normalizers[0][1].moments.count
+        for path, normalizer in self._normalizers:
+            if progress.counts_batches:
+                normalizer.count(leaf_at(batch["obs"], path))
+            # An on-policy learner must see its rollout as it did when it acted.
+            is_due = progress.counts_batches or not progress.updates
+            if is_due and not getattr(self, "inner", self).is_on_policy:
+                normalizer.refresh(None)
 
     def fit_normalizer(self, obs: Any) -> None:
         """Normalise by these observations too, for a policy that does not collect its own."""

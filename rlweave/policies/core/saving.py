@@ -8,7 +8,7 @@ from torch import Tensor
 from rlweave.framework.errors import StateError
 from rlweave.policies.core import format1
 from rlweave.policies.core.held import OUTLINE, load_state, saved_state
-from rlweave.policies.core.meaning import as_entries, facts_of, is_fact, match, stored_facts
+from rlweave.policies.core.meaning import as_entries, facts_of, is_fact, match, stored_facts, undoer
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.structure import is_extra
 
@@ -43,7 +43,9 @@ def _learners(learner: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _match_all(learner: Any, state: Any, prefix: str, *, is_whole: bool) -> None:
     for path, each in _learners(learner, prefix):
         facts = stored_facts(state, path)
-        match(each, facts or (format1.readings_then(each) if is_whole else {}))
+        keys = {key.removeprefix(path) for key in state if key.startswith(path)}
+        facts = facts or (format1.readings_then(each) if is_whole else {})
+        match(each, facts, keys if is_whole else None)
 
 
 def _before_loading(
@@ -88,7 +90,7 @@ def weights_of(learner: Any) -> dict[str, Tensor]:
 
 def load_weights(learner: Any, given: dict[str, Tensor]) -> None:
     learner._structure.refresh()
-    steps = list(learner.prepare.steps), list(learner.prepare.readings)
+    undoers = [undoer(each) for _, each in _learners(learner)]
     _match_all(learner, given, "", is_whole=True)
     own = weights_of(learner)
     for key in sorted(key for key in own.keys() | given.keys() if not is_fact(key)):
@@ -96,7 +98,8 @@ def load_weights(learner: Any, given: dict[str, Tensor]) -> None:
             list(getattr(x[key], "shape", ())) if key in x else "absent" for x in (given, own)
         ]
         if shapes[0] != shapes[1] and not (is_extra(key) and "absent" in shapes):
-            learner.prepare.restore(*steps)
+            for undo in undoers:
+                undo()
             raise StateError(
                 f"{key} is {shapes[0]} in the weights and {shapes[1]} in this policy; "
                 "build it with the same spaces, options and networks"

@@ -21,7 +21,7 @@ from rlweave.policies.nn.noise import normal_noise
 
 @dataclass(frozen=True, kw_only=True)
 class SoftOptions(TwinOptions):
-    temperature: NonNegative = 1.0
+    temperature: NonNegative = 0.01
     """The weight of the entropy, or its first value if it is learned."""
     learn_temperature: bool = True
     """Tune the temperature so that the entropy meets its target."""

@@ -21,13 +21,17 @@ def _accel() -> Any:
         return None
 
 
+def obstacle(device: torch.device) -> str | None:
+    """Why nothing can be compiled here, if that is so."""
+    accel = _accel()
+    return accel.obstacle(device) if accel else "rlweave.policies.accel is missing"
+
+
 def may_compile(device: torch.device) -> bool:
     """False, with a notice, if `compile=True` can have no effect."""
-    accel = _accel()
-    if obstacle := accel.obstacle(device) if accel else "rlweave.policies.accel is missing":
-        message = f"the update runs eagerly, not compiled: {obstacle}"
-        warnings.warn(message, RlweaveWarning, stacklevel=2)
-    return not obstacle
+    if reason := obstacle(device):
+        warnings.warn(f"the update runs eagerly, not compiled: {reason}", RlweaveWarning, 2)
+    return not reason
 
 
 def compiled(function: Callable[..., Any], device: torch.device, *around: Any) -> Any:

@@ -26,7 +26,7 @@ class TwinOptions(KeyedOptions):
     tau: Fraction = 0.005
     """How far the targets move towards their networks each time."""
     reward_scale: Positive = 1.0
-    """Multiplies rewards in the critics' targets."""
+    """Multiplies what the critics learn, after any normalising."""
 
 
 Opts = TypeVar("Opts", bound=TwinOptions)
@@ -81,8 +81,9 @@ class TwinQ(Policy[Opts]):
         )
 
     def q_values(self, obs: Any, action: Any) -> Tensor:
-        """[2, batch], with gradients, for actions in the environment's units."""
-        return torch.stack(self.critic(self.prepare(obs), self.layout.real_of(action)))
+        """[2, batch], with gradients. Actions and values are in the environment's units."""
+        both = self.critic(self.prepare(obs), self.layout.real_of(action))
+        return self.value_scale(torch.stack(both))
 
     def update_critics(
         self, batch: dict[str, Any], obs: Tree, next_value: Tensor
@@ -95,7 +96,8 @@ class TwinQ(Policy[Opts]):
         self, batch: dict[str, Any], first: Tensor, second: Tensor, next_value: Tensor
     ) -> dict[str, Tensor]:
         """The same, given the critics' values of the batch's actions."""
-        reward = batch["reward"] * self.options.reward_scale
+        self.value_scale.fit(batch)
+        reward = self.value_scale.rewards(batch)
         target = n_step_target(
             reward, next_value, batch["terminated"], gamma=self.gamma, steps=batch.get("steps")
         )
@@ -108,7 +110,7 @@ class TwinQ(Policy[Opts]):
         first, second = first.detach(), second.detach()
         return {
             "critic_loss": loss.detach(),
-            "q": first.mean(),
+            "q": self.value_scale(first.mean()),
             "critic_grad_norm": grad_norm,
             "priority": ((first - target).abs() + (second - target).abs()) / 2,
         }

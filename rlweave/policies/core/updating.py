@@ -38,6 +38,8 @@ class Updater:
         for name, (dial, default) in self.dials.items():
             dial.set(scheduled.get(name, default))
         rows = first_leaf(batch.get("obs", batch)).shape[0]
+        if learner._normalizers and (progress.counts_batches or self._checked_version < 0):
+            learner._follow_batch(batch)
         if self._checked_version != structure.version:
             learner.check_batch(batch)
             _require_all_trained(learner)

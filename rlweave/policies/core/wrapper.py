@@ -73,6 +73,10 @@ class PolicyWrapper(Policy[Opts]):
     def gamma(self) -> float:
         return self.inner.gamma
 
+    @property
+    def knows_values(self) -> bool:
+        return self.inner.knows_values
+
     def __getattr__(self, name: str) -> Any:
         # The estimators look for these, so a wrapper has each only if its inner policy does.
         is_passed_on = name in vars(self).get("_passed_on", ())

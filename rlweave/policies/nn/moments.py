@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from rlweave.framework.devices import to_device, widened, widest
 
+_RESOLUTION = 1e-6  # of its mean. A feature whose spread is below this has only been rounded.
+
 
 class Moments:
     """The mean and variance of every row so far.
@@ -92,11 +94,15 @@ class Moments:
 
 
 class Normalizer(nn.Module):
-    """Standardises and clips. What `moments` has seen takes effect only at `refresh`."""
+    """Standardises and clips. What it has seen takes effect only at `refresh`.
+
+    A feature that has not varied gives 0, because no weight has learned what else it would mean.
+    """
 
     mean: Tensor
     scale: Tensor
     is_frozen = False  # as on a worker, which is sent its statistics
+    epsilon = 0.0  # added to the variance, for weights that were trained with that
 
     def __init__(self, shape: tuple[int, ...], clip: float = 10.0) -> None:
         super().__init__()
@@ -107,18 +113,22 @@ class Normalizer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) * self.scale).clamp(-self.clip, self.clip)
 
+    def count(self, rows: Any, moments: Moments | None = None) -> None:
+        """Add raw rows to its own moments, or to these."""
+        (moments or self.moments).add(rows)
+
     def refresh(self, current: Any) -> None:
-        """Adopt the moments. Until there are any, at least centre on the `current` rows."""
-        if self.is_frozen:
+        """Adopt the moments or, until there are any, those of the `current` rows."""
+        moments = self.moments
+        if self.is_frozen or (moments.count < 2 and current is None):
             return
-        if self.moments.count < 2:
-            if current is not None:
-                rows = current.float() if isinstance(current, Tensor) else current
-                self.mean.copy_(torch.as_tensor(rows.mean(0)))
-            return
-        mean, variance = self.moments.in_place()
+        if moments.count < 2:
+            self.count(current, moments := Moments(self.mean.shape))
+        mean, variance = moments.in_place()
+        has_varied = (variance > (_RESOLUTION * mean) ** 2) | (self.epsilon > 0)
         self.mean.copy_(torch.as_tensor(mean))
-        self.scale.copy_(torch.as_tensor((variance + 1e-8) ** -0.5))
+        scale = (variance + self.epsilon + ~has_varied * 1.0) ** -0.5 * has_varied
+        self.scale.copy_(torch.as_tensor(scale))
 
     def get_extra_state(self) -> Tensor:
         return torch.from_numpy(self.moments.state_dict()["sums"])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from rlweave.envs.spaces import Codec, Leaf
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Path, Tree, leaf_at, map_leaves, unflatten
-from rlweave.policies.nn.moments import Normalizer
+from rlweave.policies.nn.moments import Moments, Normalizer
 from rlweave.policies.nn.networks import cnn
 from rlweave.policies.nn.readings import Reading, choose_readings, leaf_name
 
 _MOST_ONE_HOT_VALUES = 1_000_000
+_PICTURES_AT_ONCE = 64  # bounds the memory of their copy in float64
 
 
 class _OneHot(nn.Module):
@@ -43,23 +45,54 @@ class _OneHot(nn.Module):
 class _Planes(nn.Module):
     """Gives a picture or a grid as [batch, channels, height, width]. A stack joins the channels."""
 
-    def __init__(self, leaf: Leaf, reading: Reading) -> None:
-        super().__init__()
-        self.channels_last, self.is_picture = reading.channels_last, reading.kind == "picture"
+    def lay_out(self, leaf: Leaf, reading: Reading) -> None:
+        self.channels_last = reading.channels_last
         a, b, c = (1, *leaf.shape)[-3:]
         self.size = (a, b) if self.channels_last else (b, c)
         self.channels = leaf.size // math.prod(self.size)
         self.is_large = leaf.is_image or min(self.size) >= 8
+
+    def planes(self, x: Any) -> Any:
+        """Of an array or a tensor."""
+        x = x.swapaxes(-1, -2).swapaxes(-2, -3) if self.channels_last else x
+        return x.reshape(-1, self.channels, *self.size)
+
+
+def _signed_log(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().log1p()
+
+
+class _BoundedPlanes(_Planes):
+    """Scaled by the bounds of the space."""
+
+    def __init__(self, leaf: Leaf, reading: Reading) -> None:
+        super().__init__()
+        self.lay_out(leaf, reading)
         top = reading.top(leaf)
         # Declared bounds are often far too wide, so a grid's small codes must stay well apart.
-        self.is_logarithmic = not self.is_picture and top > 1
+        self.is_logarithmic = reading.kind != "picture" and top > 1
         span = math.log1p(top) if self.is_logarithmic else top
         self.scale = 1 / span if 1 < top < math.inf else 1.0
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.movedim(-1, -3) if self.channels_last else x
-        x = x.reshape(-1, self.channels, *self.size).float()
-        return (x.sign() * x.abs().log1p() if self.is_logarithmic else x) * self.scale
+        x = self.planes(x).float()
+        return (_signed_log(x) if self.is_logarithmic else x) * self.scale
+
+
+class _StandardPlanes(_Planes, Normalizer):
+    """Each channel is standardised as a whole. A clip would merge rare codes, so it takes a log."""
+
+    def __init__(self, leaf: Leaf, reading: Reading) -> None:
+        self.lay_out(leaf, reading)
+        super().__init__((self.channels,))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _signed_log((self.planes(x) - self.mean[:, None, None]) * self.scale[:, None, None])
+
+    def count(self, rows: Any, moments: Moments | None = None) -> None:
+        for first in range(0, len(rows), _PICTURES_AT_ONCE):
+            planes = self.planes(rows[first : first + _PICTURES_AT_ONCE])
+            super().count(planes.swapaxes(0, 1).reshape(self.channels, -1).T, moments)
 
 
 class Preprocessor(nn.Module):
@@ -70,15 +103,16 @@ class Preprocessor(nn.Module):
         self.leaves, self._normalize, self._asked = codec.leaves, normalize, set(read_as)
         self.paths = [leaf.path for leaf in codec.leaves]
         self.readings = choose_readings(codec.leaves, read_as)
-        self.steps = nn.ModuleList(map(self._step_for, self.leaves, self.readings))
+        self.steps = nn.ModuleList(self._step_for(k, normalize) for k in range(len(self.leaves)))
         self._normalizers: list[tuple[Path, Normalizer]] = []
         self.take_stock()
 
-    def _step_for(self, leaf: Leaf, reading: Reading) -> nn.Module:
+    def _step_for(self, k: int, normalize: bool) -> nn.Module:
+        leaf, reading = self.leaves[k], self.readings[k]
         if reading.kind != "values":
-            return _Planes(leaf, reading)
+            return (_StandardPlanes if normalize else _BoundedPlanes)(leaf, reading)
         if leaf.is_box:
-            return Normalizer(leaf.shape) if self._normalize else _Float()
+            return Normalizer(leaf.shape) if normalize else _Float()
         return _Float() if type(leaf.space).__name__ == "MultiBinary" else _OneHot(leaf)
 
     def take_stock(self) -> None:
@@ -90,12 +124,15 @@ class Preprocessor(nn.Module):
         triples = zip(self.leaves, self.readings, wanted, strict=True)
         return [own if leaf_name(leaf) in self._asked else other for leaf, own, other in triples]
 
-    def adopt(self, wanted: Sequence[Reading], device: torch.device) -> None:
-        """Read the leaves as stored weights expect."""
+    def adopt(
+        self, wanted: Sequence[Reading], normalized: Sequence[bool], device: torch.device
+    ) -> None:
+        """Read the leaves as stored weights expect, and normalise none that they did not."""
         for k, reading in enumerate(self.adoptable(wanted)):
-            if reading != self.readings[k]:
+            normalize = normalized[k] and self._normalize and self.leaves[k].is_box
+            if (reading, normalize) != (self.readings[k], isinstance(self.steps[k], Normalizer)):
                 self.readings[k] = reading
-                self.steps[k] = self._step_for(self.leaves[k], reading).to(device).eval()
+                self.steps[k] = self._step_for(k, normalize).to(device).eval()
         self.take_stock()
 
     def restore(self, steps: Sequence[nn.Module], readings: Sequence[Reading]) -> None:

@@ -16,12 +16,12 @@ from rlweave.recipes.configs import presets
 
 LIST = Path(__file__).parent / "stored" / "api.txt"
 PACKAGES = ["", ".framework", ".envs", ".envs.failures", ".data", ".policies", ".middleware"]
-PACKAGES += [".policies.nn", ".recipes", ".testing"]
+PACKAGES += [".policies.nn", ".recipes", ".runs", ".testing"]
 # Members that the package's own modules share, and that are not promised.
 INTERNAL = {
     "EnvManager.__init__", "forget", "blueprint", "snapshot", "usual_writers", "checksum",
     "MissingExtraError.of", "Phase.__init__", "Phase", "Step.__init__", "Summary.__init__",
-    "sums", "Moments.merge", "ProbeResult.__init__",
+    "sums", "Moments.merge", "knows_values", "planned_updates", "Finding.__init__", "ProbeResult.__init__",
     "PolicyReport.__init__",
 }  # fmt: skip
 

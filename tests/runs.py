@@ -19,6 +19,7 @@ ONLINE = [name for name, recipe in RECIPES.items() if recipe.config.unit == "env
 # Each recipe takes the settings that it has. As much state as possible is switched on, and the
 # periods are odd, so that checkpoints fall inside episodes and between rows of the log.
 TINY = {
+    "compile": False,
     "num_envs": 2,
     "collect_steps": 13,
     "collect_episodes": 1,
@@ -33,6 +34,8 @@ TINY = {
     "normalize_rewards": True,
     "epsilon_env_steps": 500,
     "decay_env_steps": 5_000,
+    "decay_train_iters": 500,
+    "priority_beta_env_steps": 5_000,
     "decay_to": 0.5,
     "eval_env_steps": 250,
     "eval_episodes": 1,

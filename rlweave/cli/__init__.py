@@ -22,6 +22,7 @@ _COMMANDS = {
     "train": ("train", "RECIPE --env ID   train with ppo, dqn, sac or another recipe"),
     "resume": ("resume", "DIR               go on with a run or a sweep, exactly where it was"),
     "eval": ("evaluate", "DIR               score a run's policy, or film it"),
+    "diagnose": ("diagnose", "DIR               say why a run may not be learning"),
     "plot": ("plot", "DIR…              draw learning curves"),
     "compare": ("compare", "DIR…              score groups of runs against each other"),
     "export": ("export", "DIR               write a run's policy as ONNX"),

@@ -3,7 +3,7 @@
 import math
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import tyro
 from rlweave.cli.curves import Band, Run, band, by_environment, find_runs, grouped, smoothed
 from rlweave.cli.flags import output_file, parse
 from rlweave.cli.plot_designs import Records, draw_designs
+from rlweave.cli.plot_overview import draw_overview
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.errors import suggest
 from rlweave.framework.files import replacing
@@ -40,6 +41,8 @@ class PlotFlags:
     """A name in metrics.jsonl, such as eval/return or train/loss; by default episode/return."""
     smooth: float = 0.08
     """The width of the moving mean, as a share of the x-axis; 0 turns it off."""
+    overview: bool = False
+    """Draw one run's return, losses, entropy, KL, values and speed on one page."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -49,6 +52,14 @@ def main(arguments: Sequence[str]) -> None:
     if not flags.dirs:
         raise ConfigError("no folder is given; run, for example, rlweave plot runs")
     runs = find_runs(flags.dirs)
+    if flags.overview:
+        if len(runs) > 1 or flags.metric is not None:
+            raise ConfigError(
+                "--overview shows all of one run; give one run's folder, and no metric"
+            )
+        _save(lambda: draw_overview(runs[0], smooth, _AXES), path)
+        print(f"wrote {path}: an overview of {runs[0].folder}")
+        return
     metric = _metric(runs, flags.metric)
     shown = [run for run in runs if _has(run, metric)]
     if left_out := [str(run.folder) for run in runs if not _has(run, metric)]:
@@ -56,13 +67,15 @@ def main(arguments: Sequence[str]) -> None:
         warnings.warn(message, RlweaveWarning, stacklevel=2)
 
     designs = _designs(shown) if flags.metric is None else []
+    _save(lambda: draw(shown, metric, smooth, designs), path)
+    print(f"wrote {path}: {metric}{' and the designs' * bool(designs)} of {_counted(shown)}")
 
+
+def _save(make_figure: Callable[[], Any], path: Path) -> None:
     import matplotlib
 
     with matplotlib.rc_context(STYLE), replacing(path) as file:
-        figure = draw(shown, metric, smooth, designs)
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
-    print(f"wrote {path}: {metric}{' and the designs' * bool(designs)} of {_counted(shown)}")
+        make_figure().savefig(file, format=path.suffix[1:].lower(), dpi=150)
 
 
 def _designs(runs: Sequence[Run]) -> list[tuple[str, list[Records]]]:

@@ -23,7 +23,7 @@ from rlweave.framework.errors import SIGNAL_CODES
 from rlweave.framework.files import replacing
 from rlweave.framework.origins import is_run
 from rlweave.framework.user_code import located
-from rlweave.middleware.logfiles import logged_rows
+from rlweave.middleware.logfiles import METRICS, logged_rows
 from rlweave.recipes import (
     OffPolicyConfig,
     RecipeConfig,
@@ -34,6 +34,7 @@ from rlweave.recipes import (
 from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_target
 from rlweave.recipes.configs import CONFIG, require_own_recipe, with_compile_decided
 from rlweave.recipes.offline import DatasetOptions
+from rlweave.runs import diagnose
 
 VERSIONS = "versions.json"
 _LIBRARIES = (
@@ -128,6 +129,8 @@ def run_task(task: Task[Any], config: RecipeConfig, folder: Path) -> None:
         print(f"to {advice} {_quoted(folder)}")
     else:
         warnings.warn(untrained(config), RlweaveWarning, stacklevel=2)
+    for finding in diagnose(folder) if (folder / METRICS).is_file() else ():
+        print(f"\n{finding}")
 
 
 def has_reached_its_goal(config: RecipeConfig, ctx: Any, folder: Path) -> bool:

@@ -25,13 +25,14 @@ def _values(policy: Any, data: Any) -> Any:
     return values if is_known else [torch.zeros_like(each) for each in values]
 
 
-def _variances(series: Tensor, valid: Tensor | None) -> list[float]:
-    """Of each series [time, env], over the valid steps, in one host read."""
+def _moments(series: Tensor, valid: Tensor | None) -> list[list[float]]:
+    """The means and variances of series [time, env], over the valid steps, in one host read."""
     rows = series.flatten(1)
     is_kept = torch.ones_like(rows[0], dtype=torch.bool) if valid is None else valid.flatten()
-    rows = rows - rows.index_select(1, is_kept.byte().argmax()[None])  # a constant gives 0 exactly
-    rows = torch.where(is_kept, rows, torch.nan)
-    return (rows - rows.nanmean(1, keepdim=True)).square().nanmean(1).tolist()
+    first = rows.index_select(1, is_kept.byte().argmax()[None])
+    rows = torch.where(is_kept, rows - first, torch.nan)  # a constant gives 0 exactly
+    mean = rows.nanmean(1, keepdim=True)
+    return torch.stack([(first + mean)[:, 0], (rows - mean).square().nanmean(1)]).tolist()
 
 
 def gae_estimator(
@@ -40,7 +41,7 @@ def gae_estimator(
     """Add `advantage`, `returns` (the critic's target) and `value` to the trajectories.
 
     Values come from `policy.values`, and the discount from `policy.gamma` unless it is given.
-    It logs the share of the returns' variance that the values explain.
+    It logs the mean value, and the share of the returns' variance that the values explain.
     """
     if not callable(getattr(policy, "values", None)):
         raise ConfigError(
@@ -73,7 +74,9 @@ def gae_estimator(
         ctx.trajectories.advantage = advantage
         ctx.trajectories.returns = advantage + value
         ctx.trajectories.value = value
-        errors, spread = _variances(torch.stack([advantage, advantage + value]), data.get("valid"))
+        series = torch.stack([advantage, advantage + value, value])
+        (*_, mean_value), (errors, spread, _) = _moments(series, data.get("valid"))
+        ctx.metrics.add("train/value", mean_value)
         if spread > 0:
             ctx.metrics.add("train/explained_variance", 1 - errors / spread)
 

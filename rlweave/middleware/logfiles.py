@@ -107,7 +107,7 @@ class LogFiles:
         self._is_continued, self._is_rewound = True, False
 
 
-def logged_rows(folder: Path, iteration: int) -> list[Row]:
+def logged_rows(folder: Path, iteration: float = math.inf) -> list[Row]:
     """The whole rows of a run's log, up to that iteration."""
     data = (folder / METRICS).read_bytes() if (folder / METRICS).is_file() else b""
     return [row for row in _rows(data) if row["iteration"] <= iteration]

@@ -1,0 +1,246 @@
+"""Reads a run's log, and says what looks wrong, why that may be, and what to try."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlweave.framework import ConfigError
+from rlweave.middleware.logfiles import METRICS, logged_rows
+from rlweave.recipes.configs import CONFIG
+from rlweave.recipes.toml_files import read_toml
+from rlweave.runs.log import Level, Log, pooled
+
+LEAST_ROWS = 10  # of the log, with updates between them. A shorter run shows no trend.
+Settings = dict[str, Any]
+
+
+class Finding(NamedTuple):
+    name: str
+    seen: str
+    cause: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.seen}\n  Likely cause: {self.cause}\n  Try: {self.advice}"
+
+
+def diagnose(folder: str | os.PathLike[str]) -> list[Finding]:
+    """What is wrong with the run that logged to this folder. Causes come before their effects.
+
+    A healthy run gets nothing, and so does one that is too short to judge.
+    """
+    if (log := judgeable_log(Path(folder))) is None:
+        return []
+    settings = read_toml(file) if (file := Path(folder, CONFIG)).is_file() else {}
+    checks = _constant_reward, _endless_episodes, _impossible_values, _blind_critic
+    checks += _lost_entropy, _stuck_actions, _collapse, _no_gain  # type: ignore[assignment]
+    return [finding for check in checks for finding in check(log, settings)]
+
+
+def judgeable_log(folder: Path) -> Log | None:
+    if not (folder / METRICS).is_file():
+        raise ConfigError(f"there is no {METRICS} in {folder}; give the folder of a run")
+    rows = logged_rows(folder)
+    return Log(rows) if len({row.get("train_iter") for row in rows}) >= LEAST_ROWS else None
+
+
+def _number(x: float) -> str:
+    return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.3g}"
+
+
+def _unless_unscaled(settings: Settings, cause: str, advice: str) -> tuple[str, str]:
+    """A switch that is off is a likelier cause than any other."""
+    switches = ("normalize_observations", "normalize_values")
+    if off := [name for name in switches if settings.get("policy", {}).get(name) is False]:
+        flags = " ".join(f"--policy.{name.replace('_', '-')}" for name in off)
+        return f"The networks meet the task's raw units. Or else: {cause}", f"{flags}; {advice}"
+    return cause, advice
+
+
+def _more_exploration(log: Log) -> str:
+    if log.named("schedule/epsilon"):
+        return "a higher --epsilon-env-steps"
+    if log.named("train/temperature"):
+        return "--policy.target-entropy 0"
+    if log.named("train/critic_loss"):
+        return "--policy.exploration-noise 0.3"
+    return "--policy.entropy-weight 0.01"
+
+
+def _reward_range(log: Log) -> tuple[float, float] | None:
+    """Of the task's rewards, unless a learned or added one is what the policy learns from."""
+    low, high = log.values("rollout/reward_min"), log.values("rollout/reward_max")
+    is_shaped = any(name.startswith(("reward/", "curiosity/")) for name in log.names)
+    return (low.min(), high.max()) if len(low) and not is_shaped else None
+
+
+def _constant_reward(log: Log, settings: Settings) -> Iterator[Finding]:
+    if (ends := _reward_range(log)) is None or ends[0] != ends[1]:
+        return
+    # A constant reward still teaches, if it adds up to returns that differ.
+    if (levels := log.training()) and pooled(levels).std > 1e-6 * abs(pooled(levels).mean):
+        return
+    yield Finding(
+        "constant-reward",
+        f"Every reward in {log.end:,} {log.unit} was {_number(ends[0])}, and no return differed.",
+        "The agent has never reached what is rewarded, or the environment does not compute it.",
+        "check the reward by hand; for a rare one, the recipe ppo-rnd or sac-her, or --curriculum",
+    )
+
+
+def _endless_episodes(log: Log, settings: Settings) -> Iterator[Finding]:
+    x, episodes = log.series("env_episode")
+    if len(x) and (since := x[episodes == episodes[-1]][0]) <= log.end / 2:
+        span = log.end - since if episodes[-1] else log.end
+        yield Finding(
+            "endless-episodes",
+            f"No episode ended in the last {span:,.0f} of {log.end:,} {log.unit}.",
+            "The environment has no time limit, or one that is long beside the run.",
+            "--env-kwargs max_episode_steps=1000, or a higher --max-env-steps",
+        )
+
+
+def _impossible_values(log: Log, settings: Settings) -> Iterator[Finding]:
+    gamma = log.values("rollout/gamma")
+    if (ends := _reward_range(log)) is None or not len(gamma) or gamma[-1] >= 1:
+        return
+    low, high = (x / (1 - gamma[-1]) for x in (min(ends[0], 0), max(ends[1], 0)))
+    slack = (high - low) / 2  # a soft value holds a bonus for entropy too
+    for name in log.named("train/q"):
+        late = log.values(name, since=0.75)
+        if len(late) and slack and not low - slack <= (q := np.median(late)) <= high + slack:
+            cause = "The critic feeds on its own errors, unless a middleware adds to the rewards."
+            yield Finding(
+                "impossible-values",
+                f"{name} is {_number(q)} late in the run. The rewards that were seen allow only "
+                f"discounted returns from {_number(low)} to {_number(high)}.",
+                *_unless_unscaled(
+                    settings, cause, "a lower --policy.learning-rate or --policy.tau"
+                ),
+            )
+
+
+def _blind_critic(log: Log, settings: Settings) -> Iterator[Finding]:
+    lengths = log.values("episode/length")
+    if len(lengths) and lengths.max() <= 1:  # a bandit's actions need no critic
+        return
+    for name in log.named("train/explained_variance"):
+        shares = log.values(name)
+        # Once a task is solved there may be nothing left to explain, so its best stretch counts.
+        if len(shares) >= LEAST_ROWS and (best := np.quantile(shares, 0.95)) < 0.05:
+            cause = "The observation lacks what the reward depends on, or the reward is noise."
+            advice = "--wrappers 'FrameStackObservation(4)', or a lower --policy.gamma"
+            yield Finding(
+                "blind-critic",
+                f"The critic explains nothing: {name} is below {max(best, 0.0) + 0.005:.2f} in "
+                "nineteen rows of twenty.",
+                *_unless_unscaled(settings, cause, advice),
+            )
+
+
+def _lost_entropy(log: Log, settings: Settings) -> Iterator[Finding]:
+    if log.named("train/temperature"):  # which steers the entropy to a target
+        return
+    for name in (*log.named("train/entropy"), *log.named("train/entropy_loss")):
+        x, entropy = log.series(name)
+        entropy = -entropy if name.endswith("loss") else entropy
+        # The first row may be a mean over the very updates in which it went.
+        is_left = entropy > 0.02 * max(entropy[0], 0.7) if len(x) else np.ones(1, bool)
+        if log.axis != "env_step" or is_left[-1] or not len(early := np.flatnonzero(~is_left)):
+            continue
+        # An easy task is solved soon, too. But then the return has risen.
+        is_sudden = early[0] < 3 or _gainless(log, settings)
+        if is_sudden and x[early[0]] <= log.end / 4:
+            cause = "The policy became certain before it had tried the alternatives."
+            advice = f"a lower --policy.learning-rate, or {_more_exploration(log)}"
+            yield Finding(
+                "lost-entropy",
+                f"The policy's entropy ({name}) was down to {_number(entropy[early[0]])} after "
+                f"{x[early[0]]:,.0f} of {log.end:,} {log.unit}, and is gone at the end.",
+                *_unless_unscaled(settings, cause, advice),
+            )
+
+
+def _stuck_actions(log: Log, settings: Settings) -> Iterator[Finding]:
+    names = [name for name in log.names if name.startswith("action_at_bound/")]
+    late = {name.rpartition("/")[2]: log.values(name, since=0.75) for name in names}
+    stuck = [
+        f"element {k} is at its {'upper' if lean.mean() > 0 else 'lower'} bound in "
+        f"{abs(lean.mean()):.0%} of the steps"
+        for k, lean in late.items()
+        if len(lean) and abs(lean.mean()) >= 0.9
+    ]
+    if stuck:
+        cause = "The best action lies beyond that bound, or the actor has saturated."
+        advice = "wider bounds in the action space, or a lower --policy.learning-rate"
+        seen = f"In the run's last quarter, the action's {'; '.join(stuck)}."
+        yield Finding("stuck-actions", seen, *_unless_unscaled(settings, cause, advice))
+
+
+def _evaluations(log: Log, settings: Settings) -> list[Level]:
+    return log.evaluations(settings.get("eval_episodes", 10))
+
+
+def _tenths(log: Log) -> list[Level]:
+    """The training returns in each tenth of the run that has any."""
+    parts: dict[int, list[Level]] = {}
+    for level in log.training():
+        parts.setdefault(min(int(10 * level.at / log.end), 9), []).append(level)
+    return [*map(pooled, parts.values())]
+
+
+def _first(log: Log) -> Level:
+    """The first ten training episodes or so, which are near to random play."""
+    levels = log.training()
+    enough = np.searchsorted(np.cumsum([level.episodes for level in levels]), 10)
+    return pooled(levels[: min(enough + 1, max(len(levels) // 4, 1))])
+
+
+def _collapse(log: Log, settings: Settings) -> Iterator[Finding]:
+    evaluations, tenths = _evaluations(log, settings), _tenths(log)
+    kind, levels = ("evaluation", evaluations) if len(evaluations) > 2 else ("training", tenths)
+    if len(levels) <= 2:
+        return
+    start = _first(log) if tenths else levels[0]
+    peak, last = max(levels, key=lambda level: level.mean), levels[-1]
+    has_lost_half = peak.mean - last.mean > (peak.mean - start.mean) / 2
+    if has_lost_half and peak.is_clearly_above(last) and peak.is_clearly_above(start):
+        cause = "The updates stayed large after the task was learned, and noise undid it."
+        advice = "a lower --policy.learning-rate or --decay-to"
+        yield Finding(
+            "collapse",
+            f"The {kind} return peaked at {_number(peak.mean)} after {peak.at:,.0f} {log.unit}, "
+            f"and ended at {_number(last.mean)}. It began at {_number(start.mean)}.",
+            cause,
+            advice + "; rlweave eval --best scores the peak's policy" * (kind == "evaluation"),
+        )
+
+
+def _gainless(log: Log, settings: Settings) -> bool:
+    """Whether the run ends no better than it began, in training and in evaluation."""
+    if len(tenths := _tenths(log)) < 2:  # an offline run has no score from before it learned
+        return False
+    first, evaluations = _first(log), _evaluations(log, settings)
+    later = [tenths[-1], pooled(tenths[len(tenths) // 2 :]), *evaluations[-1:]]
+    has_risen = any(level.is_clearly_above(evaluations[0]) for level in evaluations[-1:])
+    return not (has_risen or any(level.is_clearly_above(first) for level in later))
+
+
+def _no_gain(log: Log, settings: Settings) -> Iterator[Finding]:
+    if not _gainless(log, settings) or any(_collapse(log, settings)):
+        return
+    seen = (
+        f"The training return went from {_number(_first(log).mean)} to "
+        f"{_number(_tenths(log)[-1].mean)} in {log.end:,} {log.unit}"
+    )
+    if len(scores := _evaluations(log, settings)) > 1:
+        seen += (
+            f", and the evaluations from {_number(scores[0].mean)} to {_number(scores[-1].mean)}"
+        )
+    cause = "The run is too short, its steps are too small, or it has not explored enough."
+    advice = f"a higher --max-env-steps or --policy.learning-rate, or {_more_exploration(log)}"
+    seen += ". That is no gain beyond noise."
+    yield Finding("no-gain", seen, *_unless_unscaled(settings, cause, advice))

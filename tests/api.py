@@ -21,8 +21,8 @@ PACKAGES += [".policies.nn", ".recipes", ".runs", ".testing"]
 INTERNAL = {
     "EnvManager.__init__", "forget", "blueprint", "snapshot", "usual_writers", "checksum",
     "MissingExtraError.of", "Phase.__init__", "Phase", "Step.__init__", "Summary.__init__",
-    "sums", "Moments.merge", "knows_values", "planned_updates", "Finding.__init__", "ProbeResult.__init__",
-    "PolicyReport.__init__",
+    "sums", "Moments.merge", "ProbeResult.__init__",
+    "PolicyReport.__init__", "knows_values", "planned_updates", "Finding.__init__",
 }  # fmt: skip
 
 

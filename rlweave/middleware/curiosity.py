@@ -12,8 +12,11 @@ from rlweave.framework.batch import as_batch
 from rlweave.framework.devices import beside
 from rlweave.framework.options import NonNegative, check, check_flag
 from rlweave.framework.schedules import Schedule
+from rlweave.framework.state import Record
 from rlweave.framework.tree import map_leaves
 from rlweave.middleware.reward import ReturnScale, require_fields, require_unestimated
+
+_MEMORY = 1_000  # steps that the mean novelty follows
 
 
 def curiosity_rewarder(
@@ -29,7 +32,7 @@ def curiosity_rewarder(
             Its `fit_normalizer(obs)`, if it has one, is given those rows first.
         gamma: The discount of that return; usually the policy's.
         weight: A number, or a function of the context.
-        centered: Subtract the collection's mean bonus. Otherwise every step pays, and the agent
+        centered: Subtract the recent mean of the bonus. Otherwise every step pays, and the agent
             learns to shun whatever ends an episode, its goal too.
     """
     if not callable(getattr(model, "novelty", None)):
@@ -38,23 +41,31 @@ def curiosity_rewarder(
             f"{type(model).__name__}"
         )
     scale, centered = ReturnScale(gamma), check_flag("centered", centered)
+    usual = Record(mean=0.0, steps=0)
     weight = weight if callable(weight) else check("weight", weight, NonNegative)
 
     @middleware(
         reads="trajectories|episodes",
         consumes=("trajectories", "episodes"),
         writes=("trajectories.reward", "episodes.reward", "metrics"),
-        uses={"curiosity": model, "bonus_moments": scale.moments, "running_bonuses": scale.running},
+        uses={
+            "curiosity": model,
+            "bonus_moments": scale.moments,
+            "running_bonuses": scale.running,
+            "usual_novelty": usual,
+        },
     )
     def curiosity_rewarder(ctx: OnlineRLContext) -> None:
         batches = [x for x in (ctx.trajectories, *(ctx.episodes or ())) if x is not None]
         # All are counted first, so that one iteration's episodes are scaled alike.
         novelties = [_counted_novelty(model, scale, typed(batch)) for batch in batches]
         factor = float(weight(ctx) if callable(weight) else weight) / scale.deviation
-        steps = sum(int(valid.sum()) for _, valid in novelties)
-        mean = sum(novelty.sum() for novelty, _ in novelties) / steps if centered and steps else 0
+        if centered and (steps := sum(int(valid.sum()) for _, valid in novelties)):
+            usual.steps = max(min(usual.steps + steps, _MEMORY), steps)
+            total = sum(float(novelty.sum()) for novelty, _ in novelties)
+            usual.mean += (total - steps * usual.mean) / usual.steps
         for batch, (novelty, valid) in zip(batches, novelties, strict=True):
-            bonus = (novelty - np.float32(mean) * valid) * factor
+            bonus = (novelty - np.float32(usual.mean) * valid) * factor
             batch.reward = batch.reward.float() + beside(bonus, batch.reward)
             ctx.metrics.add("curiosity/novelty", novelty[valid])
             ctx.metrics.add("curiosity/bonus", novelty[valid] * factor)

@@ -1,5 +1,6 @@
 """Adds returns and advantages to collected data."""
 
+import math
 from typing import Any
 
 import torch
@@ -76,7 +77,8 @@ def gae_estimator(
         ctx.trajectories.value = value
         series = torch.stack([advantage, advantage + value, value])
         (*_, mean_value), (errors, spread, _) = _moments(series, data.get("valid"))
-        ctx.metrics.add("train/value", mean_value)
+        if not math.isnan(mean_value):  # as it is if no step was real
+            ctx.metrics.add("train/value", mean_value)
         if spread > 0:
             ctx.metrics.add("train/explained_variance", 1 - errors / spread)
 

@@ -46,8 +46,8 @@ def rollout_logger(policy: Any, env: EnvManager) -> Callable[[Metrics, Any], Non
 
 def _read(metrics: Metrics, gamma: Any, rollouts: list[list[torch.Tensor]]) -> None:
     for parts in rollouts:
-        flat = torch.cat([part.float() for part in parts]).cpu()  # one host read
-        reward, valid, *leans = (x.numpy() for x in flat.split([*map(len, parts)]))
+        flat = torch.cat([part.float() for part in parts]).numpy(force=True)  # one host read
+        reward, valid, *leans = np.split(flat, np.cumsum([*map(len, parts)])[:-1])
         _record(metrics, gamma, reward, valid > 0, *leans)
 
 

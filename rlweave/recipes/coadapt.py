@@ -33,7 +33,12 @@ from rlweave.recipes.common import saving
 from rlweave.recipes.run_options import RunConfig
 
 _PAPERS_SAC = SACOptions(
-    hidden_sizes=(200, 200, 200), temperature=0.01, learn_temperature=False, max_grad_value=1.0
+    hidden_sizes=(200, 200, 200),
+    temperature=0.01,
+    learn_temperature=False,
+    max_grad_value=1.0,
+    learning_rate=3e-4,
+    tau=0.005,
 )
 
 

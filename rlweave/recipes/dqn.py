@@ -14,12 +14,14 @@ from rlweave.recipes.run_options import OffPolicyConfig, SomeUpdates
 
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(OffPolicyConfig, runs_on_ray=True):
-    updates: SomeUpdates = 2
+    updates: SomeUpdates = 4
     """Updates in each round."""
     batch_size: Count = 64
     """Transitions in each update."""
     buffer_size: Count = 100_000
     """Transitions that the replay buffer holds."""
+    n_step: Count = 3
+    """Rewards in each target."""
     epsilon_start: Fraction = 1.0
     """The first chance of a random action."""
     epsilon_end: Fraction = 0.05

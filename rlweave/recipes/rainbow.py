@@ -14,7 +14,7 @@ from rlweave.recipes.run_options import OffPolicyConfig, SomeUpdates
 
 @dataclass(frozen=True, kw_only=True)
 class RainbowConfig(OffPolicyConfig, runs_on_ray=True):
-    updates: SomeUpdates = 2
+    updates: SomeUpdates = 4
     """Updates in each round."""
     batch_size: Count = 64
     """Transitions in each update."""

@@ -25,7 +25,7 @@ from rlweave.recipes.curriculum import CurriculumOptions
 from rlweave.recipes.env_options import EnvOptions
 
 SomeUpdates = Annotated[int, Range("at least 1 and at most 10,000,000 updates", 1, 10**7)]
-_ENDLESS_SPAN = 1_000_000  # what schedules take for the length of a run that has no limit
+_ENDLESS_SPAN = 1_000_000  # what exploration takes for the length of a run that has no limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,13 +173,13 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
         return length or math.ceil(share * total)
 
     def decay(self, *names: str) -> list[Middleware]:
-        """The schedule that lowers these options of the policy."""
-        if self.decay_to == 1:
+        """The schedule that lowers these options of the policy, unless the run has no end."""
+        length = getattr(self, f"decay_{self.unit}") or getattr(self, f"max_{self.unit}")
+        if self.decay_to == 1 or not length:
             return []
-        length = {self.unit: self.span(getattr(self, f"decay_{self.unit}"))}
         starts = {name: getattr(self.policy, name) for name in names}
         schedules = {
-            name: linear(start, start * self.decay_to, **length)
+            name: linear(start, start * self.decay_to, **{self.unit: length})
             for name, start in starts.items()
             if start is not None
         }

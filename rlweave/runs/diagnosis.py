@@ -14,6 +14,7 @@ from rlweave.recipes.toml_files import read_toml
 from rlweave.runs.log import Level, Log, pooled
 
 LEAST_ROWS = 10  # of the log, with updates between them. A shorter run shows no trend.
+_LEAST_EPISODES = 10  # for a mean training return
 Settings = dict[str, Any]
 
 
@@ -112,7 +113,7 @@ def _impossible_values(log: Log, settings: Settings) -> Iterator[Finding]:
     for name in log.named("train/q"):
         late = log.values(name, since=0.75)
         if len(late) and slack and not low - slack <= (q := np.median(late)) <= high + slack:
-            cause = "The critic feeds on its own errors, unless a middleware adds to the rewards."
+            cause = "The critic feeds on its own errors, or a bonus outweighs the rewards."
             yield Finding(
                 "impossible-values",
                 f"{name} is {_number(q)} late in the run. The rewards that were seen allow only "
@@ -181,30 +182,39 @@ def _stuck_actions(log: Log, settings: Settings) -> Iterator[Finding]:
 
 
 def _evaluations(log: Log, settings: Settings) -> list[Level]:
-    return log.evaluations(settings.get("eval_episodes", 10))
+    """None, if they have too few episodes to show their own noise."""
+    episodes = settings.get("eval_episodes", 10)
+    return log.evaluations(episodes) if episodes >= _LEAST_EPISODES / 2 else []
 
 
-def _tenths(log: Log) -> list[Level]:
-    """The training returns in each tenth of the run that has any."""
-    parts: dict[int, list[Level]] = {}
-    for level in log.training():
-        parts.setdefault(min(int(10 * level.at / log.end), 9), []).append(level)
-    return [*map(pooled, parts.values())]
+def _stretches(log: Log) -> list[Level]:
+    """The training returns in stretches of a tenth of the run, or longer if episodes are few."""
+    stretches: list[Level] = []
+    part: list[Level] = []
+    for level in reversed(log.training()):  # what is left over is at the start
+        if part and part[0].at - level.at >= log.end / 10 and _has_enough(part):
+            stretches, part = [pooled(part), *stretches], []
+        part.append(level)
+    return [pooled(part), *stretches] if _has_enough(part) else stretches
+
+
+def _has_enough(levels: list[Level]) -> bool:
+    return sum(level.episodes for level in levels) >= _LEAST_EPISODES
 
 
 def _first(log: Log) -> Level:
     """The first ten training episodes or so, which are near to random play."""
     levels = log.training()
-    enough = np.searchsorted(np.cumsum([level.episodes for level in levels]), 10)
-    return pooled(levels[: min(enough + 1, max(len(levels) // 4, 1))])
+    enough = np.searchsorted(np.cumsum([level.episodes for level in levels]), _LEAST_EPISODES)
+    return pooled(levels[: enough + 1])
 
 
 def _collapse(log: Log, settings: Settings) -> Iterator[Finding]:
-    evaluations, tenths = _evaluations(log, settings), _tenths(log)
-    kind, levels = ("evaluation", evaluations) if len(evaluations) > 2 else ("training", tenths)
+    evaluations, stretches = _evaluations(log, settings), _stretches(log)
+    kind, levels = ("evaluation", evaluations) if len(evaluations) > 2 else ("training", stretches)
     if len(levels) <= 2:
         return
-    start = _first(log) if tenths else levels[0]
+    start = _first(log) if stretches else levels[0]
     peak, last = max(levels, key=lambda level: level.mean), levels[-1]
     has_lost_half = peak.mean - last.mean > (peak.mean - start.mean) / 2
     if has_lost_half and peak.is_clearly_above(last) and peak.is_clearly_above(start):
@@ -221,10 +231,10 @@ def _collapse(log: Log, settings: Settings) -> Iterator[Finding]:
 
 def _gainless(log: Log, settings: Settings) -> bool:
     """Whether the run ends no better than it began, in training and in evaluation."""
-    if len(tenths := _tenths(log)) < 2:  # an offline run has no score from before it learned
+    if len(stretches := _stretches(log)) < 2:  # an offline run has no score from before it learned
         return False
     first, evaluations = _first(log), _evaluations(log, settings)
-    later = [tenths[-1], pooled(tenths[len(tenths) // 2 :]), *evaluations[-1:]]
+    later = [stretches[-1], pooled(stretches[len(stretches) // 2 :])]
     has_risen = any(level.is_clearly_above(evaluations[0]) for level in evaluations[-1:])
     return not (has_risen or any(level.is_clearly_above(first) for level in later))
 
@@ -234,7 +244,7 @@ def _no_gain(log: Log, settings: Settings) -> Iterator[Finding]:
         return
     seen = (
         f"The training return went from {_number(_first(log).mean)} to "
-        f"{_number(_tenths(log)[-1].mean)} in {log.end:,} {log.unit}"
+        f"{_number(_stretches(log)[-1].mean)} in {log.end:,} {log.unit}"
     )
     if len(scores := _evaluations(log, settings)) > 1:
         seen += (

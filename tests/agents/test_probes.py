@@ -12,8 +12,7 @@ GAMMA = 0.8
 SHARED = {"num_envs": 8, "max_env_steps": 2_400, "decay_env_steps": 2_400, "eval_env_steps": None}
 PPO = {"collect_steps": 12, "epochs": 4, "batch_size": 192}
 OFF_POLICY = {"collect_steps": 3, "updates": 3, "batch_size": 64, "random_steps": 48, "n_step": 2}
-# The other agent makes a reward two-peaked, and Huber's loss is nearly flat between the peaks.
-DQN = OFF_POLICY | {"policy": {"target_period": 5, "huber": False}}
+DQN = OFF_POLICY | {"policy": {"target_period": 5}}
 SETTINGS = {"ppo": PPO, "mappo": PPO, "dqn": DQN}
 APART = {"first": "agent_0", "second": "agent_1"}
 

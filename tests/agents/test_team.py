@@ -26,6 +26,7 @@ from rlweave.middleware import (
 from rlweave.policies import DQNPolicy, Frozen, PPOPolicy, Team, policy_for
 from rlweave.testing import FakePolicy, ScriptedWorld, check_middleware, run_middleware
 from tests.agents.worlds import BAZAAR, Bazaar
+from tests.policies.cases import RAW
 from tests.runs import differences
 
 APART = {"a": "agent_0", "b": "agent_1"}
@@ -133,7 +134,7 @@ def test_a_copy_does_not_explore_in_step_with_its_original():
 
 def test_an_agent_that_joins_has_no_memory():
     env = make_env(partial(ScriptedWorld, {"a": (0.0,) * 3, "b": (None, None, 0.0)}))
-    team = policy_for(env, PPOPolicy, lstm_size=4)
+    team = policy_for(env, PPOPolicy, lstm_size=4, **RAW)
     state = run_middleware(collector(team, env, steps=3)).trajectories.inference_output.state
     assert state[2, 0].any() and not state[2, 1].any()
 

@@ -24,15 +24,18 @@ from rlweave.recipes import RECIPES
 from tests.cli.conftest import cli  # noqa: F401
 from tests.cluster.together import LEARNERS, SPLITS
 from tests.cluster.toys import wait_until
+from tests.faults.units import OTHERS, assert_same_learning
 from tests.runs import RLWEAVE, differences, logged, tiny_config, train_arguments
 
 # ruff: noqa: F811
 
+SHARED = ["ppo", "pg", "dqn", "rainbow", "pqn", "sac", "td3", "tqc", "crossq"]
 QUICK = ["dqn", "ppo:tensor"]
 REFUSED = {"trex": "subtask", "trex-sac": "subtask", "coadapt": "design", "ppo:ray": "workers"}
 SCENES = [
     *("parts_of_a_batch", "unequal_numbers_of_minibatches", "a_hand_built_pipeline"),
     *("one_dataset", "host_reads", *(f"recipe:{name}" for name in QUICK), "mistakes"),
+    *(f"units:{name}" for name in SHARED),
 ]
 
 
@@ -120,6 +123,12 @@ def test_a_learner_that_runs_out_of_rows_adds_nothing_to_the_later_updates(seen,
     for updates, alone, together in (each[rows] for each in seen("unequal_numbers_of_minibatches")):
         assert updates == 3
         torch.testing.assert_close(together, alone, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_row_69_units_do_not_matter_to_several_learners(seen, name):
+    assert [code for learner in seen(f"units:{name}") for code, _ in learner] == [0] * 4
+    assert_same_learning(*(seen.folder / f"units-{name}-{k}" for k in (0, 1)), OTHERS[0])
 
 
 def test_one_more_line_shares_a_hand_built_pipeline(seen):

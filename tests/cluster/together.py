@@ -38,12 +38,15 @@ from rlweave.middleware import (
 )
 from rlweave.policies import DQNPolicy, Learner, NetworkOptions, PGPolicy, PPOPolicy, SACPolicy
 from rlweave.recipes import save_config
+from tests.faults.units import OTHERS, SAME, config_in
 from tests.runs import tiny_config
 
 RANK = int(os.environ.get("RANK", 0))
 BOX, CHOICE = gym.spaces.Box(-1, 1, (3,)), gym.spaces.Discrete(3)
 # Adam would hide a gradient of the wrong size.
 PLAIN = {"optimizer": "sgd", "learning_rate": 0.05, "hidden_sizes": (8,)}
+# Each process would count only its own part of these made-up batches.
+RAW = {"normalize_observations": False}
 
 
 class Regressor(Learner):
@@ -68,11 +71,11 @@ class QuietSAC(SACPolicy):
 
 
 LEARNERS = {
-    "ppo": lambda: PPOPolicy(BOX, BOX, target_kl=0.02, adaptive_kl=0.01, **PLAIN),
-    "ppo with adam": lambda: PPOPolicy(BOX, BOX, hidden_sizes=(8,)),
-    "pg": lambda: PGPolicy(BOX, BOX, baseline=True, normalize_advantage=True, **PLAIN),
-    "dqn": lambda: DQNPolicy(BOX, CHOICE, **PLAIN),
-    "sac": lambda: QuietSAC(BOX, BOX, **PLAIN),
+    "ppo": lambda: PPOPolicy(BOX, BOX, target_kl=0.02, adaptive_kl=0.01, **PLAIN, **RAW),
+    "ppo with adam": lambda: PPOPolicy(BOX, BOX, hidden_sizes=(8,), **RAW),
+    "pg": lambda: PGPolicy(BOX, BOX, baseline=True, normalize_advantage=True, **PLAIN, **RAW),
+    "dqn": lambda: DQNPolicy(BOX, CHOICE, **PLAIN, **RAW),
+    "sac": lambda: QuietSAC(BOX, BOX, **PLAIN, **RAW),
     "own": lambda: Regressor(**PLAIN),
     "own, accumulating": lambda: Regressor(accumulate=2, max_grad_norm=0.1, **PLAIN),
 }
@@ -248,6 +251,15 @@ def recipe(name, variant=""):
         return [first]
     second = command(*train, half, "--run-dir", f"{stem}-parts")
     return [first, second, command("resume", f"{stem}-parts", limit, 2 * half)]
+
+
+def units(name):
+    """Trains it in `units-NAME-0` and, with other units, in `units-NAME-1`."""
+    results = []
+    for k, other in enumerate([SAME, OTHERS[0]]):
+        save_config(config_in(other, name), file := Path(f"units-{name}-{RANK}.toml"))
+        results.append(command("train", "--config", file, "--run-dir", f"units-{name}-{k}"))
+    return results
 
 
 if __name__ == "__main__":

@@ -128,7 +128,6 @@ def test_row_47_a_run_without_updates_does_not_look_trained(cli):
         "ppo --sequence-length 4": "--policy.lstm-size",
         "sac --priority-alpha 0.9": "--prioritized",
         "sac --max-lag 3": "--workers",
-        "sac --decay-to 0.5 --decay-env-steps none": "--decay-env-steps",
     }.items(),
 )
 def test_row_47_a_flag_that_would_do_nothing_is_refused(cli, words, needed):
@@ -137,12 +136,16 @@ def test_row_47_a_flag_that_would_do_nothing_is_refused(cli, words, needed):
 
 
 def test_row_47_a_longer_run_learns_to_its_end(cli):
-    assert parsed("--max-env-steps", "1e6").decay_env_steps == 1_000_000
-    assert parsed("--max-env-steps", "1e3").decay_env_steps == 100_000
-    assert parsed("--max-env-steps", "1e6", "--decay-env-steps", "1e5").decay_env_steps == 100_000
+    def decay_steps(*flags):
+        config = parsed(*flags)
+        return config.span(config.decay_env_steps)
+
+    assert decay_steps("--max-env-steps", "1e6") == 1_000_000
+    assert decay_steps("--max-env-steps", "1e3") == 1_000
+    assert decay_steps("--max-env-steps", "1e6", "--decay-env-steps", "1e5") == 100_000
     Path("a.toml").write_text("max_env_steps = 3e5")
-    assert parsed("--config", "a.toml").decay_env_steps == 300_000
-    cli("train", *TINY_PPO, "--decay-env-steps", 128, "--run-dir", "run")
+    assert decay_steps("--config", "a.toml") == 300_000
+    cli("train", *TINY_PPO, "--decay-env-steps", 128, "--decay-to", 0, "--run-dir", "run")
     cli("resume", "run", "--max-env-steps", 256)
     assert load_config("run/config.toml").decay_env_steps == 256
     assert logged(Path("run"))[-2]["train/approx_kl"] > 1e-9

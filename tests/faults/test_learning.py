@@ -27,6 +27,7 @@ from tests.faults.pipelines import (
     usual_actions,
 )
 from tests.faults.toys import Toy, constant, counter, noise
+from tests.policies.cases import RAW
 
 
 @pytest.mark.parametrize("rows", [65, 1])
@@ -51,7 +52,7 @@ def test_row_17_each_action_meets_only_its_own_advantage(algorithm, width):
     actions = Box(-1, 1, (width,))
     env, _ = toys(algorithm, actions=actions, observe=noise, reward=lambda _, a: a.sum())
     options = {"normalize_advantage": False} if algorithm == "ppo" else {}
-    run = build(algorithm, env, batch_size=32, updates=1, learning_rate=0, **options).go(1)
+    run = build(algorithm, env, batch_size=32, updates=1, learning_rate=0, **RAW, **options).go(1)
 
     data, (output,) = run.collected, run.outputs
     normal = torch.distributions.Normal(run.policy.actor(torch.from_numpy(data["obs"])), 1.0)
@@ -67,7 +68,7 @@ def test_row_17_each_action_meets_only_its_own_advantage(algorithm, width):
 def test_row_17_each_q_value_meets_only_its_own_target(algorithm, batch_size):
     """Try: one-step episodes, in batches of 1 and 8. Right: each row's error is |Q − reward|."""
     env, _ = toys(algorithm, length=1, observe=noise, reward=lambda env, _: env.obs.item())
-    run = build(algorithm, env, batch_size=batch_size, learning_rate=0).go(1)
+    run = build(algorithm, env, batch_size=batch_size, learning_rate=0, **RAW).go(1)
     batch = map_leaves(torch.from_numpy, run.batches[0])
     if algorithm == "dqn":
         q = run.policy.q_values(batch["obs"])[range(batch_size), batch["action"]][None]
@@ -209,7 +210,7 @@ def test_row_21_recurrent_log_probabilities_can_be_recomputed(mode):
     actor = torch.nn.Linear(1 + 8, 2)  # the stock one starts too near zero to show a wrong state
     torch.nn.init.normal_(actor.weight, generator=torch.Generator().manual_seed(0))
     torch.nn.init.zeros_(actor.bias)
-    run = build("ppo_lstm", env, steps=11, updates=1, learning_rate=0, actor=actor).go(3)
+    run = build("ppo_lstm", env, steps=11, updates=1, learning_rate=0, actor=actor, **RAW).go(3)
 
     for arrays in run.batches:
         batch = map_leaves(torch.from_numpy, arrays)

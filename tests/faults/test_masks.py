@@ -10,6 +10,7 @@ from rlweave.framework.tree import map_leaves
 from rlweave.middleware import evaluator
 from tests.faults.pipelines import GREEDY, ON_POLICY, assert_finite, build, make_policy, on, toys
 from tests.faults.toys import counter
+from tests.policies.cases import RAW
 
 MASKED = (*ON_POLICY, "ppo_lstm", *GREEDY)
 WIDE = 1400
@@ -84,7 +85,7 @@ def test_row_13_dqn_targets_use_only_legal_actions(source, double, n_step):
         critic.weight.zero_()
         critic.bias.copy_(torch.arange(WIDE))
     options = {"double": double, "n_step": n_step, "gamma": 0.5, "batch_size": 16}
-    run = build("dqn", env, steps=9, critic=critic, **options).go(1)
+    run = build("dqn", env, steps=9, critic=critic, **RAW, **options).go(1)
 
     step = run.batches[0]["episode_step"]
     taken = np.minimum(n_step, 3 - step)
@@ -131,6 +132,7 @@ def test_row_13_masks_memory_and_hybrid_actions_work_together():
     run = build("ppo_lstm", env, batch_size=64, updates=4, learning_rate=0.01).go(50)
     collecting = make_policy("ppo_lstm", env)
     collecting.copy_from(run.policy)
+    collecting.refresh_normalizer(env.obs)  # as the next step will
     run.batches.clear()
     run.task.use(evaluator(run.policy, eval_env, episodes=32))
     run.go(1)

@@ -150,7 +150,7 @@ def test_row_25_a_newer_format_is_refused(run, capsys):
     older, last = list_checkpoints(run)
     torch.save({**torch.load(last), "format": 99}, last)
     assert main(["resume", str(run)]) == 1
-    assert "has format 99, and this rlweave reads up to format 2" in capsys.readouterr().err
+    assert "has format 99, and this rlweave reads up to format 3" in capsys.readouterr().err
     assert read_last_checkpoint(older)["context"]["env_step"] == 416
 
 

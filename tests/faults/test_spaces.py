@@ -136,7 +136,14 @@ def test_row_09_images_get_a_cnn_and_stay_bytes(algorithm, space):
     planes = (
         image.transpose(2, 0, 1) if image.shape[-1] == 3 else image.reshape(-1, *image.shape[-2:])
     )
-    np.testing.assert_allclose(run.policy.prepare(torch.tensor(image[None]))[0], planes / 255, 1e-6)
+    seen = torch.tensor(image[None])
+    raw = type(run.policy)(space, run.policy.action_space, normalize_observations=False)
+    np.testing.assert_allclose(raw.prepare(seen)[0], planes / 255, 1e-6)
+    run.policy.refresh_normalizer(run.collected["obs"])
+    pixels = raw.prepare(torch.tensor(run.collected["obs"])).numpy().swapaxes(0, 1)
+    z = [(x / 255 - all.mean()) / all.std() for x, all in zip(planes, pixels, strict=True)]
+    wanted = np.sign(z) * np.log1p(np.abs(z))
+    np.testing.assert_allclose(run.policy.prepare(seen)[0], wanted, atol=1e-4)
     first = next(m for m in run.policy.modules() if isinstance(m, torch.nn.Conv2d))
     assert first.in_channels == len(planes)
 

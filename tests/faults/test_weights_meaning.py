@@ -24,7 +24,7 @@ from rlweave.policies import (
     gae,
 )
 from tests.capped import assert_refused
-from tests.policies.cases import differing
+from tests.policies.cases import RAW, differing
 from tests.runs import tiny_config, train
 
 GRIDS = Path(__file__).parents[1] / "stored" / "grids-format-1"
@@ -117,7 +117,7 @@ def test_row_32_an_edited_activation_does_not_resume(tmp_path, capsys):
 def test_row_42_a_grid_has_one_layout_and_one_scale_at_every_size(side, top, dtype):
     grid = torch.zeros(1, side, side, 3, dtype=torch.uint8)
     grid[0, 1, 2] = torch.tensor([1, 2, 10])
-    planes = ppo(Box(0, top, (side, side, 3), dtype), TWO).prepare(grid)
+    planes = ppo(Box(0, top, (side, side, 3), dtype), TWO, **RAW).prepare(grid)
     assert planes.shape == (1, 3, side, side) and planes.count_nonzero() == 3
     assert_close(
         planes[0, :, 1, 2], torch.tensor([2.0, 3, 11]).log() / (np.log(256) if top == 255 else 1)
@@ -143,7 +143,7 @@ def test_row_42_a_grid_has_one_layout_and_one_scale_at_every_size(side, top, dty
 def test_row_42_only_pictures_are_pictures_and_the_user_has_the_last_word(
     space, read_as, shape, value
 ):
-    policy = ppo(Dict(view=space), TWO, read_as={"obs.view": read_as} if read_as else {})
+    policy = ppo(Dict(view=space), TWO, read_as={"obs.view": read_as} if read_as else {}, **RAW)
     seen = policy.prepare({"view": torch.ones(1, *space.shape)})["view"]
     assert_close(seen, torch.full((1, *shape), float(value)))
     assert policy.act({"view": np.ones(space.shape, space.dtype)}) in (0, 1)

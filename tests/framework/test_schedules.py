@@ -1,6 +1,6 @@
 import pytest
 
-from rlweave import OnlineRLContext, exponential, linear
+from rlweave import Context, OnlineRLContext, Task, exponential, linear
 from rlweave.framework import ConfigError
 
 
@@ -37,3 +37,11 @@ def test_bad_schedules(build, message):
 @pytest.mark.parametrize(("step", "expected"), [(0, 4), (100, 4), (105, 2.5), (110, 1), (999, 1)])
 def test_a_schedule_may_begin_late(step, expected):
     assert linear(4, 1, env_steps=10, after=100)(OnlineRLContext(env_step=step)) == expected
+
+
+def test_a_schedule_of_no_given_length_ends_with_the_run():
+    seen, falling = [], linear(8, 0, iterations=None)
+    Task(Context()).use(lambda ctx: seen.append(falling(ctx))).run(max_iterations=4)
+    assert seen == [8, 6, 4, 2]
+    with pytest.raises(ConfigError, match="max_iterations, and this run has none"):
+        falling(Context())

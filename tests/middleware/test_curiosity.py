@@ -42,7 +42,7 @@ def test_the_bonus_is_of_the_true_next_observation_and_phantom_steps_do_not_coun
     envs = gym.vector.SyncVectorEnv([lambda: ScriptedEnv([10, 10, 10])], autoreset_mode=mode)
     model, steps = Counter(), 5 if mode is gym.vector.AutoresetMode.NEXT_STEP else 4
     collect = collector(FakePolicy(), make_env(envs), steps=steps)
-    ctx = check_middleware(chain(collect, curiosity_rewarder(model, 0.5, weight=2)))
+    ctx = check_middleware(chain(collect, curiosity_rewarder(model, 0.5, weight=2, centered=False)))
     assert model.fitted == [1, 2, 3, 1]
     bonus = 2 * np.array([1, 2, 3, 1]) / np.std([1, 2.5, 4.25, 1])  # the discounted returns
     rewards, valid = ctx.trajectories.reward, ctx.trajectories.valid
@@ -63,7 +63,8 @@ def test_returns_carry_across_collections_and_a_resume():
     first, second = build(), build()
     first.run(max_iterations=1)
     second.load_state_dict(first.state_dict())
-    scaled = np.array([[3, 1], [1, 1]]) / np.std([1, 2.5, 4.25, 1, *[1] * 4])
+    mean = np.mean([1, 2, 3, 1, *[1] * 4])
+    scaled = (np.array([[3, 1], [1, 1]]) - mean) / np.std([1, 2.5, 4.25, 1, *[1] * 4])
     np.testing.assert_allclose(
         by_env(second.run(max_iterations=2).trajectories.reward), scaled, 1e-6
     )
@@ -73,14 +74,24 @@ def test_episodes_share_one_scale():
     collect = collector(FakePolicy(), scripted([0, 0], [0, 0, 0]), episodes=2)
     ctx = check_middleware(chain(collect, curiosity_rewarder(Counter(), 1.0)))
     deviation = np.std([1, 3, 1, 3, 6])
-    assert ctx.episodes[0].reward.tolist() == pytest.approx(np.array([1, 2]) / deviation)
-    assert ctx.episodes[1].reward.tolist() == pytest.approx(np.array([1, 2, 3]) / deviation)
+    assert ctx.episodes[0].reward.tolist() == pytest.approx((np.array([1, 2]) - 1.8) / deviation)
+    assert ctx.episodes[1].reward.tolist() == pytest.approx((np.array([1, 2, 3]) - 1.8) / deviation)
 
 
 def test_the_weight_may_be_a_schedule():
-    fading = curiosity_rewarder(Counter(), 0.9, weight=linear(4, 0, env_steps=100))
+    fading = curiosity_rewarder(Counter(), 0.9, weight=linear(4, 0, env_steps=100), centered=False)
     ctx = run_middleware(fading, OnlineRLContext(env_step=75), trajectories=one_step())
     assert ctx.trajectories.reward.item() == 3
+
+
+def test_single_steps_are_centred_on_those_before_them():
+    collect = collector(FakePolicy(), scripted([0, 0, 0]), steps=1)
+    ctx = (
+        Task(OnlineRLContext())
+        .use(collect, curiosity_rewarder(Counter(), 0.0))
+        .run(max_env_steps=3)
+    )
+    assert ctx.trajectories.reward.item() == pytest.approx((3 - 2) / np.std([1, 2, 3]))
 
 
 def test_with_nothing_real_it_does_nothing():
@@ -98,7 +109,8 @@ def test_off_policy_the_buffer_holds_the_bonus():
     collect = collector(policy, env, steps=8), curiosity_rewarder(rnd, 0.9), data_pusher(buffer)
     learn = data_fetcher(buffer, 4), trainer(policy), trainer(rnd, name="rnd", counts=False)
     ctx = check_middleware(chain(*collect, *learn))
-    assert (buffer[:].reward > 0).all()
+    assert (buffer[:].reward != 0).all()
+    assert buffer[:].reward.sum().item() == pytest.approx(0, abs=1e-4)
     assert (ctx.train_iter, rnd.progress.updates) == (1, 1)
 
 

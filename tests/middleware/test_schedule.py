@@ -1,6 +1,6 @@
 import pytest
 
-from rlweave import linear
+from rlweave import OnlineRLContext, Task, linear
 from rlweave.framework import ConfigError
 from rlweave.middleware import collect_schedule, epsilon_greedy, train_schedule
 from rlweave.testing import run_middleware
@@ -27,3 +27,13 @@ def test_train_schedule():
 def test_epsilon_is_a_probability():
     with pytest.raises(ConfigError, match="start must be between 0 and 1"):
         epsilon_greedy(100, env_steps=10)
+
+
+def test_epsilon_falls_over_a_share_of_the_run_by_default():
+    def step(ctx):
+        seen.append(ctx.collect_kwargs["epsilon"])
+        ctx.env_step += 15
+
+    seen = []
+    Task(OnlineRLContext()).use(epsilon_greedy(1.0, 0.0), step).run(max_env_steps=100)
+    assert seen == pytest.approx([1, 0.5, 0, 0, 0, 0, 0])

@@ -15,6 +15,8 @@ from rlweave.policies import DQNPolicy, PGPolicy, PPOPolicy, SACPolicy, TD3Polic
 
 HAS_ACCEL = find_spec("rlweave.policies.accel") is not None
 NEEDS_ACCEL = pytest.mark.skipif(not HAS_ACCEL, reason="needs rlweave.policies.accel")
+# For answers that are worked out by hand, in the units of the data.
+RAW = {"normalize_observations": False, "normalize_values": False}
 KINDS = {
     "pg": (partial(PGPolicy, baseline=True), "CartPole-v1"),
     "ppo": (PPOPolicy, "Pendulum-v1"),

@@ -21,7 +21,7 @@ from rlweave.policies import (
     TQCPolicy,
 )
 from rlweave.testing import check_policy
-from tests.policies.cases import NEEDS_ACCEL
+from tests.policies.cases import NEEDS_ACCEL, RAW
 from tests.policies.test_export import LOPSIDED, OFFSET, compare, exported, make
 
 T, LINE, PUSH = torch.tensor, Box(-9, 9, (1,)), Box(-1, 1, (1,))
@@ -32,8 +32,8 @@ KINDS = {
     "pqn": (PQNPolicy, OFFSET),
     "tqc": (partial(TQCPolicy, quantiles=5), LOPSIDED),
     "crossq": (partial(CrossQPolicy, critic_hidden_sizes=(16,), renorm_warm_up=2), LOPSIDED),
-    "iql": (partial(IQLPolicy, normalize_observations=False), Tuple([OFFSET, LOPSIDED])),
-    "td3-bc": (partial(TD3BCPolicy, normalize_observations=False), LOPSIDED),
+    "iql": (IQLPolicy, Tuple([OFFSET, LOPSIDED])),
+    "td3-bc": (TD3BCPolicy, LOPSIDED),
 }
 
 
@@ -65,7 +65,7 @@ def random_batch(policy, count=8):
 @pytest.mark.parametrize("double", [True, False])
 def test_rainbow_targets_the_best_legal_action(double):
     critic = constant(1, [0.0, 2.0, 10.0, 10.0, 3.0, 5.0])
-    plain = {"atoms": 2, "dueling": False, "noisy": False, "gamma": 0.5, "double": double}
+    plain = {"atoms": 2, "dueling": False, "noisy": False, "gamma": 0.5, "double": double, **RAW}
     policy = RainbowPolicy(LINE, Discrete(3), critic=critic, **plain)
     policy.target.network.head.layers[0].bias.data[:2] += 4  # the target prefers the first
     output = policy.learn(rows(T([0]), 1.0, next_action_mask=T([[True, False, True]])))
@@ -87,7 +87,7 @@ def test_rainbow_on_a_support_has_the_divergence_as_its_loss_and_logs_what_is_cu
 
 @pytest.mark.parametrize("critic", [None, partial(constant, 1, [0.0] * 4)], ids=["stock", "own"])
 def test_rainbow_explores_by_its_noise_alone_and_learns_that_noise(critic):
-    policy = RainbowPolicy(LINE, Discrete(3), critic=critic and critic(), atoms=1)
+    policy = RainbowPolicy(LINE, Discrete(3), critic=critic and critic(), atoms=1, **RAW)
     assert len(policy.collect(torch.ones(200, 1))[0].unique()) == 3
     assert len(policy.collect(torch.ones(200, 1), deterministic=True)[0].unique()) == 1
     before = (deviation := policy.critic.head.layers[-1].weight_std).clone()
@@ -113,7 +113,7 @@ def test_options_that_cannot_work_are_refused(kind, options, words):
 def test_pqn_has_the_returns_of_q_lambda():
     critic = nn.Linear(1, 2, bias=False)
     critic.weight.data.copy_(T([[1.0], [2.0]]))
-    policy, ctx = PQNPolicy(LINE, Discrete(2), critic=critic, gamma=0.5), OnlineRLContext()
+    policy, ctx = PQNPolicy(LINE, Discrete(2), critic=critic, gamma=0.5, **RAW), OnlineRLContext()
     masks = T([[True, True], [True, True], [True, False], [True, True]])
     steps = {
         "obs": T([[1.0], [2.0], [3.0]]),
@@ -134,14 +134,14 @@ def test_pqn_has_the_returns_of_q_lambda():
 def test_tqc_drops_the_highest_of_both_critics_together():
     critics = constant(2, [0.0, 2.0]), constant(2, [50.0, 90.0])
     plain = {"temperature": 0.0, "learn_temperature": False, "learning_rate": 0.0, "gamma": 0.5}
-    policy = TQCPolicy(LINE, PUSH, critic=critics, quantiles=2, dropped_quantiles=1, **plain)
+    policy = TQCPolicy(LINE, PUSH, critic=critics, quantiles=2, dropped_quantiles=1, **plain, **RAW)
     output = policy.learn(rows(T([[0.0]]), 1.0))  # so the targets are 1 and 2
     first, second = 0.25 * (0.5 + 1.5) + 0.25 * 0.5, 0.75 * (48.5 + 47.5) + 0.25 * (88.5 + 87.5)
     assert_close([output.critic_loss, output.actor_loss], [T((first + second) / 8), T(-35.5)])
 
 
 def test_crossq_normalises_both_halves_together_and_only_in_the_critics_pass():
-    policy = CrossQPolicy(LINE, PUSH, critic_hidden_sizes=(8,), renorm_momentum=1.0)
+    policy = CrossQPolicy(LINE, PUSH, critic_hidden_sizes=(8,), renorm_momentum=1.0, **RAW)
     batch = rows(torch.zeros(4, 1), 0.0, obs=1.0, next_obs=torch.full((4, 1), 5.0))
     outputs = [policy.learn(batch) for _ in range(6)]
     assert ["actor_loss" in output for output in outputs] == [False, False, True] * 2

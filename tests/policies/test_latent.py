@@ -14,7 +14,7 @@ from rlweave.framework.files import write_file
 from rlweave.policies import SACPolicy, TD3Policy
 from rlweave.policies.algorithms.latent import LatentActionPolicy, latent_space
 from rlweave.policies.nn.action_vae import kl_from_standard_normal
-from tests.policies.cases import HAS_ACCEL, differing
+from tests.policies.cases import HAS_ACCEL, RAW, differing
 from tests.policies.test_export import compare, exported
 
 PLANE = spaces.Box(-1, 1, (2,))
@@ -30,7 +30,7 @@ NESTED = spaces.Dict(
 def make(actions=HYBRID, observations=PLANE, inner=None, **options):
     options = {"hidden_sizes": (16,), "latent_size": 1, "embedding_size": 1, **options}
     space = latent_space(actions, **{k: options[k] for k in ("latent_size", "embedding_size")})
-    td3 = TD3Policy(observations, space, hidden_sizes=(16,), **(inner or {}))
+    td3 = TD3Policy(observations, space, hidden_sizes=(16,), **RAW | (inner or {}))
     return LatentActionPolicy(td3, actions, **options)
 
 

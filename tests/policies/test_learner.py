@@ -10,7 +10,7 @@ from torch import nn
 from rlweave.framework import ConfigError, StateError, as_batch
 from rlweave.policies import NetworkOptions, PolicyOptions, PolicyWrapper, RewardEnsemble
 from rlweave.policies.core.learner import Learner
-from tests.policies.cases import differing, make_policy
+from tests.policies.cases import RAW, differing, make_policy
 
 LINE = Box(-1000, 1000, (1,))
 BATCH = as_batch({"obs": torch.tensor([[1.0], [3.0]]), "reward": torch.tensor([2.0, 6.0])})
@@ -33,18 +33,21 @@ class Regression(Learner):
         return {"loss": loss.detach()}
 
 
-def test_it_fits_a_line_to_normalised_observations():
+@pytest.mark.parametrize("is_fitted", [True, False])
+def test_it_fits_a_line_to_normalised_observations(is_fitted):
     learner = Regression(normalize_observations=True)
     with pytest.raises(ConfigError, match="fit_normalizer"):
-        learner.learn(BATCH)
-    learner.fit_normalizer(BATCH.obs)  # they become -1 and 1
+        learner.learn({"reward": BATCH.reward})
+    if is_fitted:
+        learner.fit_normalizer(BATCH.obs)
     for _ in range(200):
-        learner.learn(BATCH)
+        learner.learn(BATCH)  # either way they become -1 and 1
+    assert learner.prepare.steps[0].moments.count == (2 if is_fitted else 400)
     assert [x.item() for x in learner.head.parameters()] == pytest.approx([2, 4], abs=0.01)
 
 
 def test_its_state_holds_its_optimiser_and_generator_and_its_weights_do_not():
-    first, second = Regression(), Regression(seed=1)
+    first, second = Regression(**RAW), Regression(seed=1, **RAW)
     first.learn(BATCH)
     second.load_state_dict(copy.deepcopy(first.state_dict()))
     assert first.learn(BATCH).loss == second.learn(BATCH).loss

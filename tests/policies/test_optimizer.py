@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from rlweave.framework import ConfigError, StateError, as_dict, map_leaves
 from rlweave.policies import Optimizer, PolicyOptions, Target
-from tests.policies.cases import KINDS, differing, make_batch, make_policy
+from tests.policies.cases import KINDS, RAW, differing, make_batch, make_policy
 
 CPU = torch.device("cpu")
 
@@ -141,7 +141,7 @@ def test_an_optimiser_that_cannot_be_used_is_refused_at_once(options, message):
 )
 def test_accumulating_two_halves_is_one_update_on_the_whole(name, options):
     batch = as_dict(make_batch(name))
-    whole, halves = (make_policy(name, accumulate=n, **options) for n in (1, 2))
+    whole, halves = (make_policy(name, accumulate=n, **RAW, **options) for n in (1, 2))
     for _ in range(4):
         whole.learn(batch)
         for rows in (slice(16), slice(16, None)):

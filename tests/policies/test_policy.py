@@ -102,11 +102,18 @@ def test_the_normaliser_changes_only_at_the_first_step_after_an_update(name):
     policy.collect(obs[:1])
     policy.observe(obs)
     policy.collect(obs)
+    assert normalizer.scale.eq(0).all()  # in one observation, nothing has varied
+    policy.learn(batch)
+    # Off-policy, the first update need not wait: no probability was stored.
+    assert normalizer.scale.eq(0).all() == policy.is_on_policy
+    policy.observe(obs := obs * 2)
+    before = normalizer.scale.clone()
     policy.learn(batch)
     with policy.evaluating(seed=0):
         policy.collect(obs)
-    assert normalizer.scale.eq(1).all()
+    assert normalizer.scale.equal(before)
     policy.collect(obs)
+    obs = np.concatenate([obs / 2, obs])
     np.testing.assert_allclose(normalizer.mean, obs.mean(0), atol=1e-6)
     np.testing.assert_allclose(normalizer.scale, 1 / obs.std(0), rtol=1e-4)
 

@@ -49,7 +49,9 @@ def test_an_update_leaves_out_padding_and_measures_each_deviation():
     loss = reward.learn(as_batch({"obs": obs, "valid": valid})).loss
     assert loss.item() == pytest.approx((math.log1p(math.exp(-7)) + math.log1p(math.exp(14))) / 2)
     assert reward.deviation.tolist() == pytest.approx(np.std([1, 2, 6]) * np.array([1, 2]))
-    assert reward.mean.tolist() == pytest.approx([3, -6])
+    assert reward.mean.tolist() == [0, 0]  # snippets of unequal length decide the zero
+    reward.learn(as_batch({"obs": obs, "valid": torch.ones_like(valid)}))
+    assert reward.mean.tolist() == pytest.approx([4.5 / 2, -9 / 2])
 
 
 @pytest.mark.parametrize(("centered", "expected"), [(True, [-1, 1]), (False, [10, 10])])

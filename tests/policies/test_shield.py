@@ -9,6 +9,7 @@ from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.middleware import checkpointer
 from rlweave.policies import DQNPolicy, SACPolicy, TD3Policy
 from rlweave.policies.algorithms.shield import ShieldedPolicy
+from tests.policies.cases import RAW
 from tests.runs import differences
 
 OBS, ACTIONS = spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (1,))
@@ -30,7 +31,7 @@ def wire(shield, proposal=-0.5, rescue=0.5):
 
 
 def linear(kind=SACPolicy, obs=OBS, actions=ACTIONS, **options):
-    return ShieldedPolicy(kind(obs, actions, hidden_sizes=()), hidden_sizes=(), **options)
+    return ShieldedPolicy(kind(obs, actions, hidden_sizes=(), **RAW), hidden_sizes=(), **options)
 
 
 # The proposal is 1 and the rescue 3. The proposal's danger reaches 0.7 at obs[0] = -0.153.

@@ -9,7 +9,7 @@ from pytest import approx
 from torch import tensor
 
 from rlweave.policies import DQNPolicy, PGPolicy, PPOPolicy, SACPolicy, TD3Policy
-from tests.policies.cases import make_batch, make_policy
+from tests.policies.cases import RAW, make_batch, make_policy
 
 STATES, PUSH = Box(-1, 1, (1,)), Box(0, 4, (1,))
 OBS = torch.zeros(2, 1)
@@ -37,7 +37,7 @@ def give(network, *outputs, slope=0.0):
 
 
 def test_pg():
-    policy = PGPolicy(STATES, Discrete(2), hidden_sizes=())
+    policy = PGPolicy(STATES, Discrete(2), hidden_sizes=(), **RAW)
     give(policy.actor, 0.0, math.log(3))
     output = policy.learn(ROLLED_OUT)
     expected = -(math.log(0.25) + 2 * math.log(0.75)) / 2
@@ -47,7 +47,7 @@ def test_pg():
 
 
 def test_ppo():
-    policy = PPOPolicy(STATES, Discrete(2), hidden_sizes=(), normalize_advantage=False)
+    policy = PPOPolicy(STATES, Discrete(2), hidden_sizes=(), normalize_advantage=False, **RAW)
     give(policy.actor, 0.0, math.log(3))  # ratios 0.5 and 1.5
     give(policy.critic, -1.0)
     output = policy.learn(ROLLED_OUT, entropy_weight=0.1, clip_range=0.25)
@@ -67,7 +67,7 @@ def test_ppo():
 )
 def test_dqn(double, mask, next_value):
     policy = DQNPolicy(
-        STATES, Discrete(2, start=5), hidden_sizes=(), gamma=0.5, double=double, huber=False
+        STATES, Discrete(2, start=5), hidden_sizes=(), gamma=0.5, double=double, huber=False, **RAW
     )
     give(policy.critic, 1.0, 3.0)
     give(policy.target, 10.0, 6.0)
@@ -79,14 +79,14 @@ def test_dqn(double, mask, next_value):
 
 
 def test_dueling_values():
-    policy = DQNPolicy(STATES, Discrete(2), hidden_sizes=(), dueling=True)
+    policy = DQNPolicy(STATES, Discrete(2), hidden_sizes=(), dueling=True, **RAW)
     give(policy.critic, 10.0, 1.0, 3.0)
     assert policy.q_values(OBS).tolist() == [[9.0, 11.0]] * 2
 
 
 def test_td3():
     options = {"gamma": 0.5, "target_noise": 0, "actor_period": 1, "critic_learning_rate": 0}
-    policy = TD3Policy(STATES, PUSH, hidden_sizes=(), **options)
+    policy = TD3Policy(STATES, PUSH, hidden_sizes=(), **RAW, **options)
     give(policy.actor, math.atanh(0.25))
     give(policy.target_actor, math.atanh(0.5))
     give(policy.critic.first, 1.0, slope=2.0)
@@ -102,7 +102,7 @@ def test_td3():
 
 def test_sac():
     options = {"gamma": 0.5, "temperature": 0.5, "reward_scale": 3.0, "critic_learning_rate": 0}
-    policy = SACPolicy(STATES, PUSH, hidden_sizes=(), **options)
+    policy = SACPolicy(STATES, PUSH, hidden_sizes=(), **RAW, **options)
     policy.normal = lambda *shape: torch.zeros(shape)
     give(policy.actor, math.atanh(0.5), -1.0)
     for critics, values in ((policy.critic, (1, 2)), (policy.target_critic.network, (9, 6))):

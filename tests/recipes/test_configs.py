@@ -3,9 +3,12 @@ import fnmatch
 import gymnasium as gym
 import pytest
 
+from rlweave.cli import main
 from rlweave.framework import ConfigError
 from rlweave.recipes import RECIPES, RunConfig, load_config, preset_config, save_config
-from rlweave.recipes.configs import presets
+from rlweave.recipes.configs import presets, with_compile_decided
+from tests.policies.cases import HAS_ACCEL
+from tests.runs import logged
 
 CLEAN = """\
 recipe = "ppo"
@@ -133,3 +136,38 @@ def test_a_saved_config_takes_nothing_from_a_preset_and_a_newer_one_is_refused(l
 def test_a_users_own_config_is_refused_by_name(tmp_path):
     with pytest.raises(ConfigError, match="RunConfig is no stock recipe's"):
         save_config(RunConfig(env="CartPole-v1"), tmp_path / "config.toml")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes", "wanted"),
+    [
+        ("ppo", {}, False),
+        ("ppo", {"max_env_steps": 10**6}, True),
+        ("ppo", {"max_env_steps": 10**6, "max_train_iters": 100}, False),
+        ("dqn", {}, True),
+        ("sac", {}, True),
+        ("sac", {"max_env_steps": 2_000}, False),
+        ("sac", {"max_env_steps": None}, True),
+        ("sac", {"device": "cuda"}, False),
+        ("sac", {"compile": False}, False),
+        ("iql", {}, True),
+    ],
+)
+def test_it_compiles_where_the_planned_updates_repay_it(recipe, changes, wanted):
+    config = RECIPES[recipe].config(env="").merged(changes)
+    assert with_compile_decided(config).compile is (wanted and HAS_ACCEL)
+
+
+@pytest.mark.parametrize(("name", "value"), [("CXX", "no-such-compiler"), ("WORLD_SIZE", "2")])
+def test_it_does_not_compile_where_it_cannot(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert with_compile_decided(RECIPES["sac"].config(env="")).compile is False
+
+
+def test_the_decision_is_written_down_and_the_schedules_follow_the_runs_length(tmp_path):
+    line = "train dqn --env CartPole-v1 --max-env-steps 400 --random-steps 64 --log-env-steps 8"
+    assert main([*line.split(), "--policy.hidden-sizes", "8", "--run-dir", str(tmp_path)]) == 0
+    assert load_config(tmp_path / "config.toml").compile is False
+    rows = {row["env_step"]: row for row in logged(tmp_path)}
+    assert rows[72]["schedule/epsilon"] == pytest.approx(1 - 0.95 * 64 / 120)
+    assert rows[200]["schedule/learning_rate"] == pytest.approx(1e-3 * (1 + 0.05) / 2)

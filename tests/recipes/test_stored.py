@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from rlweave import load_policy
 from rlweave.cli import main
 from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.framework.files import FORMAT_VERSION
+from rlweave.policies import DQNPolicy
 from rlweave.recipes import load_config
 from tests.runs import differences, logged
 from tests.stored.make import RUNS, flat_actions
@@ -80,3 +82,28 @@ def test_a_stored_run_opens_whole(folder):
 def test_a_stored_script_still_trains(folder):
     runpy.run_path("script.txt", run_name="__main__")
     assert logged(folder / "scripted")[-1]["train_iter"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*may round differently", "ignore:this resume is not exact")
+@pytest.mark.parametrize("name", ["format-1/ppo", "format-2/dqn-images", "format-2/td3-bc"])
+def test_an_older_run_goes_on_without_the_newer_defaults(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(STORED / name, tmp_path / "run"))
+    config, before = load_config(folder / "config.toml"), load_policy(folder).weights()
+    assert not config.policy.normalize_values
+    assert config.decay_to == (1 if "td3-bc" in name else 0.5)
+    assert main(["resume", str(folder), "--max-train-iters", "100"]) == 0
+    after = load_policy(folder)
+    assert after.weights().keys() == before.keys() and not after.value_scale.is_on
+    epsilons = [each.epsilon for _, each in after.prepare.normalizers()]
+    assert epsilons == ([] if "images" in name else [1e-8])
+
+
+def test_older_weights_switch_off_the_scaling_of_the_policy_that_loads_them():
+    stored = load_policy(STORED / "format-2/dqn-images")
+    spaces = stored.observation_space, stored.action_space
+    policy = DQNPolicy(*spaces, hidden_sizes=(16,))
+    assert policy.value_scale.is_on and policy.prepare.normalizers()
+    load_policy(STORED / "format-2/dqn-images", into=policy)
+    obs = torch.tensor(spaces[0].sample()[None])
+    assert torch.equal(policy.q_values(obs), stored.critic(stored.prepare(obs)))
+    assert not policy.value_scale.is_on and not policy.prepare.normalizers()

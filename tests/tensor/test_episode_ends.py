@@ -7,6 +7,7 @@ from rlweave import OnlineRLContext, linear
 from rlweave.envs import make_env
 from rlweave.framework.batch import as_dict
 from rlweave.middleware import collector, reward_clipper, train_schedule
+from tests.policies.cases import RAW
 from tests.tensor.fakes import Counter, Forgetful
 from tests.tensor.pipelines import KINDS, build
 
@@ -144,7 +145,7 @@ def test_row_07_an_episode_that_spans_collections_keeps_its_beginning():
 def test_a_recurrent_policy_forgets_at_each_end_and_its_first_ratio_is_1(base):
     base = type("Toy", (base,), {"observe": lambda self: 1 + self.steps[:, None]})
     run = build(
-        "recurrent", simulator("recurrent", base, lengths=(3, 4)), learning_rate=0.0, steps=9
+        "recurrent", simulator("recurrent", base, lengths=(3, 4)), learning_rate=0.0, steps=9, **RAW
     )
     data = run.task.run(max_iterations=2).trajectories
     assert torch.equal(data.inference_output.state.abs().sum(2) == 0, data.episode_step == 0)

@@ -8,6 +8,10 @@ def from_2(kind: str, content: Any) -> None:
 
     Weights need nothing here: they bring their scaling with them as they load.
     """
+    if kind == "checkpoint":
+        objects = content.get("objects", {})
+        for name in [name for name in objects if name.partition("#")[0] == "running_bonuses"]:
+            objects[name.replace("running_bonuses", "usual_novelty")] = {"mean": 0.0, "steps": 0}
     if kind != "config":
         return
     policy = content.get("policy")

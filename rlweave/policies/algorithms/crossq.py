@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework import Count, Fraction, Natural, NonNegative, map_leaves
+from rlweave.framework import Count, Fraction, Natural, map_leaves
 from rlweave.policies.core import SoftOptions, SoftTwinQ
 from rlweave.policies.nn import BatchRenorm, ExtraLoss, mlp, running_statistics, soft_actor_loss
 
@@ -17,8 +17,6 @@ from rlweave.policies.nn import BatchRenorm, ExtraLoss, mlp, running_statistics,
 class CrossQOptions(SoftOptions):
     """The keywords of `CrossQPolicy`."""
 
-    learning_rate: NonNegative = 1e-3
-    """The optimiser's step size, unless a schedule gives one."""
     adam_beta1: Fraction | None = 0.5
     """The default of the first of the betas, for adam, adamw and radam."""
     hidden_sizes: tuple[Count, ...] = (256, 256)

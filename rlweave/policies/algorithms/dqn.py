@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework import Count, Fraction, Positive, Tree
+from rlweave.framework import Count, Fraction, NonNegative, Positive, Tree
 from rlweave.policies.core import Choice, Policy, PolicyOptions, Target
 from rlweave.policies.nn import (
     Dueling,
@@ -26,6 +26,8 @@ from rlweave.policies.nn import (
 class DQNOptions(PolicyOptions):
     """The keywords of `DQNPolicy`."""
 
+    learning_rate: NonNegative = 1e-3
+    """The optimiser's step size, unless a schedule gives one."""
     max_grad_norm: Positive | None = 10.0
     """Scale the gradient down to this norm."""
     double: bool = True
@@ -34,7 +36,7 @@ class DQNOptions(PolicyOptions):
     """Split the last layer into a state value and advantages."""
     huber: bool = False
     """Use Huber's loss, which leans towards the median, in place of the squared error."""
-    target_period: Count = 250
+    target_period: Count = 100
     """Updates between two changes of the target network."""
     tau: Fraction = 1.0
     """How far the target moves each time; 1 copies."""

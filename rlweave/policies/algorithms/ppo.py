@@ -24,6 +24,8 @@ from rlweave.policies.nn import (
 class PPOOptions(ActorCriticOptions):
     """The keywords of `PPOPolicy`."""
 
+    learning_rate: NonNegative = 1e-3
+    """The optimiser's step size, unless a schedule gives one."""
     adam_epsilon: Positive = 1e-5
     """Added to the optimiser's denominator."""
     max_grad_norm: Positive | None = 0.5

@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework import ConfigError, Count, Fraction, Positive, Range, Tree
+from rlweave.framework import ConfigError, Count, Fraction, NonNegative, Positive, Range, Tree
 from rlweave.policies.core import Choice, Policy, PolicyOptions, Target
 from rlweave.policies.nn import (
     Dueling,
@@ -44,9 +44,11 @@ class RainbowOptions(PolicyOptions):
     """Explore by learned noise on the weights."""
     initial_noise: Positive = 0.5
     """The first deviation of that noise, times the root of a layer's inputs."""
+    learning_rate: NonNegative = 1e-3
+    """The optimiser's step size, unless a schedule gives one."""
     max_grad_norm: Positive | None = 10.0
     """Scale the gradient down to this norm."""
-    target_period: Count = 250
+    target_period: Count = 100
     """Updates between two changes of the target network."""
     tau: Fraction = 1.0
     """How far the target moves each time; 1 copies."""

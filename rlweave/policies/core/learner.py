@@ -181,12 +181,25 @@ class Learner(nn.Module, Generic[Opts]):
 
     def fit_normalizer(self, obs: Any) -> None:
         """Normalise by these observations too, if the options have `normalize_observations`."""
+        self.progress.counts_batches = False
         for path, normalizer in self._normalizers:
             normalizer.count(rows := leaf_at(as_arrays(obs), path))
             normalizer.refresh(rows)
 
     def _follow_batch(self, batch: dict[str, Any]) -> None:
-        """Called before each update, if it has normalisers."""
+        """Before the first update; and before each, if the normaliser has only batches to go by."""
+        progress, normalizers = self.progress, self._normalizers
+        progress.counts_batches |= not normalizers[0][1].moments.count
+        if progress.counts_batches:
+            self.check_batch(batch)
+        shapes = {leaf.path: leaf.shape for leaf in self.observations.leaves}
+        for path, normalizer in normalizers:
+            if progress.counts_batches:
+                normalizer.count(leaf_at(batch["obs"], path).reshape(-1, *shapes[path]))
+            # An on-policy learner must see its rollout as it did when it acted.
+            is_due = progress.counts_batches or not progress.updates
+            if is_due and not getattr(self, "inner", self).is_on_policy:
+                normalizer.refresh(None)
 
     @untraced
     def chunks(self, obs: Any, size: int) -> Iterator[Tree]:
@@ -250,10 +263,10 @@ class Learner(nn.Module, Generic[Opts]):
     def check_batch(self, batch: dict[str, Any]) -> None:
         """Before the first update, refuse mistakes that would be silent or cryptic in it."""
         self._require_fields(batch)
-        if any(not normalizer.moments.count for _, normalizer in self._normalizers):
+        if self.progress.counts_batches and "obs" not in batch:
             raise ConfigError(
-                f"{type(self).__name__} normalises observations but has seen none; call its "
-                "fit_normalizer(obs) first"
+                f"{type(self).__name__} normalises observations, but has seen none and finds no "
+                "obs in the batch; call its fit_normalizer(obs) first"
             )
 
     def _require_fields(self, batch: dict[str, Any], *more: str) -> None:

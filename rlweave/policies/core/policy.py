@@ -193,21 +193,10 @@ class Policy(Learner[Opts]):
         self._players["collect"].counts_batches = False  # type: ignore[attr-defined]
         for path, normalizer in self._normalizers:
             self._refresh_normalizers(obs)  # in case they were collected deterministically
-            rows = leaf_at(obs, path)
-            normalizer.count(rows if valid is None else rows.compress(valid, 0))
-
-    def _follow_batch(self, batch: dict[str, Any]) -> None:
-        self._require_fields(batch, "obs")
-        self.require_rows(batch["obs"])
-        progress = self.progress
-        progress.counts_batches |= not self._normalizers[0][1].moments.count
-        for path, normalizer in self._normalizers:
-            if progress.counts_batches:
-                normalizer.count(leaf_at(batch["obs"], path))
-            # An on-policy learner must see its rollout as it did when it acted.
-            is_due = progress.counts_batches or not progress.updates
-            if is_due and not getattr(self, "inner", self).is_on_policy:
-                normalizer.refresh(None)
+            # Weights from before format 3, which have an epsilon, counted each leaf alone.
+            for source in [path] if normalizer.epsilon else self.prepare.sources[path]:
+                rows = leaf_at(obs, source)
+                normalizer.count(rows if valid is None else rows.compress(valid, 0))
 
     def fit_normalizer(self, obs: Any) -> None:
         """Normalise by these observations too, for a policy that does not collect its own."""

@@ -21,9 +21,11 @@ from rlweave.policies.nn.returns import n_step_target
 
 @dataclass(frozen=True, kw_only=True)
 class TwinOptions(KeyedOptions):
+    learning_rate: NonNegative = 1e-3
+    """The optimiser's step size, unless a schedule gives one."""
     critic_learning_rate: NonNegative | None = None
     """The critics' step size, if it is not the actor's."""
-    tau: Fraction = 0.005
+    tau: Fraction = 0.01
     """How far the targets move towards their networks each time."""
     reward_scale: Positive = 1.0
     """Multiplies what the critics learn, after any normalising."""

@@ -1,6 +1,5 @@
 """Between a task's units and those that a critic learns in."""
 
-import math
 from typing import Any
 
 import torch
@@ -37,8 +36,6 @@ class ValueScale(nn.Module):
         super().__init__()
         self.gamma, self.gain = getattr(options, "gamma", 1.0), getattr(options, "reward_scale", 1)
         self.peers, self.of_returns = peers, of_returns
-        # Independent errors add up to a return that is this many times as wide.
-        self.width = 1.0 if of_returns else 1 / math.sqrt(1 - min(self.gamma, 0.999) ** 2)
         self.register_buffer("offset", torch.zeros((), device=device))
         self.register_buffer("unit", torch.ones((), device=device))
         self.register_buffer("means", torch.zeros(2, 2, dtype=widest(device), device=device))
@@ -103,12 +100,14 @@ class ValueScale(nn.Module):
             return means.lerp(self.peers.mean(now), rate)
 
         centre = followed(self.means[0], rows)
-        offset = centre[0] / centre[1].clamp(min=1e-3)  # without a discount it may have no value
+        leaving = centre[1].clamp(min=1e-3)  # one over the horizon, which must be finite
+        offset = centre[0] / leaving
         error = (rows[0] - offset * rows[1]).abs()
         spread = followed(self.means[1], (error, error * error))
         # Where most errors are 0, this ratio is the size of the others.
         largest = torch.where(spread[0] > 0, spread[1] / spread[0], 0.0)
-        unit = torch.maximum(spread[1].sqrt() * self.width, largest / _LARGEST)
+        deviation = (spread[1] / (leaving * (2 - leaving))).sqrt()  # of their discounted sum
+        unit = torch.maximum(deviation, largest / _LARGEST)
         self.means.copy_(torch.stack([centre, spread]))
         self.offset.copy_(offset)
         self.unit.copy_(torch.maximum(unit, offset.abs() * _RESOLUTION))

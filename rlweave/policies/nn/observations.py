@@ -102,6 +102,7 @@ class Preprocessor(nn.Module):
         super().__init__()
         self.leaves, self._normalize, self._asked = codec.leaves, normalize, set(read_as)
         self.paths = [leaf.path for leaf in codec.leaves]
+        self.sources = {leaf.path: _sources(leaf, codec.leaves) for leaf in codec.leaves}
         self.readings = choose_readings(codec.leaves, read_as)
         self.steps = nn.ModuleList(self._step_for(k, normalize) for k in range(len(self.leaves)))
         self._normalizers: list[tuple[Path, Normalizer]] = []
@@ -160,6 +161,12 @@ class Preprocessor(nn.Module):
     def normalizers(self) -> list[tuple[Path, Normalizer]]:
         """Always the same list, which `adopt` keeps up to date."""
         return self._normalizers
+
+
+def _sources(leaf: Leaf, leaves: Sequence[Leaf]) -> list[Path]:
+    """The leaves whose values this one may hold. In hindsight, an achieved goal is desired."""
+    twin = ("achieved_goal", *leaf.path[1:]) if leaf.path[:1] == ("desired_goal",) else None
+    return [x.path for x in leaves if x is leaf or (x.path, x.shape) == (twin, leaf.shape)]
 
 
 class _Float(nn.Module):

@@ -56,7 +56,9 @@ def test_its_config_gives_the_flags_and_its_presets_the_defaults(cli, lab):
     assert "A lab's own PPO." in shown and "How often to start again." in shown
     cli(*TRAIN, "--resets", 3)
     config = load_config("runs/lab-CartPole-v1-seed0/config.toml")
-    assert config == preset_config("lab:recipe", "CartPole-v1").merged({"resets": 3})
+    assert config == preset_config("lab:recipe", "CartPole-v1").merged(
+        {"resets": 3, "compile": False}
+    )
     assert (type(config), config.max_env_steps) == (import_module("lab").LabConfig, 16)
     assert preset_config("lab:recipe", "CartPole-v0").resets == 1
     error = cli(*TRAIN, "--preset", "odd", code=2).err
@@ -83,7 +85,7 @@ def test_an_installed_package_adds_a_recipe_but_replaces_none(cli, lab, monkeypa
     monkeypatch.syspath_prepend(Path("site").absolute())
     assert "lab-ppo" in cli("train", "--help").out
     assert "did you mean 'lab-ppo'?" in cli("train", "lab-pp", code=2).err
-    assert "collector(steps=32)" in cli("describe", "ppo").out
+    assert "collector(steps=128)" in cli("describe", "ppo").out
     cli("train", "lab-ppo", "--env", "CartPole-v1")
     cli("resume", run := Path("runs/lab-ppo-CartPole-v1-seed0"), "--max-env-steps", 24)
     assert (run / "source/lab.py.txt").read_text() == LAB

@@ -38,8 +38,13 @@ def test_the_script_trains_as_the_command_does(cli, recipe, tmp_path_factory):
 
 
 def test_only_settings_that_differ_are_written(cli):
-    source = cli("script", "sac", "--preset", "none", "--env", "Pendulum-v1", "--updates", 3).out
-    assert 'CONFIG = SACConfig(\n    env="Pendulum-v1",\n    updates=3,\n)' in source
+    source = cli(
+        "script", "sac", "--preset", "none", "--env", "Pendulum-v1", "--updates", 3, "--no-compile"
+    ).out
+    assert (
+        'CONFIG = SACConfig(\n    env="Pendulum-v1",\n    compile=False,\n    updates=3,\n)'
+        in source
+    )
 
 
 def test_users_text_stays_text():

@@ -231,4 +231,4 @@ def test_a_sweep_that_was_interrupted_at_once_reports_it_and_can_be_resumed(tmp_
     assert json.loads((tmp_path / "results.json").read_text())["best"] is None
     assert not (tmp_path / "best").exists()
     stored = load_config(tmp_path / "setting-01/seed-4/config.toml")
-    assert stored == PPO.merged({"epochs": 7, "seed": 4})
+    assert stored == PPO.merged({"epochs": 7, "seed": 4, "compile": False})

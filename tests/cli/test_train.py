@@ -61,11 +61,11 @@ def test_a_saved_config_repeats_the_run(cli, trained):
 def test_flags_beat_the_config_which_beats_the_preset(cli):
     Path("my.toml").write_text("epochs = 3\nbatch_size = 8\n[policy]\nlearning_rate = 0.5\n")
     flags = "--epochs", 4, "--policy.clip-range", 0.3, "--max-env-steps", 0, "--run-dir", "run"
-    cli("train", "ppo", "--env", "CartPole-v1", "--config", "my.toml", *flags)
+    cli("train", "ppo", "--env", "HalfCheetah-v5", "--config", "my.toml", *flags)
     config = saved("run")
     assert (config["epochs"], config["policy"]["clip_range"]) == (4, 0.3)
     assert (config["batch_size"], config["policy"]["learning_rate"]) == (8, 0.5)
-    assert (config["gae_lambda"], config["policy"]["gamma"]) == (0.8, 0.98)
+    assert (config["gae_lambda"], config["policy"]["gamma"]) == (0.92, 0.98)
 
 
 def test_preset_none_gives_the_defaults(cli):
@@ -207,7 +207,7 @@ def test_an_overwritten_run_comes_back_if_the_new_one_fails_before_a_checkpoint(
 
 def test_a_run_that_outlasts_its_learning_rate_is_warned_of(cli):
     with pytest.warns(RlweaveWarning, match="reaches 0 at 64 steps"):
-        cli("train", *TINY_PPO, "--decay-env-steps", 64)
+        cli("train", *TINY_PPO, "--decay-env-steps", 64, "--decay-to", 0)
 
 
 def test_keywords_for_the_environment_are_laid_over_the_files(cli):

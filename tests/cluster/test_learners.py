@@ -24,7 +24,7 @@ from rlweave.recipes import RECIPES
 from tests.cli.conftest import cli  # noqa: F401
 from tests.cluster.together import LEARNERS, SPLITS
 from tests.cluster.toys import wait_until
-from tests.faults.units import OTHERS, assert_same_learning
+from tests.faults import units
 from tests.runs import RLWEAVE, differences, logged, tiny_config, train_arguments
 
 # ruff: noqa: F811
@@ -128,7 +128,8 @@ def test_a_learner_that_runs_out_of_rows_adds_nothing_to_the_later_updates(seen,
 @pytest.mark.parametrize("name", SHARED)
 def test_row_69_units_do_not_matter_to_several_learners(seen, name):
     assert [code for learner in seen(f"units:{name}") for code, _ in learner] == [0] * 4
-    assert_same_learning(*(seen.folder / f"units-{name}-{k}" for k in (0, 1)), OTHERS[0])
+    folders = (seen.folder / f"units-{name}-{k}" for k in (0, 1))
+    units.assert_same_learning(*folders, units.OTHERS[0])
 
 
 def test_one_more_line_shares_a_hand_built_pipeline(seen):

@@ -165,7 +165,7 @@ def test_iql_has_these_losses_on_constant_networks():
     parts = {"actor": constant(1, [0.0, 0.0]), "critic": constant(1, [1.0])}
     parts["q_functions"] = constant(3, [2.0]), constant(3, [3.0])
     for cap, favour in ((100, np.exp(3)), (5, 5)):
-        options = {"gamma": 0.5, "reward_scale": 4, "max_weight": cap}
+        options = {"gamma": 0.5, "reward_scale": 4, "max_weight": cap, "beta": 3}
         policy = IQLPolicy(LINE, Discrete(2), **parts, **options)
         losses = {name: x.item() for name, x in policy.losses(rows(T([1]), 1.0)).items()}
         wanted = {"q_loss": 2.5**2 + 1.5**2, "value_loss": 0.7, "actor_loss": favour * np.log(2)}

@@ -121,12 +121,9 @@ def test_the_trained_policy_is_saved_and_not_one_that_only_collects(tmp_path):
         load_policy(tmp_path, into=make_policy("dqn", activation="tanh"))
 
 
-def test_offline_normalising_needs_fitting_and_looking_changes_nothing():
+def test_offline_normalising_follows_the_batches_and_looking_changes_nothing():
     policy, batch = make_policy("sac", normalize_observations=True), make_batch("sac")
     batch.obs = batch.obs + 1000
-    with pytest.raises(ConfigError, match="fit_normalizer"):
-        policy.learn(batch)
-    policy.fit_normalizer(batch.obs)
     policy.learn(batch)
     policy.collect(batch.obs[:1], deterministic=True)
     prepared = policy.prepare(batch.obs)

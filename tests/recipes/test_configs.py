@@ -12,7 +12,7 @@ from tests.runs import logged
 
 CLEAN = """\
 recipe = "ppo"
-env = "CartPole-v1"
+env = "HalfCheetah-v5"
 # première tentative
 max_env_steps = 20000
 
@@ -88,7 +88,7 @@ def test_it_reads_like_a_clean_file(load, name):
         ("env =", "Env =", "'Env'; did you mean 'env'?"),
         ('"ppo"', '"PPO"', "did you mean 'ppo'?"),
         ('recipe = "ppo"', "", "names no recipe"),
-        ('env = "CartPole-v1"', "", "no environment is given"),
+        ('env = "HalfCheetah-v5"', "", "no environment is given"),
         ("20000", '"20000"', "max_env_steps must be a finite number, not '20000'"),
         ("20000", "-1", "max_env_steps must be at least 0"),
         ("20000", "20,000", "in 'max_env_steps = 20,000'"),
@@ -126,8 +126,8 @@ def test_none_and_users_text_survive_saving(tmp_path):
 
 
 def test_a_saved_config_takes_nothing_from_a_preset_and_a_newer_one_is_refused(load):
-    start = 'recipe = "ppo"\nenv = "CartPole-v1"\n'
-    assert load(start).gae_lambda == 0.8
+    start = 'recipe = "ppo"\nenv = "Acrobot-v1"\n'
+    assert load(start).gae_lambda == 0.94
     assert load(f"format = 1\n{start}").gae_lambda == 0.95
     with pytest.raises(ConfigError, match="upgrade rlweave"):
         load(f"format = 99\n{start}later_option = 1")

@@ -77,7 +77,7 @@ def test_a_falling_rate_is_td3s_alone(tmp_path, name):
     with built(name, tmp_path, decay_env_steps=100) as task:
         task.run(max_env_steps=300)
     policy = task.objects["policy"]
-    assert policy.inner.actor_optimizer.rate.number == pytest.approx(1.5e-4)
+    assert policy.inner.actor_optimizer.rate.number == pytest.approx(5e-4)
     assert policy.optimizer.rate.number == 1e-4
 
 

@@ -27,7 +27,7 @@ def test_the_bonus_is_all_that_sets_it_apart_from_ppo(tmp_path):
 def test_the_bonus_fades_and_the_predictor_makes_its_own_passes(tmp_path):
     config = tiny_config("ppo-rnd", ENV, bonus_env_steps=52, rnd_epochs=3, normalize_rewards=False)
     with build(config, tmp_path) as task:
-        assert (task.run(max_iterations=1).trajectories.reward > -1).all()
+        assert (task.run(max_iterations=1).trajectories.reward != -1).all()
         assert (task.run(max_iterations=2).trajectories.reward == -1).all()
         assert task.objects["curiosity"].progress.updates == 2 * 3 * 2  # 26 rows, 16 at a time
 

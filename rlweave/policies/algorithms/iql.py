@@ -29,17 +29,19 @@ _LEAST_LOG_STD = -5.0
 class IQLOptions(ActorCriticOptions):
     """The keywords of `IQLPolicy`."""
 
+    learning_rate: NonNegative = 1e-3
+    """The optimiser's step size, unless a schedule gives one."""
     hidden_sizes: tuple[Count, ...] = (256, 256)
     """Widths of the hidden layers, in each network."""
     activation: Activation = "relu"
     """What follows each hidden layer."""
     expectile: Fraction = 0.7
     """Of Q over the dataset's actions, which is the state's value. Near 1 it is their best."""
-    beta: NonNegative = 3.0
+    beta: NonNegative = 10.0
     """An action is cloned with the weight exp(beta · advantage). With 0 it only clones."""
     max_weight: Positive = 100.0
     """The cap on that weight."""
-    tau: Fraction = 0.005
+    tau: Fraction = 0.01
     """How far the target moves towards the Q-functions each time."""
     reward_scale: Positive = 1.0
     """Multiplies the values, and so the advantages, after any normalising."""

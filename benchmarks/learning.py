@@ -1,4 +1,4 @@
-"""Trains the presets on several seeds, and prints their scores beside RL Baselines3 Zoo's.
+"""Trains Gymnasium's tasks on several seeds, and prints the scores beside RL Baselines3 Zoo's.
 
 Stop it at any time. The same command goes on where it was, in the middle of a run too.
 """
@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlweave.framework import bootstrap_interval, interquartile_mean
-from rlweave.recipes import load_config, preset_config
+from rlweave.recipes import RecipeConfig, load_config, preset_config
+from rlweave.recipes.configs import with_compile_decided
 
 EPISODES = 100
 
@@ -24,16 +25,24 @@ class Cell(NamedTuple):
     seeds: int
     zoo_score: float  # of one run, from the zoo's benchmark.md
     zoo_steps: str
+    steps: int | None = None  # if not the preset's or the default
 
     @property
     def name(self) -> str:
         return f"{self.recipe}-{self.env}"
 
+    @property
+    def config(self) -> RecipeConfig:
+        config = preset_config(self.recipe, self.env)
+        return with_compile_decided(
+            config.merged({"max_env_steps": self.steps} if self.steps else {})
+        )
+
 
 # The zoo's LunarLander is v2, and its HalfCheetah v3.
 CELLS = (
     Cell("ppo", "CartPole-v1", 5, 500, "100k"),
-    Cell("dqn", "CartPole-v1", 5, 500, "50k"),
+    Cell("dqn", "CartPole-v1", 5, 500, "50k", 50_000),
     Cell("ppo", "Acrobot-v1", 5, -73.5, "1M"),
     Cell("dqn", "Acrobot-v1", 5, -76.6, "100k"),
     Cell("ppo", "Pendulum-v1", 5, -172, "100k"),
@@ -61,7 +70,7 @@ def score(cell: Cell, seed: int, root: Path, device: str) -> float:
     """The final policy's mean return. Only what is missing is trained or played."""
     folder = root / cell.name / f"seed{seed}"
     config, result = folder / "config.toml", folder / "score.json"
-    wanted = preset_config(cell.recipe, cell.env).merged({"seed": seed})
+    wanted = cell.config.merged({"seed": seed})
     if config.exists() and load_config(config).merged({"device": "cpu"}) != wanted:
         raise SystemExit(f"the preset has changed since {folder} was begun; delete that folder")
     if not result.exists():
@@ -69,7 +78,7 @@ def score(cell: Cell, seed: int, root: Path, device: str) -> float:
             rlweave("resume", folder)
         else:
             flags = "--env", cell.env, "--seed", seed, "--device", device, "--run-dir", folder
-            rlweave("train", cell.recipe, *flags)
+            rlweave("train", cell.recipe, "--max-env-steps", wanted.max_env_steps, *flags)
         partial = result.with_suffix(".partial")
         partial.write_text(rlweave("eval", folder, "--episodes", EPISODES, "--json"))
         partial.replace(result)
@@ -80,7 +89,7 @@ def score(cell: Cell, seed: int, root: Path, device: str) -> float:
 
 def row(cell: Cell, scores: list[float]) -> str:
     low, high = bootstrap_interval(scores)
-    steps = preset_config(cell.recipe, cell.env).max_env_steps or 0
+    steps = cell.config.max_env_steps or 0
     ours = f"{steps / 1000:,.0f}k | {interquartile_mean(scores):,.1f} | {low:,.1f} to {high:,.1f}"
     seeds = ", ".join(f"{x:,.0f}" for x in scores)
     zoo = f"{cell.zoo_score:,g} ({cell.zoo_steps})"

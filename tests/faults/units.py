@@ -92,7 +92,7 @@ class TensorDrift:
 
 
 class parallel_env(ParallelEnv):
-    possible_agents, metadata = ("red", "blue"), {}  # noqa: RUF012
+    possible_agents, metadata = ("red", "blue"), {}
 
     def __init__(self, is_discrete=False, **units):
         self.is_discrete, self.units = is_discrete, Units(**units)

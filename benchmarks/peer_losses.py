@@ -23,6 +23,9 @@ from rlweave.policies.nn import mlp
 
 ROWS, WIDTH, REALS, CHOICES, HIDDEN, UPDATES, TOLERANCE = 64, 5, 3, 4, [32, 32], 4, 2e-4
 SEEN, BOX = gym.spaces.Box(-9, 9, (WIDTH,)), gym.spaces.Box(-1, 1, (REALS,))
+# The peers do not normalise, and they have their papers' rates.
+RAW: Any = {"normalize_observations": False, "normalize_values": False}
+PAPERS: Any = RAW | {"learning_rate": 3e-4, "tau": 0.005}
 Rows = Iterator[tuple[str, Any, Any]]  # what is compared, ours, and the peer's
 
 
@@ -78,7 +81,9 @@ def qr_dqn() -> Rows:
     shape = {"net_arch": HIDDEN, "n_quantiles": atoms, "optimizer_class": torch.optim.Adam}
     peer = sb3_contrib.QRDQN("MlpPolicy", Spaces(actions), 1e-3, 1, policy_kwargs=shape, seed=0)
     off: Any = {"double": False, "dueling": False, "noisy": False, "max_grad_norm": None}
-    ours = RainbowPolicy(SEEN, actions, hidden_sizes=HIDDEN, atoms=atoms, learning_rate=1e-3, **off)
+    ours = RainbowPolicy(
+        SEEN, actions, hidden_sizes=HIDDEN, atoms=atoms, target_period=250, **off, **RAW
+    )
     order = torch.arange(atoms * CHOICES).view(atoms, CHOICES).T.flatten()  # ours is by action
     for network in (ours.critic, ours.target):
         take(network, peer.quantile_net)
@@ -101,7 +106,7 @@ def tqc() -> Rows:
     saturates, so the actors here, and for crossq, start with small deviations.
     """
     peer = sb3_contrib.TQC("MlpPolicy", Spaces(BOX), 1e-3, 1, policy_kwargs={"net_arch": HIDDEN})
-    ours = TQCPolicy(SEEN, BOX, hidden_sizes=HIDDEN, learning_rate=1e-3)
+    ours = TQCPolicy(SEEN, BOX, hidden_sizes=HIDDEN, temperature=1.0, tau=0.005, **RAW)
     take_soft(ours, peer, ours.critic, ours.target_critic)
     for number in range(UPDATES):
         batch = batch_of(number)
@@ -128,6 +133,7 @@ def crossq() -> Rows:
         policy_kwargs={"net_arch": HIDDEN} | norms,
     )
     same: Any = {"renorm_warm_up": 1, "renorm_momentum": 0.3, "actor_period": 2}
+    same |= RAW | {"temperature": 1.0}
     ours = CrossQPolicy(SEEN, BOX, hidden_sizes=HIDDEN, critic_hidden_sizes=HIDDEN, **same)
     for layer in (x for x in ours.modules() if hasattr(x, "warm_up")):
         layer.eps = 1e-8
@@ -159,7 +165,7 @@ def d3rlpy_batch(batch: dict[str, Tensor]) -> Any:
 
 def td3_bc() -> Rows:
     peer = d3rlpy_learner(d3rlpy.algos.TD3PlusBCConfig, "actor", "critic")
-    ours = TD3BCPolicy(SEEN, BOX, hidden_sizes=HIDDEN, normalize_observations=False)
+    ours = TD3BCPolicy(SEEN, BOX, hidden_sizes=HIDDEN, **PAPERS)
     for own in (ours.actor, ours.target_actor):
         take(own, peer.modules.policy)
     for own in (ours.critic, ours.target_critic):
@@ -184,7 +190,7 @@ def iql() -> Rows:
         d3rlpy.algos.IQLConfig, "actor", "critic", "value", critic_learning_rate=0.01
     )
     actor, theirs = nn.Sequential(mlp(WIDTH, HIDDEN, REALS, "relu"), nn.Tanh()), peer.modules
-    ours = IQLPolicy(SEEN, BOX, actor=actor, hidden_sizes=HIDDEN, normalize_observations=False)
+    ours = IQLPolicy(SEEN, BOX, actor=actor, hidden_sizes=HIDDEN, beta=3.0, **PAPERS)
     for number in range(UPDATES):
         batch = batch_of(number)
         given = d3rlpy_batch(batch)

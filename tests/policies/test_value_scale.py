@@ -55,3 +55,12 @@ def test_it_follows_rewards_that_change():
     scale = fitted({"returns": T([1.0, 3.0])}, PPOPolicy)
     scale.fit({"returns": T([5.0, 7.0])})
     assert scale.offset == 4
+
+
+@pytest.mark.parametrize(("advantage", "wanted"), [(8.0, 1.0), (0.5, 0.25)])
+def test_ppo_does_not_blow_up_advantages_that_are_small_beside_the_returns(advantage, wanted):
+    policy, obs = PPOPolicy(LINE, Discrete(2), hidden_sizes=()), torch.zeros(2, 1)
+    collected = {"choice": T([[0], [1]]), "log_prob": T([0.5, 1.0]).log()}  # ratios of 1 and ½
+    batch = {"obs": obs, "inference_output": collected, "returns": T([10.0, 30.0])}
+    output = policy.learn(batch | {"advantage": T([-advantage, advantage])})
+    assert output.policy_loss.item() == approx(wanted / 4)

@@ -34,6 +34,8 @@ class PPOOptions(ActorCriticOptions):
     """How far the probability ratio may move from 1 and still be rewarded."""
     normalize_advantage: bool = True
     """Standardise the advantages in each minibatch."""
+    advantage_floor: NonNegative = 0.2
+    """With normalize_values, divide them by at least this share of the returns' deviation."""
     lstm_size: Count | None = None
     """Give the policy a memory of this width."""
     target_kl: Positive | None = None
@@ -70,7 +72,9 @@ class PPOPolicy(ActorCritic[PPOOptions]):
         scale.fit(batch)
         share, advantage = shares(batch.get("weight")), scale.scaled(batch["advantage"])
         if self.options.normalize_advantage:
-            advantage = standardized(advantage, share, self.peers.mean)
+            # Once a task is solved its advantages are noise, which at full size would undo that.
+            floor = self.options.advantage_floor * scale.is_on
+            advantage = standardized(advantage, share, self.peers.mean, floor=floor)
         distribution, value = self.assess(batch)
         assert value is not None
         collected = batch["inference_output"]

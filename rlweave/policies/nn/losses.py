@@ -25,15 +25,21 @@ def weighted_mean(values: Tensor, share: Tensor | None) -> Tensor:
 
 
 def standardized(
-    values: Tensor, share: Tensor | None = None, pool: Callable[[Tensor], Tensor] | None = None
+    values: Tensor,
+    share: Tensor | None = None,
+    pool: Callable[[Tensor], Tensor] | None = None,
+    *,
+    floor: float = 0.0,
 ) -> Tensor:
     """Mean 0 and deviation 1 over real rows. A single row gives 0, not NaN.
 
     With a learner's `peers.mean` as `pool`, that is over the rows of all the processes.
+    A deviation below `floor` is divided by that instead, and so stays below 1.
     """
     pool = pool or (lambda mean: mean)
     centred = values - pool(weighted_mean(values, share))
-    return centred * pool(weighted_mean(centred * centred, share)).clamp(min=1e-16).rsqrt()
+    variance = pool(weighted_mean(centred * centred, share))
+    return centred * variance.clamp(min=max(floor**2, 1e-16)).rsqrt()
 
 
 def policy_gradient_loss(

@@ -1,6 +1,7 @@
 """`rlweave diagnose`."""
 
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,11 +26,12 @@ class DiagnoseFlags:
 def main(arguments: Sequence[str]) -> None:
     flags = parse(DiagnoseFlags, "diagnose", arguments)
     findings = diagnose(flags.dir)
+    if judgeable_log(flags.dir) is None:
+        why = f"that takes {LEAST_ROWS} rows with new updates; train longer, or log more often"
+        print(f"{flags.dir} is too short to judge: {why}", file=sys.stderr)
+    elif not (findings or flags.json):
+        print(f"nothing looks wrong in the log of {flags.dir}")
     if flags.json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
     elif findings:
         print(*findings, sep="\n\n")
-    elif judgeable_log(flags.dir):
-        print(f"nothing looks wrong in the log of {flags.dir}")
-    else:
-        print(f"{flags.dir} is too short to judge: that takes {LEAST_ROWS} rows with new updates")

@@ -21,7 +21,7 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any)
     registry.primitive_rule(_numbers_rule)
     registry.primitive_rule(_rows_rule)
     registry.primitive_rule(_switch_rule)
-    words = ["--compile=false" if flag_of(word) == "--no-compile" else word for word in arguments]
+    words = list(arguments)
     for flag in ("--env-kwargs", "--wrappers", "--curriculum", "--info-keys", "--scale"):
         words = _joined(words, flag)
     try:

@@ -116,7 +116,8 @@ def parse_recipe(
             ("recipe", Annotated[type(shown), tyro.conf.arg(name="")]),
         ],
     )
-    flags: Any = parse(both, title, arguments, default=both(kind(), shown), description=about)
+    words = ["--compile=false" if flag_of(x) == "--no-compile" else x for x in arguments]
+    flags: Any = parse(both, title, words, default=both(kind(), shown), description=about)
     config = flags.recipe.merged({"env_kwargs": start.env_kwargs | flags.recipe.env_kwargs})
     given = {flag_of(word)[2:].replace("-", "_") for word in arguments if word.startswith("--")}
     config = lengthened(start, config, given)

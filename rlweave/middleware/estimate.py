@@ -19,11 +19,19 @@ def _discount(policy: Any, gamma: float | None) -> float:
     return check("gamma", gamma, Fraction)
 
 
-def _values(policy: Any, data: Any) -> Any:
-    """V(obs) and V(next_obs), or `None`. They are 0 until the critic has met the task's units."""
+def _values(policy: Any, data: Any, gamma: float) -> Any:
+    """V(obs) and V(next_obs), or `None`.
+
+    Until the critic has met the task's units, they are the constant that fits these steps best.
+    From 0, the values would take many rollouts to get there, and their error would drown the rest.
+    """
     values = policy.values(data) if hasattr(policy, "values") else None
-    is_known = values is None or getattr(policy, "knows_values", True)
-    return values if is_known else [torch.zeros_like(each) for each in values]
+    if values is None or getattr(policy, "knows_values", True):
+        return values
+    valid = data.get("valid", torch.ones_like(data["terminated"]))
+    leaving = torch.where(data["terminated"], 1.0, max(1 - gamma, 1e-3))
+    constant = (data["reward"] * valid).sum() / (leaving * valid).sum().clamp(min=1e-3)
+    return [constant.expand_as(each).clone() for each in values]
 
 
 def _moments(series: Tensor, valid: Tensor | None) -> list[list[float]]:
@@ -59,7 +67,7 @@ def gae_estimator(
         if ctx.trajectories is None:
             return
         data = typed_tensors(ctx.trajectories)
-        if (values := _values(policy, data)) is None:
+        if (values := _values(policy, data, discount)) is None:
             raise ConfigError("GAE needs a critic; set baseline=True, or use monte_carlo_estimator")
         value, next_value = values
         ends = data["terminated"], data["truncated"]
@@ -99,7 +107,7 @@ def monte_carlo_estimator(policy: Any = None, *, gamma: float | None = None) -> 
     def monte_carlo_estimator(ctx: OnlineRLContext) -> None:
         for episode in ctx.episodes or ():
             data = typed_tensors(episode)
-            value, next_value = _values(policy, data) or (0.0, [0.0])
+            value, next_value = _values(policy, data, discount) or (0.0, [0.0])
             bootstrap = 0.0 if data["terminated"][-1] else float(next_value[-1])
             episode.returns = discounted_returns(
                 data["reward"], gamma=discount, bootstrap=bootstrap

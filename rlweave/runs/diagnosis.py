@@ -1,14 +1,17 @@
 """Reads a run's log, and says what looks wrong, why that may be, and what to try."""
 
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlweave.framework import ConfigError
+from rlweave.framework import CheckpointError, ConfigError
 from rlweave.middleware.logfiles import METRICS, logged_rows
+from rlweave.policies.core.loading import read_snapshot
 from rlweave.recipes.configs import CONFIG
 from rlweave.recipes.toml_files import read_toml
 from rlweave.runs.log import Level, Log, pooled
@@ -35,7 +38,9 @@ def diagnose(folder: str | os.PathLike[str]) -> list[Finding]:
     """
     if (log := judgeable_log(Path(folder))) is None:
         return []
-    settings = read_toml(file) if (file := Path(folder, CONFIG)).is_file() else {}
+    settings: Settings = {"folder": folder}
+    with suppress(ConfigError):  # a hand-built run has no config
+        settings |= read_toml(Path(folder, CONFIG))
     checks = _constant_reward, _endless_episodes, _impossible_values, _blind_critic
     checks += _lost_entropy, _stuck_actions, _collapse, _no_gain  # type: ignore[assignment]
     return [finding for check in checks for finding in check(log, settings)]
@@ -43,7 +48,9 @@ def diagnose(folder: str | os.PathLike[str]) -> list[Finding]:
 
 def judgeable_log(folder: Path) -> Log | None:
     if not (folder / METRICS).is_file():
-        raise ConfigError(f"there is no {METRICS} in {folder}; give the folder of a run")
+        near = folder.parent if folder.is_file() else folder
+        example = next((f", such as {x.parent}" for x in sorted(near.rglob(METRICS))), "")
+        raise ConfigError(f"there is no {METRICS} in {folder}; give one run's folder{example}")
     rows = logged_rows(folder)
     return Log(rows) if len({row.get("train_iter") for row in rows}) >= LEAST_ROWS else None
 
@@ -53,11 +60,17 @@ def _number(x: float) -> str:
 
 
 def _unless_unscaled(settings: Settings, cause: str, advice: str) -> tuple[str, str]:
-    """A switch that is off is a likelier cause than any other."""
-    switches = ("normalize_observations", "normalize_values")
-    if off := [name for name in switches if settings.get("policy", {}).get(name) is False]:
-        flags = " ".join(f"--policy.{name.replace('_', '-')}" for name in off)
-        return f"The networks meet the task's raw units. Or else: {cause}", f"{flags}; {advice}"
+    """A normaliser that is off is a likelier cause than any other. The weights show which is."""
+    keys = ""
+    with suppress(CheckpointError):
+        keys = "\n".join(read_snapshot(settings["folder"])["weights"])
+    is_off = {
+        "observations": re.search("observation_space = .*Box", keys) and "prepare." not in keys,
+        "values": "layers of critic" in keys and "value_scale." not in keys,
+    }
+    if flags := " ".join(f"--policy.normalize-{name}" for name, off in is_off.items() if off):
+        cause = f"The networks meet the task's raw units. Or else: {cause}"
+        return cause, f"training anew with {flags}; {advice}"
     return cause, advice
 
 
@@ -109,9 +122,10 @@ def _impossible_values(log: Log, settings: Settings) -> Iterator[Finding]:
     if (ends := _reward_range(log)) is None or not len(gamma) or gamma[-1] >= 1:
         return
     low, high = (x / (1 - gamma[-1]) for x in (min(ends[0], 0), max(ends[1], 0)))
-    slack = (high - low) / 2  # a soft value holds a bonus for entropy too
+    is_soft = bool(log.named("train/temperature"))  # then a value holds a bonus for entropy too
+    slack = (high - low) * (0.5 if is_soft else 0.05)
     for name in log.named("train/q"):
-        late = log.values(name, since=0.75)
+        late = log.values(name, since=0.9)
         if len(late) and slack and not low - slack <= (q := np.median(late)) <= high + slack:
             cause = "The critic feeds on its own errors, or a bonus outweighs the rewards."
             yield Finding(
@@ -119,7 +133,7 @@ def _impossible_values(log: Log, settings: Settings) -> Iterator[Finding]:
                 f"{name} is {_number(q)} late in the run. The rewards that were seen allow only "
                 f"discounted returns from {_number(low)} to {_number(high)}.",
                 *_unless_unscaled(
-                    settings, cause, "a lower --policy.learning-rate or --policy.tau"
+                    settings, cause, "a lower --policy.learning-rate or --policy.gamma"
                 ),
             )
 
@@ -217,7 +231,7 @@ def _collapse(log: Log, settings: Settings) -> Iterator[Finding]:
     start = _first(log) if stretches else levels[0]
     peak, last = max(levels, key=lambda level: level.mean), levels[-1]
     has_lost_half = peak.mean - last.mean > (peak.mean - start.mean) / 2
-    if has_lost_half and peak.is_clearly_above(last) and peak.is_clearly_above(start):
+    if has_lost_half and peak.is_above(last, 3) and peak.is_above(start, 3):
         cause = "The updates stayed large after the task was learned, and noise undid it."
         advice = "a lower --policy.learning-rate or --decay-to"
         yield Finding(
@@ -231,12 +245,13 @@ def _collapse(log: Log, settings: Settings) -> Iterator[Finding]:
 
 def _gainless(log: Log, settings: Settings) -> bool:
     """Whether the run ends no better than it began, in training and in evaluation."""
-    if len(stretches := _stretches(log)) < 2:  # an offline run has no score from before it learned
+    # An offline run has no score from before it learned, and nor has one that starts from another.
+    if len(stretches := _stretches(log)) < 2 or settings.get("init_from", "None") != "None":
         return False
     first, evaluations = _first(log), _evaluations(log, settings)
     later = [stretches[-1], pooled(stretches[len(stretches) // 2 :])]
-    has_risen = any(level.is_clearly_above(evaluations[0]) for level in evaluations[-1:])
-    return not (has_risen or any(level.is_clearly_above(first) for level in later))
+    has_risen = any(level.is_above(evaluations[0], 2) for level in evaluations[-1:])
+    return not (has_risen or any(level.is_above(first, 2) for level in later))
 
 
 def _no_gain(log: Log, settings: Settings) -> Iterator[Finding]:
@@ -250,7 +265,12 @@ def _no_gain(log: Log, settings: Settings) -> Iterator[Finding]:
         seen += (
             f", and the evaluations from {_number(scores[0].mean)} to {_number(scores[-1].mean)}"
         )
-    cause = "The run is too short, its steps are too small, or it has not explored enough."
-    advice = f"a higher --max-env-steps or --policy.learning-rate, or {_more_exploration(log)}"
+    cause = "The run is too short, or it has not explored enough."
+    advice = f"a higher --max-env-steps, or {_more_exploration(log)}"
+    kl = max((log.values(name).mean() for name in log.named("train/approx_kl")), default=0.01)
+    if kl > 0.1 or any(_lost_entropy(log, settings)) or any(_impossible_values(log, settings)):
+        cause, advice = "The updates are too large.", "a lower --policy.learning-rate"
+    elif kl < 1e-5:
+        cause, advice = "The updates hardly move the policy.", "a higher --policy.learning-rate"
     seen += ". That is no gain beyond noise."
     yield Finding("no-gain", seen, *_unless_unscaled(settings, cause, advice))

@@ -19,10 +19,10 @@ class Level(NamedTuple):
     episodes: float
     at: float  # where the last of them was logged
 
-    def is_clearly_above(self, other: "Level") -> bool:
-        """By three standard errors of the difference."""
+    def is_above(self, other: "Level", errors: float) -> bool:
+        """By this many standard errors of the difference."""
         error = math.sqrt(self.std**2 / self.episodes + other.std**2 / other.episodes)
-        return self.mean - other.mean > 3 * error + 1e-6 * abs(other.mean)
+        return self.mean - other.mean > errors * error + 1e-6 * abs(other.mean)
 
 
 def pooled(levels: Sequence[Level]) -> Level:

@@ -79,7 +79,7 @@ def test_a_healthy_run_gets_nothing(cli, line):
 def test_no_gain(cli):
     findings = found(cli, PPO.replace("0.01", "1e-7"))
     assert "2,560 steps" in findings["no-gain"]["seen"]
-    assert "--policy.entropy-weight" in findings["no-gain"]["advice"]
+    assert findings["no-gain"]["advice"] == "a higher --policy.learning-rate"
 
 
 def test_a_reward_that_never_varies(cli):
@@ -101,7 +101,9 @@ def test_a_critic_that_explains_nothing(cli):
 
 def test_raw_units_are_named_as_the_cause_where_they_may_be(cli):
     line = f"{PPO} --env-kwargs pays=noise --policy.no-normalize-values"
-    assert found(cli, line)["blind-critic"]["advice"].startswith("--policy.normalize-values;")
+    assert found(cli, line)["blind-critic"]["advice"].startswith(
+        "training anew with --policy.normalize-values;"
+    )
 
 
 def test_values_beyond_any_possible_return(cli):
@@ -111,7 +113,9 @@ def test_values_beyond_any_possible_return(cli):
 
 
 def test_entropy_that_is_gone_too_soon(cli):
-    assert "lost-entropy" in found(cli, PPO.replace("0.01", "3"))
+    findings = found(cli, PPO.replace("0.01", "3"))
+    assert "lost-entropy" in findings
+    assert not any("higher --policy.learning-rate" in x["advice"] for x in findings.values())
 
 
 @pytest.mark.parametrize(
@@ -143,7 +147,8 @@ def test_a_collapse_after_a_peak_in_a_pipeline_of_ones_own(tmp_path, is_evaluate
 
 def test_a_short_run_is_not_judged_and_a_wrong_folder_is_named(cli):
     cli("train", *TINY_PPO, "--run-dir", "run")
-    assert "too short to judge" in cli("diagnose", "run").out
+    assert "too short to judge" in cli("diagnose", "run").err
+    assert "such as run" in cli("diagnose", ".", code=2).err
     assert cli("diagnose", "run", "--json").out == "[]\n"
     assert "no metrics.jsonl in nowhere" in cli("diagnose", "nowhere", code=2).err
 

@@ -10,8 +10,8 @@ from torch import nn
 from rlweave import OnlineRLContext, Task, repeat
 from rlweave.data import Demonstrations, ReplayBuffer, save_demonstrations
 from rlweave.envs import make_env
-from rlweave.middleware import collector, data_fetcher, data_pusher, trainer
-from rlweave.policies import BCPolicy, DQNPolicy, SACPolicy, TD3BCPolicy
+from rlweave.middleware import collector, data_fetcher, data_pusher, epochs, gae_estimator, trainer
+from rlweave.policies import BCPolicy, DQNPolicy, PPOPolicy, SACPolicy, TD3BCPolicy
 from rlweave.testing import FakePolicy, run_middleware
 from tests.faults.units import OTHERS, SAME, Drift, assert_same_learning, config_in
 from tests.runs import train
@@ -112,6 +112,21 @@ def test_row_69_td3_bc_learns_the_same_if_a_constant_is_added_to_endless_rewards
         return dict(policy.named_parameters())
 
     torch.testing.assert_close(weights(-50.0), weights(0.0), atol=1e-4, rtol=0)
+
+
+def test_row_69_and_so_does_ppo():
+    def weights(offset):
+        def make():
+            env = gym.wrappers.TimeLimit(gym.make("Pendulum-v1"), 20)
+            return gym.wrappers.TransformReward(env, lambda reward: reward + offset)
+
+        env = make_env(make, 4)
+        policy = PPOPolicy(env.observation_space, env.action_space, hidden_sizes=(8,))
+        learn = gae_estimator(policy), epochs(trainer(policy), batch_size=32)
+        Task(OnlineRLContext()).use(collector(policy, env, steps=16), *learn).run(max_iterations=3)
+        return dict(policy.named_parameters())
+
+    torch.testing.assert_close(weights(-100.0), weights(0.0), atol=1e-4, rtol=0)
 
 
 class Ending(gym.Env):

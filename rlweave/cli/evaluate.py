@@ -21,6 +21,7 @@ from rlweave.envs.design import design_wrapper
 from rlweave.envs.fit import require_fitting_spaces
 from rlweave.framework import OnlineRLContext, tune_process
 from rlweave.framework.batch import as_arrays
+from rlweave.framework.metrics import score_text
 from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware import evaluator
 from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
@@ -91,7 +92,7 @@ def main(arguments: Sequence[str]) -> None:
     _report(flags.json, design, **as_arrays(scores))
     if filmed is not None:
         which = "the first episode" if filmed is scores else "an episode that is not scored"
-        facts = f"return {float(filmed.returns[0]):.2f}, {int(filmed.lengths[0]):,} steps"
+        facts = f"return {score_text(float(filmed.returns[0]))}, {int(filmed.lengths[0]):,} steps"
         print(f"wrote {flags.video}: {which} ({facts})", file=sys.stderr)
 
 
@@ -129,12 +130,13 @@ def _report(
         print(json.dumps({**summary, "returns": returns.tolist(), "lengths": lengths.tolist()}))
     else:
         episodes = f"{len(returns):,} episode{'s' * (len(returns) > 1)}"
+        mean, std, low, high = (score_text(of(returns)) for of in (np.mean, np.std, min, max))
         print(
-            f"mean return {returns.mean():.2f} ± {returns.std():.2f} over {episodes} "
-            f"(from {returns.min():.2f} to {returns.max():.2f}; mean length {lengths.mean():.0f})"
+            f"mean return {mean} ± {std} over {episodes} "
+            f"(from {low} to {high}; mean length {lengths.mean():.0f})"
             + ("" if successes is None else f"; success rate {successes.mean():.3f}")
         )
         for name, own in groups.items() if len(group_returns or ()) > 1 else ():
-            print(f"  {name}: {own.mean():.2f} ± {own.std():.2f}")
+            print(f"  {name}: {score_text(own.mean())} ± {score_text(own.std())}")
         if design is not None:
             print(f"on the design [{', '.join(f'{x:.4g}' for x in design)}]")

@@ -12,6 +12,11 @@ _MANY = 64  # elements, which are quicker to sum up together
 _MOST_WAITING = 4096
 
 
+def score_text(score: float, form: str = ".2f") -> str:
+    """A return in small units keeps three digits, where `form` would print 0.00."""
+    return format(score, ".3g" if 0 < abs(score) < 0.1 else form)
+
+
 class Summary(NamedTuple):
     n: int
     mean: float

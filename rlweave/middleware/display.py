@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlweave.framework import Context
+from rlweave.framework.metrics import score_text
 
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 5.0
 _UNITS = {"env_step": "steps", "train_iter": "updates", "iteration": "iterations"}
@@ -83,7 +84,7 @@ class Display:
         parts = [f"{done:,}{f'/{total:,}' if total else ''} {_UNITS[unit]}"]
         for label, name in _SHOWN.items():
             if (value := self._latest.get(name)) is not None:
-                parts.append(f"{label} {value:,.{0 if abs(value) >= 100 else 2}f}")
+                parts.append(f"{label} {score_text(value, ',.0f' if abs(value) >= 100 else '.2f')}")
         (then, before), now = self._marks[0], self._marks[-1][0]
         if done > before[unit]:
             speed = (done - before[unit]) / (now - then)

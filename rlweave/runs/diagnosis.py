@@ -123,7 +123,7 @@ def _impossible_values(log: Log, settings: Settings) -> Iterator[Finding]:
         return
     low, high = (x / (1 - gamma[-1]) for x in (min(ends[0], 0), max(ends[1], 0)))
     is_soft = bool(log.named("train/temperature"))  # then a value holds a bonus for entropy too
-    slack = (high - low) * (0.5 if is_soft else 0.05)
+    slack = (high - low) * (0.5 if is_soft else 0.1)
     for name in log.named("train/q"):
         late = log.values(name, since=0.9)
         if len(late) and slack and not low - slack <= (q := np.median(late)) <= high + slack:

@@ -107,7 +107,7 @@ def test_raw_units_are_named_as_the_cause_where_they_may_be(cli):
 
 
 def test_values_beyond_any_possible_return(cli):
-    wild = "--policy.learning-rate 30 --policy.gamma 0.99 --policy.hidden-sizes"
+    wild = "--policy.learning-rate 1 --policy.gamma 0.99 --policy.optimizer rmsprop --n-step 1"
     findings = found(cli, f"{DQN} {wild} --decay-to 1 --policy.target-period 1 --policy.no-double")
     assert "from -300 to 300" in findings["impossible-values"]["seen"]
 

@@ -1,5 +1,7 @@
 """Fault 69: the units of the observations or the rewards decide whether it learns."""
 
+import re
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 from rlweave import OnlineRLContext, Task, repeat
+from rlweave.cli import main
 from rlweave.data import Demonstrations, ReplayBuffer, save_demonstrations
 from rlweave.envs import make_env
 from rlweave.middleware import collector, data_fetcher, data_pusher, epochs, gae_estimator, trainer
@@ -160,3 +163,11 @@ def test_row_69_no_reward_is_shifted_so_its_sign_says_whether_to_end(reward, n_s
     )
     wanted = [going_on * reward, reward]
     assert policy.q_values(torch.zeros(1, 1))[0].tolist() == pytest.approx(wanted, rel=0.03)
+
+
+def test_row_69_a_tiny_return_is_not_printed_as_zero(tmp_path, capsys):
+    folder = train(config_in(OTHERS[1], "ppo"), tmp_path / "run")
+    assert main(["eval", str(folder)]) == 0
+    printed = capsys.readouterr()
+    assert re.search(r"return [\d.]+e-0[89]", printed.err)
+    assert re.search(r"mean return [\d.]+e-0[89]", printed.out)

@@ -5,6 +5,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from pytest import approx
 
+from rlweave.framework import map_leaves
 from rlweave.policies import DQNPolicy, PPOPolicy, SACPolicy
 
 T, LINE = torch.tensor, Box(-1, 1, (1,))
@@ -57,10 +58,13 @@ def test_it_follows_rewards_that_change():
     assert scale.offset == 4
 
 
-@pytest.mark.parametrize(("advantage", "wanted"), [(8.0, 1.0), (0.5, 0.25)])
-def test_ppo_does_not_blow_up_advantages_that_are_small_beside_the_returns(advantage, wanted):
+@pytest.mark.parametrize(
+    ("advantage", "copies", "wanted"), [(8, 1, 1), (0.5, 64, 0.25), (0.5, 256, 0.5)]
+)
+def test_ppo_does_not_blow_up_small_advantages(advantage, copies, wanted):
     policy, obs = PPOPolicy(LINE, Discrete(2), hidden_sizes=()), torch.zeros(2, 1)
     collected = {"choice": T([[0], [1]]), "log_prob": T([0.5, 1.0]).log()}  # ratios of 1 and ½
     batch = {"obs": obs, "inference_output": collected, "returns": T([10.0, 30.0])}
-    output = policy.learn(batch | {"advantage": T([-advantage, advantage])})
-    assert output.policy_loss.item() == approx(wanted / 4)
+    batch["advantage"] = T([-1.0, 1.0]) * advantage
+    output = policy.learn(map_leaves(lambda x: x.repeat_interleave(copies, 0), batch))
+    assert output.policy_loss.item() == approx(wanted / 4, rel=1e-5)

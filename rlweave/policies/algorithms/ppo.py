@@ -35,7 +35,7 @@ class PPOOptions(ActorCriticOptions):
     normalize_advantage: bool = True
     """Standardise the advantages in each minibatch."""
     advantage_floor: NonNegative = 0.2
-    """With normalize_values, divide them by at least this share of the returns' deviation."""
+    """With normalize_values, divide 128 of them by at least this share of the values' unit."""
     lstm_size: Count | None = None
     """Give the policy a memory of this width."""
     target_kl: Positive | None = None
@@ -66,14 +66,23 @@ class PPOPolicy(ActorCritic[PPOOptions]):
         parts = encoder, actor, critic, extra_loss
         self.build(*parts, lstm_size=self.options.lstm_size, critic_encoder=critic_encoder)
 
+    def _floor(self, batch: dict[str, Any]) -> Any:
+        """Once a task is solved its advantages are noise, which at full size would undo that.
+
+        A larger minibatch can tell smaller advantages from noise.
+        """
+        rows = batch["weight"].sum() if "weight" in batch else len(batch["advantage"])
+        rows = rows if self.peers.is_alone else self.peers.rows
+        rows = rows.clamp(min=128) if isinstance(rows, Tensor) else max(rows, 128)
+        return self.options.advantage_floor * (128 / rows) ** 0.5
+
     @ignores_padding
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         scale = self.value_scale
         scale.fit(batch)
         share, advantage = shares(batch.get("weight")), scale.scaled(batch["advantage"])
         if self.options.normalize_advantage:
-            # Once a task is solved its advantages are noise, which at full size would undo that.
-            floor = self.options.advantage_floor * scale.is_on
+            floor = self._floor(batch) if scale.is_on else 0.0
             advantage = standardized(advantage, share, self.peers.mean, floor=floor)
         distribution, value = self.assess(batch)
         assert value is not None

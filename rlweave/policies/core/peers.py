@@ -15,17 +15,20 @@ class Peers:
 
     Attributes:
         share: This process's part of the rows of the current update, as a tensor.
+        rows: Those of all the processes.
         is_idle: This process has run out of rows, and repeats a batch that counts for nothing.
     """
 
     share: Tensor
+    rows: Tensor
 
     def __init__(self) -> None:
         self.is_alone, self.is_idle = True, False
 
     def join(self, add_up: Callable[[Tensor], None], device: torch.device) -> None:
         """`add_up` replaces a tensor by its sum over all the processes."""
-        self.is_alone, self.add_up, self.share = False, add_up, torch.ones((), device=device)
+        self.is_alone, self.add_up = False, add_up
+        self.share, self.rows = torch.ones((), device=device), torch.ones((), device=device)
 
     def mean(self, value: Tensor) -> Tensor:
         """Given a mean over this process's rows, the mean over all: a statistic, not a loss."""
@@ -47,8 +50,8 @@ class Peers:
             self.share.fill_(len(first_leaf(batch.get("obs", batch))))
         if self.is_idle:
             self.share.zero_()
-        self.add_up(rows := self.share.clone())
-        self.share.div_(rows.clamp(min=1e-30))
+        self.add_up(self.rows.copy_(self.share))
+        self.share.div_(self.rows.clamp(min=1e-30))
         learner._structure.refresh()
         for optimizer in learner._structure.optimizers:
             vars(optimizer)["peers"] = self  # a module's own setattr is slow

@@ -29,7 +29,7 @@ def standardized(
     share: Tensor | None = None,
     pool: Callable[[Tensor], Tensor] | None = None,
     *,
-    floor: float = 0.0,
+    floor: Tensor | float = 0.0,
 ) -> Tensor:
     """Mean 0 and deviation 1 over real rows. A single row gives 0, not NaN.
 
@@ -39,7 +39,7 @@ def standardized(
     pool = pool or (lambda mean: mean)
     centred = values - pool(weighted_mean(values, share))
     variance = pool(weighted_mean(centred * centred, share))
-    return centred * variance.clamp(min=max(floor**2, 1e-16)).rsqrt()
+    return centred * variance.clamp(min=floor**2 + 1e-16).rsqrt()
 
 
 def policy_gradient_loss(

@@ -68,9 +68,9 @@ def scaling() -> None:
         print(f"| {count} | {speed:,.0f} | {speed / speeds[0]:.2f} | {computed * 1e3:.1f} ms |")
 
 
-def batch_cost(recipe: str, kind: type, env_id: str, updates: Any) -> None:
+def batch_cost(recipe: str, kind: type, env_id: str, updates: Any, **changes: Any) -> None:
     """For one iteration of the recipe's preset, with one worker."""
-    config = preset_config(recipe, env_id)
+    config = preset_config(recipe, env_id).merged(changes)
     policy = policy_for(kind, env_id, **config.policy_keywords())
     sizes = {"steps": config.collect_steps}
     here, collecting = iteration_cost(collector(policy, config.make_env(), **sizes), 200)
@@ -100,7 +100,8 @@ def main() -> None:
             "\n| preset | steps a batch | weights | added delay | learner's CPU, *c* "
             "| updates, *u* | most steps/s | workers at 5 ms a step |\n|---|" + "--:|" * 7
         )
-        batch_cost("ppo", PPOPolicy, "CartPole-v1", rollout_updates)
+        zoos = {"collect_steps": 32, "batch_size": 256, "epochs": 20}
+        batch_cost("ppo", PPOPolicy, "CartPole-v1", rollout_updates, **zoos)
         batch_cost("sac", SACPolicy, "Pendulum-v1", replay_updates)
 
 

@@ -22,6 +22,7 @@ def linear(weights, biases, **options):
     for member, weight, bias in zip(reward.members, weights, biases, strict=True):
         layer = {"weight": torch.tensor([weight]), "bias": torch.tensor([bias])}
         member[1][0].load_state_dict(layer)
+    reward.fit_normalizer(torch.tensor([[-1.0, -1.0], [1.0, 1.0]]))  # so it changes nothing
     return reward
 
 

@@ -91,6 +91,7 @@ def batch_where_low_actions_kill(rng):
 
 def test_it_learns_the_danger_and_a_way_out_and_leaves_the_inner_policy_alone():
     inner, rng = TD3Policy(OBS, ACTIONS, hidden_sizes=(8,)), np.random.default_rng(0)
+    inner.fit_normalizer(np.float32([[-1, -1], [1, 1]]))
     before = {key: x.clone() for key, x in inner.state_dict().items()}
     shield = ShieldedPolicy(inner, hidden_sizes=(32,), learning_rate=0.02)
     for _ in range(250):

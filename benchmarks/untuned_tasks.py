@@ -241,7 +241,7 @@ REPORTED = {
     "Gymnast": Task(_units("Acrobot-v1", 100, -50, 250), 500, swing_acrobot, True, 30),
     "Pole": Task(_units("InvertedPendulum-v5", 1e-3, 0, 40), 1000, balance_pole, False, 10),
     "Lake8": Task(_units("FrozenLake8x8-v1"), 200, cross_lake, True, 200),
-    "Reacher": Task(_suite("reacher", "easy"), 250, reach, False, 30),
+    "Reach": Task(_suite("reacher", "easy"), 250, reach, False, 30),
 }
 TASKS = TUNING | REPORTED
 

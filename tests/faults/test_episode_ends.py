@@ -23,6 +23,7 @@ from tests.faults.pipelines import (
     usual_actions,
 )
 from tests.faults.toys import Toy, constant, one_array
+from tests.policies.cases import RAW
 
 NO_BONUS_AND_QUICK_TARGETS = {
     "pg_baseline": {"entropy_weight": 0.0, "max_grad_norm": None},
@@ -84,7 +85,7 @@ def test_row_02_rewards_do_not_leak_into_the_episode_before(algorithm):
 
         env, _ = toys(algorithm, {}, ending=(False, True), reward=reward)
         episodes = 2 if algorithm.startswith("pg") else None
-        run = build(algorithm, env, steps=6, episodes=episodes, n_step=3).go(1)
+        run = build(algorithm, env, steps=6, episodes=episodes, n_step=3, **RAW).go(1)
         return run.collected["advantage"] if run.buffer is None else run.buffer[:].reward.sum(1)
 
     before, after = estimates(1.0), estimates(100.0)

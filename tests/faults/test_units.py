@@ -132,6 +132,16 @@ def test_row_69_and_so_does_ppo():
     torch.testing.assert_close(weights(-100.0), weights(0.0), atol=1e-4, rtol=0)
 
 
+def test_row_69_until_a_reward_has_varied_ppo_goes_on_exploring_evenly():
+    """Try: -1 at every step, and no goal in reach. Right: rounding does not move the policy."""
+    env = make_env("MountainCar-v0", 4)
+    policy = PPOPolicy(env.observation_space, env.action_space, hidden_sizes=(8,))
+    before = [weight.clone() for weight in policy.actor.parameters()]
+    learn = gae_estimator(policy), epochs(trainer(policy), batch_size=128)
+    Task(OnlineRLContext()).use(collector(policy, env, steps=128), *learn).run(max_iterations=5)
+    assert all(map(torch.equal, before, policy.actor.parameters()))
+
+
 class Ending(gym.Env):
     """Action 1 ends the episode. Every step gives the same reward."""
 

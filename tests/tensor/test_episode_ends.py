@@ -61,7 +61,7 @@ def test_row_02_rewards_do_not_leak_into_the_episode_before(name, base):
         reward = {
             "reward": lambda self, action: torch.full((2,), 1.0 if self.total <= 3 else later)
         }
-        run = build(name, simulator(name, base, reward), n_step=3)
+        run = build(name, simulator(name, base, reward), n_step=3, **RAW)
         run.task.run(max_iterations=1)
         if run.buffer is None:
             return run.ctx.trajectories.advantage[run.ctx.trajectories.valid]

@@ -24,7 +24,7 @@ SMALL = {"hidden_sizes": (16,), "learning_rate": 0.01, "gamma": 0.8}
 VALUES = {"ConstantReward", "ObservedValue", "Discount", "TimeLimit"}
 ACTIONS = {"BestAction", "ObservedAction"}
 BOTH = ("discrete", "box")
-dqn = partial(DQNPolicy, **SMALL, target_period=5)
+dqn = partial(DQNPolicy, **SMALL | {"learning_rate": 0.003}, target_period=5)
 ppo = partial(PPOPolicy, **SMALL)
 td3 = partial(TD3Policy, **SMALL | {"learning_rate": 0.003}, critic_learning_rate=0.01, tau=0.2)
 sac = partial(SACPolicy, **SMALL, tau=0.2)

@@ -12,7 +12,7 @@ from rlweave.policies.nn.returns import n_step_target
 
 _MEMORY = 1_000  # updates that the statistics average over
 _LARGEST = 5.0  # what a rare reward becomes, however rare it is
-_RESOLUTION = 1e-4  # of the offset. A spread below this may be float32's rounding.
+_RESOLUTION = 1e-5  # of the offset. A spread below this is rounding, and must teach nothing.
 
 
 class ValueScale(nn.Module):
@@ -110,4 +110,4 @@ class ValueScale(nn.Module):
         unit = torch.maximum(deviation, largest / _LARGEST)
         self.means.copy_(torch.stack([centre, spread]))
         self.offset.copy_(offset)
-        self.unit.copy_(torch.maximum(unit, offset.abs() * _RESOLUTION))
+        self.unit.copy_(unit * (unit > offset.abs() * _RESOLUTION))

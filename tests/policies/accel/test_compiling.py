@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from rlweave.framework import RlweaveWarning
 from rlweave.framework.batch import as_dict
 from rlweave.policies.accel.compiling import CompiledUpdate
-from tests.policies.cases import Encoder, differing, make_batch, make_policy, stay_near_zero
+from tests.policies.cases import RAW, Encoder, differing, make_batch, make_policy, stay_near_zero
 
 
 def assert_compiled_equals_eager(name, make_options, batch, is_replayed=True):
@@ -104,8 +104,8 @@ def test_code_that_cannot_be_compiled_is_named_once_and_runs_eagerly():
         q = policy.q_values(batch["obs"]).mean()
         return q if q > 0 else -q
 
-    eager, batch = make_policy("dqn", extra_loss=branching_loss), make_batch("dqn")
-    policy = make_policy("dqn", extra_loss=branching_loss, compile=True)
+    eager, batch = make_policy("dqn", extra_loss=branching_loss, **RAW), make_batch("dqn")
+    policy = make_policy("dqn", extra_loss=branching_loss, compile=True, **RAW)
     with pytest.warns(RlweaveWarning, match=r"branching_loss \(.*test_compiling.py:\d+") as seen:
         for _ in range(2):
             policy.learn(batch)

@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise ConfigError(f"unknown command {command!r}; {suggest(command, _COMMANDS)}")
         import_module(f"rlweave.cli.{_COMMANDS[command][0]}").main(arguments)
     except RlweaveError as error:
-        print(f"{_environments_traceback(error)}rlweave: error: {error}", file=sys.stderr)
+        print(_report(error), file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 130
@@ -88,9 +88,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _environments_traceback(error: RlweaveError) -> str:
-    """A fault inside an environment comes with its traceback. Bad input never does."""
-    if not isinstance(error, EnvError):
-        return ""
+def _report(error: RlweaveError) -> str:
+    """A fault inside an environment comes after its traceback. Bad input never has one."""
+    notes = getattr(error, "__notes__", [])
+    tracebacks = [note for note in notes if "\n" in note]  # from a worker
+    lines = [f"rlweave: error: {error}", *(note for note in notes if note not in tracebacks)]
     cause = traceback.format_exception(error.__cause__) if error.__cause__ else []
-    return "".join([*cause, *getattr(error, "__notes__", [])])
+    return "".join([*cause, *tracebacks] * isinstance(error, EnvError)) + "\n".join(lines)

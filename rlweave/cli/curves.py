@@ -1,10 +1,12 @@
 """Reads runs' logs, groups the runs of one config, and averages their curves."""
 
+import hashlib
 import json
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,17 +15,19 @@ import numpy as np
 from rlweave.cli import sources
 from rlweave.cli.overwrite import ASIDE
 from rlweave.cli.runs import CONFIG, learners_of
-from rlweave.framework import ConfigError, RlweaveWarning
-from rlweave.framework.statistics import interval, mean_over_tasks
+from rlweave.framework import CheckpointError, ConfigError, RlweaveWarning
+from rlweave.framework.statistics import has_enough_runs, interval, mean_over_tasks
 from rlweave.framework.tree import flatten
 from rlweave.middleware.design import DESIGNS
 from rlweave.middleware.logfiles import METRICS
+from rlweave.policies.core.loading import read_snapshot
 from rlweave.recipes import RECIPES, load_config
 from rlweave.recipes.toml_files import plain_floats, read_toml
 
-# Settings that change how long a run is, where it runs or what it reports, but not how it learns.
+# Settings that change where a run runs or what it reports, but not how it learns. Its length does
+# change that, since the schedules follow it.
 _INCIDENTAL = (
-    *("seed", "max_env_steps", "max_train_iters", "stop_value", "stop_success"),
+    *("seed", "stop_value", "stop_success", "info_keys"),
     *("env_workers", "env_timeout", "env_restart", "compile", "device", "threads"),
     *("eval_env_steps", "eval_episodes", "eval_envs", "log_env_steps", "wandb_project"),
     *("checkpoint_env_steps", "keep_checkpoints", "snapshots"),
@@ -31,7 +35,8 @@ _INCIDENTAL = (
     *("ray_address", "worker_cpus", "worker_timeout", "remote_eval"),
 )
 _SEED_IN_A_NAME = re.compile(r"(^|[-_ /\\])seed[-_= ]?\d+", re.IGNORECASE)
-_MOST_POINTS, _RESAMPLES = 1_000, 2_000
+_MOST_POINTS, _RESAMPLES, _MOST_DEPTH = 1_000, 2_000, 8
+_UNITS = {"env_step": "steps", "train_iter": "updates"}
 
 Curve = tuple[np.ndarray, np.ndarray]
 
@@ -40,6 +45,8 @@ class Run(NamedTuple):
     folder: Path
     rows: list[dict[str, Any]]
     settings: dict[str, Any]  # those that shape learning; none for a hand-built run
+    seed: int | None = None
+    shortfall: str | None = None  # how far it has come, if it has not finished
 
     def curve(self, x: str, y: str) -> Curve:
         """The rows that have both numbers, in order of `x`. Of two at one `x`, the later counts."""
@@ -68,7 +75,7 @@ class Run(NamedTuple):
 class Band(NamedTuple):
     x: np.ndarray
     mean: np.ndarray
-    low: np.ndarray  # the ends of the mean's 95% confidence interval
+    low: np.ndarray  # the ends of the mean's 95% confidence interval; NaN with too few runs
     high: np.ndarray
     runs: np.ndarray  # how many reach each x
 
@@ -89,7 +96,44 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
     if not folders:
         names = ", ".join(map(str, paths))
         raise ConfigError(f"there is no {METRICS} in {names}; give a run's folder, or its parent")
-    return [Run(folder, _rows(folder / METRICS), _settings(folder)) for folder in folders.values()]
+    return [*map(_run, folders.values())]
+
+
+def _run(folder: Path) -> Run:
+    rows, values = _rows(folder / METRICS), _stored_values(folder)
+    return Run(
+        folder, rows, _settings(folder, values), values.get("seed"), shortfall(folder, values)
+    )
+
+
+def shortfall(folder: Path, settings: Mapping[str, Any]) -> str | None:
+    """How far its latest policy has come, if that is short of its limit, and it has not stopped."""
+    limits = {x: settings.get(f"max_{x}s") for x in _UNITS}
+    if not (limits := {x: limit for x, limit in limits.items() if _is_number(limit)}):
+        return None
+    try:
+        saved = read_snapshot(folder)
+    except CheckpointError:
+        return "no policy is saved"
+    has_goal = any(_is_number(settings.get(x)) for x in ("stop_value", "stop_success"))
+    done = {x: saved.get(x) or 0 for x in limits}
+    if saved.get("has_stopped", has_goal) or any(done[x] >= limits[x] for x in limits):
+        return None
+    return " and ".join(f"{done[x]:,} of {limit:,} {_UNITS[x]}" for x, limit in limits.items())
+
+
+def distinct(runs: Sequence[Run], notes: list[str]) -> list[Run]:
+    """One config with one seed is one run, however often it was trained or copied."""
+    kept: dict[Any, Run] = {}
+    for run in sorted(runs, key=lambda run: (not run.shortfall, len(run.rows))):
+        # A hand-built run's seed is not known for sure.
+        kept[(repr(run.settings), run.seed) if run.settings else run.folder] = run
+    folders = {run.folder for run in kept.values()}
+    if repeats := [str(run.folder) for run in runs if run.folder not in folders]:
+        notes.append(
+            f"left out, as they repeat another run's config and seed: {', '.join(repeats)}"
+        )
+    return sorted((run for run in runs if run.folder in folders), key=lambda run: run.seed or 0)
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:
@@ -110,17 +154,35 @@ def _rows(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def _settings(folder: Path) -> dict[str, Any]:
+def _stored_values(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         return {}
     try:
-        values = _values(folder / CONFIG)
+        return _values(folder / CONFIG)
     except ConfigError as error:
         warnings.warn(f"{error}. The run is named by its folder", RlweaveWarning, stacklevel=2)
         return {}
-    flat = {".".join(path): value for path, value in flatten(values).items()}
+
+
+def _settings(folder: Path, values: dict[str, Any], depth: int = 0) -> dict[str, Any]:
+    if not values:
+        return {}
+    flat = {".".join(map(str, path)): value for path, value in flatten(values).items()}
     flat["learners"] = learners_of(folder)
+    for name in (x for x in ("init_from", "dataset") if isinstance(flat.get(x), str)):
+        flat[name] = _origin(Path(flat[name]), depth)
     return {k: v for k, v in flat.items() if k not in _INCIDENTAL} | sources.checksum(folder)
+
+
+def _origin(path: Path, depth: int) -> str:
+    """What a run starts from, as one name for all the seeds of the experiment that made it."""
+    source = next((x for x in (path, *path.parents[:2]) if (x / CONFIG).is_file()), None)
+    with suppress(ConfigError):
+        if source is not None and depth < _MOST_DEPTH:
+            settings = _settings(source, _values(source / CONFIG), depth + 1)
+            digest = hashlib.sha256(repr(settings).encode()).hexdigest()[:6]
+            return str(f"{settings['recipe']}-{digest}" / path.relative_to(source))
+    return _SEED_IN_A_NAME.sub("", str(path))
 
 
 def _values(file: Path) -> dict[str, Any]:
@@ -153,25 +215,33 @@ def grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """The runs by label: the recipe and the settings that differ, or else the folder's name."""
     stems = {run.folder: _SEED_IN_A_NAME.sub("", os.path.abspath(run.folder)) for run in runs}
     parents = [os.path.dirname(stems[run.folder]) for run in runs if not run.settings]
+    root, by_recipe = os.path.commonpath(parents or ["/"]), dict[str, list[dict[str, Any]]]()
+    for settings in (run.settings for run in runs if run.settings):
+        by_recipe.setdefault(settings["recipe"], []).append(settings)
+    everyones = _differing([run.settings for run in runs if run.settings])
+    of_task = {key for key in everyones if key.partition(".")[0] in ("env_kwargs", "wrappers")}
+    differing = {recipe: _differing(peers) | of_task for recipe, peers in by_recipe.items()}
     groups: dict[str, list[Run]] = {}
     for run in runs:
         if run.settings:
-            label = _label(run.settings, [other.settings for other in runs])
+            label = _label(run.settings, differing[run.settings["recipe"]])
         else:
-            label = os.path.relpath(stems[run.folder], os.path.commonpath(parents))
-            label += "/" * any(label == other.settings.get("recipe") for other in runs)
+            label = os.path.relpath(stems[run.folder], root)
+            label += "/" * (label in by_recipe)
         groups.setdefault(label, []).append(run)
     return groups
 
 
-def _label(settings: dict[str, Any], everyones: list[dict[str, Any]]) -> str:
-    peers = [other for other in everyones if other.get("recipe") == settings["recipe"]]
-    differing = [
-        f"{key.removeprefix('policy.')}={_shown(value)}"
-        for key, value in settings.items()
-        if any(key not in peer or peer[key] != value for peer in peers)
+def _differing(peers: list[dict[str, Any]]) -> set[str]:
+    keys = set().union(*peers)
+    return {key for key in keys if any(x.get(key, ...) != peers[0].get(key, ...) for x in peers)}
+
+
+def _label(settings: dict[str, Any], differing: set[str]) -> str:
+    shown = [
+        f"{k.removeprefix('policy.')}={_shown(x)}" for k, x in settings.items() if k in differing
     ]
-    return ", ".join([settings["recipe"], *differing])
+    return ", ".join([settings["recipe"], *shown])
 
 
 def _shown(value: Any) -> str:
@@ -192,12 +262,10 @@ def band(curves: Sequence[Curve]) -> Band:
     x = np.unique(np.concatenate([xs for xs, _ in curves]))
     x = x[np.linspace(0, len(x) - 1, min(len(x), _MOST_POINTS)).round().astype(int)]
     values = np.array([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves])
-    present, ends = np.isfinite(values), np.empty((2, len(x)))
+    present, ends = np.isfinite(values), np.full((2, len(x)), np.nan)
     for runs in np.unique(present.T, axis=0):
         places = (runs == present.T).all(1)
         known = [values[runs][:, places].T]
-        is_one = runs.sum() == 1
-        ends[:, places] = (
-            known[0].T if is_one else interval(mean_over_tasks, known, resamples=_RESAMPLES)
-        )
+        if has_enough_runs(known):
+            ends[:, places] = interval(mean_over_tasks, known, resamples=_RESAMPLES)
     return Band(x, np.nanmean(values, 0), ends[0], ends[1], present.sum(0))

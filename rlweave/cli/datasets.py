@@ -4,6 +4,7 @@ import argparse
 import json
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,13 @@ import gymnasium as gym
 
 from rlweave.cli.named_code import named_code
 from rlweave.cli.trust import doubt
-from rlweave.data.datasets import dataset_metadata, download_dataset, find_dataset
+from rlweave.data.datasets import (
+    dataset_metadata,
+    download_dataset,
+    find_dataset,
+    is_ours,
+    longest_episode,
+)
 from rlweave.envs.wrappers import parse_wrapper
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.origins import received_with
@@ -20,11 +27,12 @@ from rlweave.recipes import RECIPES, OfflineConfig
 from rlweave.recipes.catalog import find_recipe
 from rlweave.recipes.toml_files import read_toml
 
+NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
 _SETTINGS = ("env", "env_kwargs", "wrappers", "dataset")
 
 
 def with_dataset_env(recipe: str | None, arguments: Sequence[str]) -> list[str]:
-    """The arguments, with the flags for the dataset's environment if an offline run has none."""
+    """The arguments, with the flags for the dataset's environment unless they name another."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in (*_SETTINGS, "config", "download", "trust_code"):
         parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, nargs="*")
@@ -42,35 +50,59 @@ def with_dataset_env(recipe: str | None, arguments: Sequence[str]) -> list[str]:
     if recipe is None and str(stored.get("recipe")) in RECIPES:  # another's import needs trust
         recipe = stored["recipe"]
     given = stored | {name: (values or [""])[0] for name, values in flags.items()}
-    if recipe is None or "env" in given or not isinstance(dataset := given.get("dataset"), str):
+    if recipe is None or "format" in stored or not isinstance(dataset := given.get("dataset"), str):
         return list(arguments)
     if not issubclass(find_recipe(recipe).config, OfflineConfig):
         return list(arguments)
-    settings = {k: x for k, x in _environment_of(dataset).items() if k not in given}
+    if "env" in given and _bare(given["env"]) != _bare(_spec_of(dataset).get("id")):
+        return list(arguments)  # the user has chosen another task
+    settings = _environment_of(dataset, given.get("env"))
+    keywords, own = settings.get("env_kwargs", {}), stored.get("env_kwargs", ())
+    settings["env_kwargs"] = {key: x for key, x in keywords.items() if key not in own}
+    settings |= {"wrappers": []} if "wrappers" in given and "wrappers" in settings else {}
     if "trust_code" not in flags:
-        _require_harmless(settings, dataset)
-    return [*_as_flags(settings), *arguments]
+        _require_harmless(settings | ({"env": ""} if "env" in given else {}), dataset)
+    return _with_flags(settings, list(arguments))
 
 
-def _environment_of(dataset: str) -> dict[str, Any]:
-    """The settings that build what Minari's `recover_environment` would, for evaluation."""
+def _bare(env: Any) -> str:
+    return str(env).rpartition(":")[2]
+
+
+def _spec_of(dataset: str) -> Any:
     metadata = dataset_metadata(dataset)
-    if not (text := metadata.get("eval_env_spec") or metadata.get("env_spec")):
+    with suppress(TypeError, ValueError):
+        return dict(json.loads(metadata.get("eval_env_spec") or metadata.get("env_spec") or "{}"))
+    return {"id": None}
+
+
+def _environment_of(dataset: str, name: str | None) -> dict[str, Any]:
+    """The settings that build the task on which the dataset was recorded, for evaluation."""
+    metadata, spec = dataset_metadata(dataset), _spec_of(dataset)
+    if not spec:
         return {"env": ""}
     try:
-        spec = json.loads(text)
         keywords = {k: x for k, x in spec["kwargs"].items() if k != "render_mode"}
         if limit := spec.get("max_episode_steps"):
-            keywords["max_episode_steps"] = limit
-        wrappers = [*map(_wrapper, spec.get("additional_wrappers", ()))]
-        return {"env": _importable_id(spec), "env_kwargs": keywords, "wrappers": wrappers}
+            # Minari records the id's usual limit even if a wrapper or a keyword has replaced it.
+            longest = 0 if metadata.get("eval_env_spec") else longest_episode(dataset)
+            keywords["max_episode_steps"] = max(limit, longest)
+        layers = spec.get("additional_wrappers", ())
+        if is_ours(metadata):  # its observations and rewards are the task's own
+            layers = [layer for layer in layers if layer["name"] not in NORMALIZERS]
+        wrappers = [*map(_wrapper, layers)]
+        return {"env": name or _importable_id(spec), "env_kwargs": keywords, "wrappers": wrappers}
     except (AttributeError, ConfigError, LookupError, TypeError, ValueError) as error:
+        then = (
+            "is evaluated in --env as it comes"
+            if name
+            else "has no evaluation; for that, give --env"
+        )
         message = (
-            f"the environment of the dataset {dataset} cannot be built ({error}), so the run has "
-            "no evaluation; for that, give --env"
+            f"the environment of the dataset {dataset} cannot be built ({error}), so the run {then}"
         )
         warnings.warn(message, RlweaveWarning, stacklevel=2)
-        return {"env": ""}
+        return {"env": name or ""}
 
 
 def _importable_id(spec: dict[str, Any]) -> str:
@@ -84,6 +116,8 @@ def _importable_id(spec: dict[str, Any]) -> str:
 
 
 def _wrapper(spec: dict[str, Any]) -> str:
+    if spec["name"] in NORMALIZERS:
+        raise ConfigError(f"the statistics of its wrapper {spec['name']} were not recorded")
     if spec["kwargs"] is None:
         raise ConfigError(f"the arguments of its wrapper {spec['name']!r} were not recorded")
     keywords = ", ".join(f"{key}={value!r}" for key, value in spec["kwargs"].items())
@@ -106,10 +140,12 @@ def _require_harmless(settings: dict[str, Any], dataset: str) -> None:
         )
 
 
-def _as_flags(settings: dict[str, Any]) -> list[str]:
+def _with_flags(settings: dict[str, Any], arguments: list[str]) -> list[str]:
+    """The user's own come last, and so override them."""
     words = [f"--env={settings['env']}"]
-    if settings.get("env_kwargs"):
+    if settings["env_kwargs"]:
         words += ["--env-kwargs", json.dumps(settings["env_kwargs"])]
     if settings.get("wrappers"):
         words += ["--wrappers", *settings["wrappers"]]
-    return words + ["--env-as-is"] * bool(settings["env"])  # as Gymnasium alone would build it
+    # As Gymnasium alone would build it.
+    return [*words, *["--env-as-is"] * ("wrappers" in settings), *arguments]

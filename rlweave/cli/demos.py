@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 import tyro
 
 from rlweave.cli import runs
+from rlweave.cli.datasets import NORMALIZERS
 from rlweave.cli.evaluate import with_design
 from rlweave.cli.flags import parse
 from rlweave.cli.saved_policy import policy_and_design
@@ -205,4 +206,10 @@ def _spec(config: RecipeConfig) -> Any:
     with env_factory(
         config.env, config.env_kwargs, config.wrappers, as_is=config.env_as_is
     )() as env:
-        return env.spec
+        spec = env.spec
+    if spec is None or (
+        config.env_as_is and any("NormalizeObservation" in x for x in config.wrappers)
+    ):
+        return None  # the statistics that the wrapper had are gone
+    kept = tuple(layer for layer in spec.additional_wrappers if layer.name not in NORMALIZERS)
+    return replace(spec, additional_wrappers=kept)  # the episodes are recorded without those

@@ -11,6 +11,7 @@ import numpy as np
 import tyro
 
 from rlweave.cli import runs
+from rlweave.cli.curves import shortfall
 from rlweave.cli.flags import parse
 from rlweave.cli.saved_policy import policy_and_design
 from rlweave.cli.video import filmed_env
@@ -26,6 +27,8 @@ from rlweave.framework.options import Count, Natural, check
 from rlweave.middleware import evaluator
 from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
 from rlweave.recipes import RecipeConfig
+
+_MOST_SIMULATED = 1024
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,12 @@ def main(arguments: Sequence[str]) -> None:
     config = with_design(config, design)
     if world_module(config.env) and not (flags.dir / runs.CONFIG).is_file():
         config = config.merged(_agent_settings(policy))
+    if (
+        (flags.dir / runs.CONFIG).is_file()
+        and not flags.best
+        and (short := shortfall(flags.dir, vars(config)))
+    ):
+        print(f"this run is unfinished: its policy is from {short}", file=sys.stderr)
     count = min(episodes, config.eval_envs)
 
     def play(env: EnvManager, episodes: int) -> Any:
@@ -85,9 +94,7 @@ def main(arguments: Sequence[str]) -> None:
             filmed = play(env, episodes if is_scored else 1)
         scores = filmed if is_scored else None
     if scores is None:
-        with runs.unbuildable_as_bad_input():
-            env = config.make_env(count, seed=seed)
-        with env:
+        with scoring_env(config, episodes, seed) as env:
             scores = play(env, episodes)
     _report(flags.json, design, **as_arrays(scores))
     if filmed is not None:
@@ -96,12 +103,22 @@ def main(arguments: Sequence[str]) -> None:
         print(f"wrote {flags.video}: {which} ({facts})", file=sys.stderr)
 
 
+def scoring_env(config: RecipeConfig, episodes: int, seed: int) -> EnvManager:
+    """A user's simulator plays all at once, as it may have only one start for each environment."""
+    is_users = config.vector == "tensor" and ":" in config.env
+    with runs.unbuildable_as_bad_input():
+        most = max(config.eval_envs, _MOST_SIMULATED * is_users)
+        return config.make_env(min(episodes, most), seed=seed)
+
+
 def _agent_settings(policy: Any) -> dict[str, Any]:
     """How the agents of a run that has no config were grouped, and what they were shown."""
     groups = getattr(policy, "groups", {})
-    keys = getattr(next(iter(groups.values()), policy).observation_space, "spaces", ())
+    keys = getattr(next(iter(groups.values()), policy).observation_space, "spaces", {})
     members = {name: list(group.agents) for name, group in groups.items()}
-    return {"groups": members, "agent_index": INDEX in keys, "world_state": STATE in keys}
+    settings = {"groups": members, "agent_index": INDEX in keys, "world_state": STATE in keys}
+    is_listed = STATE in keys and "present" in getattr(keys[STATE], "spaces", ())
+    return settings | {"pool_agents_above": None if is_listed else 1}
 
 
 def with_design(config: RecipeConfig, design: list[float] | None) -> RecipeConfig:

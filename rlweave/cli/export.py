@@ -10,11 +10,14 @@ import tyro
 from rlweave.cli import runs
 from rlweave.cli.flags import output_file, parse
 from rlweave.cli.saved_policy import policy_and_design
+from rlweave.envs.registry import is_atari
 from rlweave.framework.errors import ConfigError, import_extra
 from rlweave.policies.core.export import export_onnx
 from rlweave.policies.core.fixed import Frozen
 from rlweave.policies.core.loading import read_snapshot
 from rlweave.recipes import RecipeConfig
+
+_NO_UNITS = ("NormalizeReward", "ClipReward", "TimeLimit", "RecordEpisodeStatistics")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,23 @@ def main(arguments: Sequence[str]) -> None:
         known = snapshot.get("groups", {}).get(group)
         path = _export(flags, group, known, is_named=len(members) > 1)
         _describe(path)
+    if (flags.dir / runs.CONFIG).is_file():
+        _describe_wrappers(runs.stored_config(flags.dir, trust_code=flags.trust_code))
+
+
+def _describe_wrappers(config: RecipeConfig) -> None:
+    """The model acts as `policy.act` does. Of the wrappers, only the normaliser's job is in it."""
+    is_inside = "" if config.env_as_is else "NormalizeObservation"
+    names = [
+        x for x in config.wrappers if x.partition("(")[0].strip() not in (is_inside, *_NO_UNITS)
+    ]
+    if is_atari(config.env) and not config.env_as_is:
+        names.insert(0, "the Atari protocol")
+    if names:
+        print(
+            f"its observations and actions are in the units of the wrappers {', '.join(names)}, "
+            "which it does not include; put them around the environment that it acts in"
+        )
 
 
 def _export(flags: ExportFlags, group: str | None, known: Any, *, is_named: bool) -> Path:

@@ -13,6 +13,8 @@ from rlweave.framework import ConfigError, Task
 from rlweave.middleware.learners.task import SharedTask
 from rlweave.recipes import RecipeConfig
 
+_RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+
 
 class Learners:
     """With one process, this changes nothing."""
@@ -24,10 +26,15 @@ class Learners:
         self._group = Group(timeout) if self.count > 1 else None
         self.is_leader = self._group is None or self._group.is_leader
 
-    def leaders(self, folder: Path) -> Path:
+    def is_restart(self) -> bool:
+        """Whether torchrun or Slurm has started this command again, on any of the machines."""
+        own = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
+        return any(self._group.gather("the start", own)) if self._group else own
+
+    def leaders(self, folder: Path | None) -> Any:
         if self._group is None:
             return folder
-        absolute = self._group.taken_from(0, "the choice of a folder", folder.absolute())
+        absolute = self._group.taken_from(0, "the choice of a folder", folder and folder.absolute())
         return folder if self.is_leader else absolute
 
     def joined(self, task: Task[Any]) -> Task[Any]:

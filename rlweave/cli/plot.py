@@ -3,7 +3,7 @@
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,24 +11,31 @@ from typing import Any
 import numpy as np
 import tyro
 
-from rlweave.cli.curves import Band, Run, band, by_environment, find_runs, grouped, smoothed
+from rlweave.cli.curves import (
+    Band,
+    Run,
+    band,
+    by_environment,
+    distinct,
+    find_runs,
+    grouped,
+    smoothed,
+)
+from rlweave.cli.figures import line_styles, save_figure
 from rlweave.cli.flags import output_file, parse
 from rlweave.cli.plot_designs import Records, draw_designs
 from rlweave.cli.plot_overview import draw_overview
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.errors import suggest
-from rlweave.framework.files import replacing
 from rlweave.framework.options import Fraction, check
 
 _AXES = {"env_step": "environment steps", "train_iter": "updates", "iteration": "iterations"}
 _RETURNS = {"episode/return_mean": "training return", "eval/return_mean": "evaluation return"}
-# Names and settings are users' text, in which $ and _ mean nothing.
-STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
 
 
 @dataclass(frozen=True)
 class PlotFlags:
-    """Draw learning curves. Runs of one config become their mean and its 95% confidence band.
+    """Draw learning curves. Runs of one config become their mean, with a 95% band from five on.
 
     The designs that coadapt has tried are drawn below, unless a metric is asked for.
     """
@@ -57,7 +64,7 @@ def main(arguments: Sequence[str]) -> None:
             raise ConfigError(
                 "--overview shows all of one run; give one run's folder, and no metric"
             )
-        _save(lambda: draw_overview(runs[0], smooth, _AXES), path)
+        save_figure(lambda: draw_overview(runs[0], smooth, _AXES), path)
         print(f"wrote {path}: an overview of {runs[0].folder}")
         return
     metric = _metric(runs, flags.metric)
@@ -66,16 +73,12 @@ def main(arguments: Sequence[str]) -> None:
         message = f"there is no {metric} in {', '.join(left_out)}"
         warnings.warn(message, RlweaveWarning, stacklevel=2)
 
+    shown = distinct(shown, notes := list[str]())
+    for note in notes:
+        warnings.warn(note, RlweaveWarning, stacklevel=2)
     designs = _designs(shown) if flags.metric is None else []
-    _save(lambda: draw(shown, metric, smooth, designs), path)
+    save_figure(lambda: draw(shown, metric, smooth, designs), path)
     print(f"wrote {path}: {metric}{' and the designs' * bool(designs)} of {_counted(shown)}")
-
-
-def _save(make_figure: Callable[[], Any], path: Path) -> None:
-    import matplotlib
-
-    with matplotlib.rc_context(STYLE), replacing(path) as file:
-        make_figure().savefig(file, format=path.suffix[1:].lower(), dpi=150)
 
 
 def _designs(runs: Sequence[Run]) -> list[tuple[str, list[Records]]]:
@@ -119,7 +122,7 @@ def draw(
     from matplotlib.figure import Figure
 
     panels = {env: grouped(members) for env, members in by_environment(runs).items()}
-    labels = list(dict.fromkeys(label for groups in panels.values() for label in groups))
+    styles = line_styles(label for groups in panels.values() for label in groups)
     columns = math.ceil(math.sqrt(len(panels)))
     rows = math.ceil(len(panels) / columns)
     legend_lines = max(sum(len(k) // 70 + 1 for k in groups) for groups in panels.values())
@@ -131,18 +134,18 @@ def draw(
     for place, (env, groups) in enumerate(panels.items(), 1):
         axes = curves.add_subplot(rows, columns, place)
         axes.set(title=env, ylabel=_RETURNS.get(metric, metric))
-        _draw_panel(axes, groups, labels, metric, smooth)
+        _draw_panel(axes, groups, styles, metric, smooth)
     return figure
 
 
 def _draw_panel(
-    axes: Any, groups: dict[str, list[Run]], labels: list[str], metric: str, smooth: float
+    axes: Any, groups: dict[str, list[Run]], styles: Any, metric: str, smooth: float
 ) -> None:
     from matplotlib.ticker import EngFormatter
 
     runs = [run for group in groups.values() for run in group]
     x = next((x for x in _AXES if all(_spreads(run, x, metric) for run in runs)), "iteration")
-    lines, names, is_ragged = [], [], False
+    lines, names, is_ragged, has_band = [], [], False, False
     for label, group in groups.items():
         raw = [curve for run in group if len((curve := run.curve(x, metric))[0])]
         if not raw:
@@ -150,15 +153,22 @@ def _draw_panel(
         width = smooth * max(xs[-1] for xs, _ in raw)
         curves = [smoothed(curve, width) for curve in raw]
         mean = band(curves)
-        lines.append(_draw_band(axes, mean, labels.index(label)))
+        lines.append(_draw_band(axes, mean, styles[label]))
+        has_band |= (is_known := bool(np.isfinite(mean.low).any()))
+        for curve in curves if len(curves) > 1 and not is_known else ():
+            axes.plot(*curve, color=styles[label]["color"], linewidth=0.6, alpha=0.5)
         is_ragged |= bool(mean.runs[-1] < len(curves))
-        names.append(textwrap.fill(f"{label} ({_counted(group)})", 75, break_on_hyphens=False))
+        short = sum(bool(run.shortfall) for run in group)
+        name = f"{label} ({_counted(group)}{f', {short} unfinished' * bool(short)})"
+        names.append(textwrap.fill(name, 75, break_on_hyphens=False))
     axes.set(xlabel=_AXES[x], xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.locator_params(axis="x", integer=True, nbins=7)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    note = "mean of runs, with its 95% bootstrap interval" * (len(runs) > len(groups))
+    note = (
+        "mean of runs" * (len(runs) > len(groups)) + ", with its 95% bootstrap interval" * has_band
+    )
     note += "; dotted after a run has ended" * is_ragged
     below = {"loc": "upper left", "bbox_to_anchor": (0, -0.14), "alignment": "left"}
     axes.legend(lines, names, title=note, title_fontsize=8, fontsize=9, frameon=False, **below)
@@ -170,13 +180,13 @@ def _spreads(run: Run, x: str, metric: str) -> bool:
     return bool(places.any()) and 2 * len(places) >= len(run.curve("iteration", metric)[0])
 
 
-def _draw_band(axes: Any, curve: Band, number: int) -> Any:
+def _draw_band(axes: Any, curve: Band, style: dict[str, Any]) -> Any:
     """The mean is dotted after the first of its runs has ended."""
     x, mean, low, high, count = curve
     # Runs log their first episode at slightly different steps, which is not worth showing.
-    color, is_whole = f"C{number % 10}", count >= np.maximum.accumulate(count)
+    color, is_whole = style["color"], count >= np.maximum.accumulate(count)
     axes.fill_between(x, low, high, color=color, alpha=0.2, linewidth=0)
     if not is_whole.all():
         axes.plot(x, mean, color=color, linestyle=":", linewidth=1.2, marker="." * (len(x) < 30))
-    style = {"linestyle": ("-", "--", "-.")[number // 10 % 3], "marker": "." * (len(x) < 30)}
-    return axes.plot(x, np.where(is_whole, mean, np.nan), color=color, linewidth=1.8, **style)[0]
+    style = style | {"marker": "." * (len(x) < 30)}
+    return axes.plot(x, np.where(is_whole, mean, np.nan), linewidth=1.8, **style)[0]

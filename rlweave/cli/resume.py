@@ -60,14 +60,18 @@ def main(arguments: Sequence[str]) -> None:
         stored, stored, folder, is_trusted=flags.trust_code, uses_ray=runs.uses_ray(stored)
     )
     config = _extended(stored, flags)
+    go_on(folder, stored, config, Learners(config, flags.learner_timeout))
+
+
+def go_on(folder: Path, stored: RecipeConfig, config: RecipeConfig, learners: Learners) -> None:
+    """Train the run that has the config `stored` to the limits of `config`."""
     if not list_checkpoints(folder) and (count := runs.learners_of(folder)) != learner_count():
         raise StateError(f"the run began with {count} learners; resume it with as many")
-    learners = Learners(config, flags.learner_timeout)
     with learners.one_voice(), ExitStack() as stack:
         if learners.is_leader:
             stack.enter_context(locked(folder, "run"))
             _warn_of_other_versions(folder)
-            sources.warn_if_changed(config, folder)  # first: it may be why the state does not fit
+            sources.warn_if_changed(folder)  # first: it may be why the state does not fit
         task = learners.joined(stack.enter_context(runs.build_task(config, folder)))
         _load(task, config, folder)
         if runs.has_reached_its_goal(config, task.ctx, folder):

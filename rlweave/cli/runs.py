@@ -18,12 +18,22 @@ from typing import Any
 from rlweave.cli.trust import require_trust
 from rlweave.data.datasets import find_dataset, save_demonstrations
 from rlweave.data.demonstrations import Demonstrations
-from rlweave.framework import ConfigError, EnvError, RlweaveWarning, Task, tune_process
+from rlweave.framework import (
+    CheckpointError,
+    ConfigError,
+    EnvError,
+    RlweaveWarning,
+    Task,
+    tune_process,
+)
 from rlweave.framework.errors import SIGNAL_CODES
 from rlweave.framework.files import replacing
 from rlweave.framework.origins import is_run
 from rlweave.framework.user_code import located
+from rlweave.middleware.checkpoint import main_policies
 from rlweave.middleware.logfiles import METRICS, logged_rows
+from rlweave.policies.core.keys import ALL
+from rlweave.policies.core.loading import read_snapshot
 from rlweave.recipes import (
     OffPolicyConfig,
     RecipeConfig,
@@ -34,6 +44,7 @@ from rlweave.recipes import (
 from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_target
 from rlweave.recipes.configs import CONFIG, require_own_recipe, with_compile_decided
 from rlweave.recipes.offline import DatasetOptions
+from rlweave.recipes.toml_files import read_toml
 from rlweave.runs import diagnose
 
 VERSIONS = "versions.json"
@@ -88,7 +99,7 @@ def describe(config: RecipeConfig) -> str:
             _write_example_dataset(config, scratch)
             config = config.merged({"dataset": scratch})
         with build_task(config, Path("runs") / run_name(config)) as task:
-            return task.describe()
+            return f"{task.describe()}\n{_who_sees_what(task)}".rstrip("\n")
 
 
 def _write_example_dataset(config: RecipeConfig, folder: str) -> None:
@@ -111,6 +122,7 @@ def unbuildable_as_bad_input() -> Iterator[None]:
 def run_task(task: Task[Any], config: RecipeConfig, folder: Path) -> None:
     if isinstance(config, RunConfig):
         _warn_if_learning_ends(config)
+    print(_who_sees_what(task), end="")
     try:
         ctx = task.run(**config.limits())
     except (KeyboardInterrupt, SystemExit) as stop:
@@ -131,6 +143,18 @@ def run_task(task: Task[Any], config: RecipeConfig, folder: Path) -> None:
         warnings.warn(untrained(config), RlweaveWarning, stacklevel=2)
     for finding in diagnose(folder) if (folder / METRICS).is_file() else ():
         print(f"\n{finding}")
+
+
+def _who_sees_what(task: Task[Any]) -> str:
+    policy = next(filter(None, main_policies(task)), None)
+    options = getattr(getattr(policy, "inner", policy), "options", None)
+    seen = {
+        x: getattr(options, f"{x}_keys")
+        for x in ("actor", "critic")
+        if hasattr(options, f"{x}_keys")
+    }
+    parts = [f"the {name} sees {', '.join(keys) or 'all groups'}" for name, keys in seen.items()]
+    return f"{'; '.join(parts)}\n" if any(seen.values()) else ""
 
 
 def has_reached_its_goal(config: RecipeConfig, ctx: Any, folder: Path) -> bool:
@@ -194,7 +218,23 @@ def stored_config(folder: Path, *, trust_code: bool) -> RecipeConfig:
     file = config_path(folder)
     if not trust_code:
         require_own_recipe(file, is_runs=True)
-    return load_config(file, trust_code=True)
+    config = load_config(file, trust_code=True)
+    is_old = config.vector == "tensor" and read_toml(file).get("format", 3) < 3
+    return config.merged(_keys_of_format_2(config, folder)) if is_old else config
+
+
+def _keys_of_format_2(config: RecipeConfig, folder: Path) -> dict[str, Any]:
+    """A simulator's groups were shared out by another rule, which only the policy's file shows."""
+    changes: dict[str, Any] = {}
+    with suppress(CheckpointError):  # then there is nothing to keep
+        snapshot = read_snapshot(folder)
+        held = snapshot.get("inner", snapshot).get("options", {})
+        for name, part in vars(config).items():
+            own = held if name == "policy" else {}
+            names = [x for x in ("actor_keys", "critic_keys") if hasattr(part, x)]
+            if names and snapshot["observation_space"]["kind"] == "Dict":
+                changes[name] = {x: own.get(x) or (ALL,) for x in names}
+    return changes
 
 
 def playing_config(flags: Any) -> RecipeConfig:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rlweave.cli import runs
+from rlweave.cli import runs, sources
 from rlweave.cli.trust import require_trust
 from rlweave.middleware.checkpoint import main_policies
 from rlweave.middleware.design import design_of
@@ -27,6 +27,7 @@ def policy_and_design(
             raise
         policy = _recipes_policy(folder, trust_code)
         policy = policy if group is None else policy[group]
+    sources.warn_if_changed(run_folder_of(path) or path)
     return load_into(policy, snapshot, path), design
 
 

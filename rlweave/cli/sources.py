@@ -8,6 +8,7 @@ import shlex
 import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
@@ -79,16 +80,22 @@ def write(texts: dict[str, str], folder: Path) -> None:
                 file.write(text.encode())
 
 
-def warn_if_changed(config: RecipeConfig, folder: Path) -> None:
-    latest = _latest(folder)
-    for module, text in of_recipe(config).items():
-        if module in latest and _read(path := latest[module][1]) != text:
-            file = str(sys.modules[module].__file__)
-            message = (
-                f"{file} has changed since this run last trained, and it goes on with the new "
-                f"code; to see how, run: {shlex.join(['diff', str(path), file])}"
-            )
-            warnings.warn(message, RlweaveWarning, stacklevel=2)
+def change_since(folder: Path) -> str | None:
+    """What to say if a module that is in use is not as the run last trained with it."""
+    for name, (_, path) in _latest(folder).items():
+        with suppress(KeyError, OSError, TypeError):  # it is not in use, or has no source
+            if inspect.getsource(module := sys.modules[name]) != _read(path):
+                diff = shlex.join(["diff", str(path), str(module.__file__)])
+                return (
+                    f"{module.__file__} has changed since {folder} last trained, and the new code "
+                    f"is used; to see how, run: {diff}"
+                )
+    return None
+
+
+def warn_if_changed(folder: Path) -> None:
+    if message := change_since(folder):
+        warnings.warn(message, RlweaveWarning, stacklevel=2)
 
 
 def checksum(folder: Path) -> dict[str, str]:

@@ -5,6 +5,8 @@ Plain values and tensors on the CPU go through gloo, and tensors on a GPU throug
 
 import atexit
 import os
+import time
+import uuid
 import zlib
 from collections.abc import Callable
 from datetime import timedelta
@@ -36,10 +38,13 @@ class Group:
         self._timeout = timedelta(seconds=check("timeout", timeout, Positive))
         try:
             if not dist.is_initialized():
-                dist.init_process_group("gloo", timeout=self._timeout)
+                store, rank, size = next(dist.rendezvous("env://", timeout=self._timeout))
+                store = _of_this_attempt(store, rank, size, self._timeout)
+                how: Any = {"store": store, "rank": rank, "world_size": size}
+                dist.init_process_group("gloo", timeout=self._timeout, **how)
                 atexit.register(_leave)
             self._channels = {"cpu": dist.new_group(backend="gloo", timeout=self._timeout)}
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, TimeoutError) as error:
             raise ClusterError(
                 f"the learners cannot reach each other ({_gist(error)}); start them with torchrun, "
                 "and on several machines set GLOO_SOCKET_IFNAME to the interface that joins them"
@@ -99,6 +104,25 @@ class Group:
                 f"in {self._timeout.total_seconds():g} s ({_gist(error)}); see that one's error, "
                 "and resume from the last checkpoint"
             ) from error
+
+
+def _of_this_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """A new part of the store. After a restart, torchrun's still has the dead workers' addresses.
+
+    Machines count their restarts apart, so the leader names the part, in answer to each greeting.
+    """
+    name, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
+    if rank:
+        store.set(f"rlweave/greeting/{rank}", name)
+        name = store.get(f"rlweave/answer/{name}").decode()
+        store.set(f"rlweave/{name}/{rank}", "")
+    for other in () if rank else range(1, size):
+        while not store.check([f"rlweave/{name}/{other}"]):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"learner {other} has not started")
+            store.set(f"rlweave/answer/{store.get(f'rlweave/greeting/{other}').decode()}", name)
+            time.sleep(0.01)
+    return dist.PrefixStore(name, store)
 
 
 def _leave() -> None:

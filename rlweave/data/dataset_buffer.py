@@ -1,18 +1,26 @@
 """A fixed set of episodes to sample from, as from a replay buffer."""
 
 import copy
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
 from gymnasium import Space
 
-from rlweave.data.demonstrations import AS_RECORDED, highest, ranking, spread
+from rlweave.data.demonstrations import (
+    AS_RECORDED,
+    highest,
+    naming,
+    ranking,
+    require_unbroken,
+    spread,
+)
 from rlweave.data.replay import NStep
 from rlweave.data.rows import require_same_fields, row_bytes
 from rlweave.envs.fit import require_fitting_spaces
 from rlweave.framework.batch import Batch, as_batch
-from rlweave.framework.errors import ConfigError, StateError
+from rlweave.framework.errors import ConfigError, RlweaveWarning, StateError
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Fraction, Natural, check
 from rlweave.framework.tree import Path, Tree, flatten, unflatten
@@ -51,7 +59,9 @@ class DatasetBuffer:
         self._rng = np.random.default_rng([check("seed", seed, Natural), 2])
         self._columns: dict[Path, np.ndarray] = {}
         starts, returns = [0], []
-        for episode in episodes:
+        for number, episode in enumerate(episodes):
+            with naming(number):
+                require_unbroken(episode)
             starts.append(self._write(flatten(episode), starts[-1], rows))
             returns.append(episode["reward"].sum(dtype=float))
         if not returns:
@@ -158,6 +168,16 @@ class DatasetBuffer:
     def require_fit(self, env: Any) -> None:
         """Refuse an environment, or anything with its spaces, that this cannot be from."""
         require_fitting_spaces("the dataset", self, env, AS_RECORDED)
+        if self.has_masks and getattr(env, "action_mask", True) is None:
+            raise ConfigError(
+                "the dataset has action masks, and the environment gives none; set mask_key"
+            )
+        if (limit := getattr(env, "step_limit", None)) and limit < self.lengths.max():
+            message = (
+                f"the environment's limit of {limit} steps is below the {self.lengths.max()} of "
+                "the dataset's longest episode, so their returns differ; set max_episode_steps"
+            )
+            warnings.warn(message, RlweaveWarning, stacklevel=2)
 
     def state_dict(self) -> dict[str, Any]:
         return {"pushed": len(self), "rng": self._rng.bit_generator.state}

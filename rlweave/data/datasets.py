@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from operator import itemgetter
@@ -17,7 +17,7 @@ from gymnasium.spaces import Dict, Space, Tuple
 
 from rlweave.data.dataset_buffer import DatasetBuffer
 from rlweave.data.dataset_spaces import read_spaces, stated_spaces
-from rlweave.data.demonstrations import Demonstrations, checked_episode
+from rlweave.data.demonstrations import Demonstrations, checked_episodes, naming, require_unbroken
 from rlweave.data.fields import flags
 from rlweave.envs.spaces import Codec
 from rlweave.framework.errors import CheckpointError, ConfigError, MissingExtraError, import_extra
@@ -94,6 +94,18 @@ class _Stored(NamedTuple):
     episodes: Iterator[dict[str, Any]]  # read as they are asked for
     ranks: list[float] | None
     metadata: dict[str, Any]
+    storage: Any
+
+
+def longest_episode(name: str | os.PathLike[str], /) -> int:
+    """Its steps, by the episodes' own metadata."""
+    with _opened(name) as stored:
+        facts = stored.storage.get_episode_metadata(range(stored.metadata["total_episodes"]))
+        return max((int(each.get("total_steps", 0)) for each in facts), default=0)
+
+
+def is_ours(metadata: Mapping[str, Any]) -> bool:
+    return _FORMAT_KEY in metadata
 
 
 def load_demonstrations(name: str | os.PathLike[str], /) -> Demonstrations:
@@ -106,11 +118,11 @@ def load_dataset(
     name: str | os.PathLike[str], /, *, n_step: int = 1, seed: int = 0
 ) -> DatasetBuffer:
     """Read a local Minari dataset as a buffer to sample from, one episode at a time."""
-    with _opened(name) as (spaces, episodes, ranks, metadata):
+    with _opened(name) as (spaces, episodes, ranks, metadata, _):
         scores = metadata.get("ref_min_score"), metadata.get("ref_max_score")
         return DatasetBuffer(
             *spaces,
-            (checked_episode(*each) for each in enumerate(episodes)),
+            checked_episodes(episodes, *spaces),
             rows=metadata["total_steps"] + metadata["total_episodes"],
             ranks=ranks,
             reference_scores=None if None in scores else check("its scores", scores, _SCORES),
@@ -139,11 +151,11 @@ def _opened(name: str | os.PathLike[str]) -> Iterator[_Stored]:
         storage = import_module("minari.dataset._storages").get_minari_storage
         is_jpeg = check_flag("jpeg_encoding", metadata.get("jpeg_encoding", True))
         stored = storage(metadata["data_format"])(data, *spaces, jpeg_encoding=is_jpeg)
-        episodes = (_transitions(episode, *codecs) for episode in stored.get_episodes(numbers))
+        episodes = _all_transitions(stored.get_episodes(numbers), *codecs)
         ranks = version and [facts.get("rank") for facts in stored.get_episode_metadata(numbers)]
         if ranks and None in ranks:
             raise ConfigError(f"episode {ranks.index(None)} has no rank; add one to its metadata")
-        yield _Stored(spaces, episodes, ranks, metadata)
+        yield _Stored(spaces, episodes, ranks, metadata, stored)
 
 
 @contextmanager
@@ -160,6 +172,13 @@ def _explained(name: str | os.PathLike[str]) -> Iterator[None]:
             f"cannot read the dataset {name} ({type(error).__name__}: {error}); it is cut off or "
             "damaged, so copy or record it again"
         ) from error
+
+
+def _all_transitions(episodes: Iterable[Any], *codecs: Codec) -> Iterator[dict[str, Any]]:
+    for number, episode in enumerate(episodes):
+        with naming(number):
+            transitions = _transitions(episode, *codecs)
+        yield transitions
 
 
 def _transitions(episode: dict[str, Any], observations: Codec, actions: Codec) -> dict[str, Any]:
@@ -189,10 +208,10 @@ def require_room_for_dataset(folder: Path, overwrite: bool) -> None:
             raise ConfigError(f"{path} is a file, so no dataset can go there; give a folder")
     if not data.exists():
         return
-    is_ours = False
+    may_replace = False
     with suppress(OSError, ValueError, TypeError):
-        is_ours = _FORMAT_KEY in _metadata(data)
-    if not is_ours:
+        may_replace = is_ours(_metadata(data))
+    if not may_replace:
         raise ConfigError(f"{data} exists and rlweave did not write it; choose another folder")
     if not overwrite:
         raise ConfigError(f"{folder} holds a dataset; choose another folder, or ask to overwrite")
@@ -216,6 +235,9 @@ def save_demonstrations(
     folder, overwrite = Path(folder).expanduser(), check_flag("overwrite", overwrite)
     require_room_for_dataset(folder, overwrite)
     _require_plain_keys(demonstrations.observation_space, demonstrations.action_space)
+    for number, episode in enumerate(demonstrations.episodes):
+        with naming(number):
+            require_unbroken(episode)
     more = [{}] * len(demonstrations) if episode_metadata is None else episode_metadata
     if len(more) != len(demonstrations):
         raise ConfigError(f"episode_metadata needs {len(demonstrations)} entries, not {len(more)}")

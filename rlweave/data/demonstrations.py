@@ -1,7 +1,9 @@
 """Whole episodes with a ranking, in memory."""
 
+import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +11,9 @@ from gymnasium import Space
 
 from rlweave.data.fields import typed
 from rlweave.envs.fit import require_fitting_spaces
+from rlweave.envs.spaces import Codec
 from rlweave.framework.batch import as_arrays
-from rlweave.framework.errors import ConfigError
+from rlweave.framework.errors import ConfigError, RlweaveWarning
 from rlweave.framework.options import Fraction, check
 from rlweave.framework.tree import Tree, flatten
 
@@ -65,7 +68,7 @@ class Demonstrations:
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.episodes: list[dict[str, Tree]] = [
-            checked_episode(number, as_arrays(episode)) for number, episode in enumerate(episodes)
+            *checked_episodes(episodes, observation_space, action_space)
         ]
         if not self.episodes:
             raise ConfigError("there are no episodes; record some first")
@@ -111,16 +114,90 @@ class Demonstrations:
         return total
 
 
-def checked_episode(number: int, episode: dict[str, Tree]) -> dict[str, Tree]:
+def checked_episodes(
+    episodes: Iterable[Any], observation_space: Space, action_space: Space
+) -> Iterator[dict[str, Tree]]:
+    """Each with its fields typed, and its actions as they ran. An error names its episode."""
+    codecs = Codec(observation_space), Codec(action_space, is_action=True)
+    clipped = total = 0
+    for number, episode in enumerate(episodes):
+        with naming(number):
+            kept = _checked(as_arrays(episode), *codecs)
+        given, actions = codecs[1].from_tree(kept["action"]), codecs[1]
+        ran = [actions.legal(k, x) if actions.leaves[k].is_box else x for k, x in enumerate(given)]
+        if changed := sum(
+            np.sum(abs(x - y) > 1e-5 * abs(x)) for x, y in zip(ran, given, strict=True)
+        ):
+            kept["action"] = actions.to_tree(ran)
+        clipped, total = clipped + changed, total + sum(x.size for x in ran)
+        yield kept
+    if clipped:
+        message = (
+            f"{clipped / total:.1%} of the actions' numbers are outside {action_space}, and are "
+            "clipped, as an environment would clip them; if they ran so, state wider bounds"
+        )
+        warnings.warn(message, RlweaveWarning, stacklevel=2)
+
+
+@contextmanager
+def naming(episode: int) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"episode {episode}: {error}") from None
+
+
+def _checked(episode: dict[str, Tree], observations: Codec, actions: Codec) -> dict[str, Tree]:
     if missing := [field for field in FIELDS if field not in episode]:
-        raise ConfigError(f"episode {number} has no {', '.join(missing)}")
+        raise ConfigError(f"it has no {', '.join(missing)}")
     kept = typed({field: episode[field] for field in (*FIELDS, *MASKS) if field in episode})
+    steps = len(kept["reward"])
     for path, leaf in flatten(kept).items():
-        if not len(leaf) or len(leaf) != len(kept["reward"]):
+        if not len(leaf) or len(leaf) != steps:
             raise ConfigError(
-                f"episode {number} has {len(leaf)} of {'.'.join(path)} and {len(kept['reward'])} "
-                "rewards; give one of each for every step, and at least one step"
+                f"it has {len(leaf)} of {'.'.join(path)} and {steps} rewards; give one of each for "
+                "every step, and at least one step"
             )
         if not np.isfinite(leaf).all():
-            raise ConfigError(f"{'.'.join(path)} of episode {number} is not finite; leave it out")
+            raise ConfigError(f"its {'.'.join(path)} is not finite; leave it out")
+    for name, codec in (("obs", observations), ("next_obs", observations), ("action", actions)):
+        _require_in_space(name, codec, kept[name], steps)
+    if "action_mask" in kept:
+        _require_legal(actions, kept["action"], kept["action_mask"])
     return kept
+
+
+def _require_in_space(name: str, codec: Codec, tree: Tree, steps: int) -> None:
+    """A Box's bounds are left to the caller."""
+    given = flatten(tree)
+    for leaf in codec.leaves:
+        field, array = ".".join((name, *leaf.path)), given.get(leaf.path)
+        if array is None or array.shape != (steps, *leaf.shape):
+            shape = "missing" if array is None else list(array.shape)
+            raise ConfigError(f"{field} is {shape}, and {leaf.space} needs {[steps, *leaf.shape]}")
+        if not leaf.is_box:
+            (first, sizes), flat = leaf.choices(), array.reshape(steps, -1)
+            if len(odd := flat[(flat < first) | (flat >= first + sizes) | (flat % 1 != 0)]):
+                raise ConfigError(f"{field} holds {odd[0]}, which is not in {leaf.space}")
+
+
+def _require_legal(actions: Codec, action: Tree, mask: np.ndarray) -> None:
+    pairs = zip(actions.from_tree(action), actions.leaves, strict=True)
+    chosen = [x.reshape(len(x), -1) - leaf.choices()[0] for x, leaf in pairs if not leaf.is_box]
+    if mask.shape[1:] != (actions.choice_sizes.sum(),):
+        raise ConfigError(f"its action_mask needs one flag for each value of {actions.space}")
+    places = np.hstack(chosen).astype(int) + actions.choice_sizes.cumsum() - actions.choice_sizes
+    if len(odd := np.flatnonzero(~np.take_along_axis(mask, places, 1).all(1))):
+        raise ConfigError(f"the action of step {odd[0]} is one that its mask forbids; correct one")
+
+
+def require_unbroken(episode: dict[str, Tree]) -> None:
+    """For a store that keeps each observation once, and would put the next row's in its place."""
+    for name in (name for name in ("obs", "action_mask") if f"next_{name}" in episode):
+        reached = flatten(episode[f"next_{name}"])
+        for path, leaf in flatten(episode[name]).items():
+            if len(odd := np.argwhere(leaf[1:] != reached[path][:-1])):
+                raise ConfigError(
+                    f"the next_{name} of step {odd[0, 0]} is not the {name} of the step after it; "
+                    "split the episode there, if need be into episodes of one step"
+                )

@@ -46,8 +46,8 @@ class ReplayBuffer:
         self.capacity = check("capacity", capacity, Count)
         self.n_step = check("n_step", n_step, NStep)
         self._rng = np.random.default_rng([check("seed", seed, Natural), 2])
-        self._require_room(32)  # the least that a slot takes, whatever is pushed later
         self.device: torch.device | None = None
+        self._require_room(32)  # the least that a slot takes, whatever is pushed later
         self.clear()
 
     def keep_on(self, device: torch.device) -> None:
@@ -163,7 +163,7 @@ class ReplayBuffer:
 
     def _require_room(self, slot_bytes: int) -> None:
         what = f"a buffer of {self.capacity:,} transitions"
-        require_room(slot_bytes * self.capacity, what, "its capacity (buffer_size)")
+        require_room(slot_bytes * self.capacity, what, "its capacity (buffer_size)", self.device)
 
     def sample(self, batch_size: int) -> Batch:
         """A copy of random transitions, with the fields that were pushed, less `valid`."""
@@ -215,7 +215,7 @@ class ReplayBuffer:
             raise ConfigError("the buffer is empty; push to it before sampling")
         if (nbytes := int(batch_size) * self._sample_bytes) > self._fitting_bytes:
             settings = {"batch_size": batch_size, "n_step": self.n_step}
-            require_room(nbytes, f"a batch of {batch_size:,} transitions", settings)
+            require_room(nbytes, f"a batch of {batch_size:,} transitions", settings, self.device)
             self._fitting_bytes = nbytes
 
     def _read(self, slots: Any) -> dict[str, Any]:

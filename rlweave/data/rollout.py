@@ -43,10 +43,10 @@ class RolloutStorage:
         else:
             step = transition if type(transition) is dict else as_arrays(transition)
         if not self._columns:
-            _require_room(self._capacity, _bytes(step))
+            _require_room(self._capacity, _bytes(step), device)
             self._columns = map_leaves(self._allocate, step)
         elif self._length == self._capacity:
-            _require_room(2 * self._capacity, _bytes(step))
+            _require_room(2 * self._capacity, _bytes(step), device)
             self._capacity *= 2
             join: Any = np.concatenate if device is None else torch.cat
             self._columns = map_leaves(lambda x: join([x, x]), self._columns)
@@ -95,9 +95,9 @@ def _sized(leaf: Any) -> Any:
     return leaf if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
 
 
-def _require_room(steps: int, step_bytes: int) -> None:
+def _require_room(steps: int, step_bytes: int, device: torch.device | None = None) -> None:
     settings = "the collector's steps (collect_steps), or num_envs"
-    require_room(steps * step_bytes, f"a rollout of {steps:,} steps", settings)
+    require_room(steps * step_bytes, f"a rollout of {steps:,} steps", settings, device)
 
 
 def _write(columns: dict[str, Tree], step: dict[str, Tree], time: int, path: Path) -> None:

@@ -30,7 +30,7 @@ class ArrayManager(EnvManager):
         self.observation_space: Any = backend.observations.space
         self.action_space: Any = backend.actions.space
         self.step_limit = backend.step_limit  # no episode is longer; None if that is not known
-        self._backend, self._closed = backend, False
+        self._backend, self._closed, self.sources = backend, False, backend.sources
         self._observations, self._actions = backend.observations, backend.actions
         self._position = Position(np.zeros(self.num_envs, np.int64))
         self._mask_key, self._checks = mask_key, Checks(backend, mask_key, self._position)
@@ -247,6 +247,14 @@ class ArrayManager(EnvManager):
             )
             self.reset(episode=self._episodes_begun)
             return
+        if name := _differing_attribute(running["envs"], self._backend.save()):
+            warnings.warn(
+                f"this resume may not be exact: {name} has not come back as it was, since it "
+                "outlasts an episode. If it affects the episodes, give the environment state_dict "
+                "and load_state_dict",
+                RlweaveWarning,
+                stacklevel=3,
+            )
         self._view = View([leaf.copy() for leaf in running["obs"]], running["mask"])
         self._episode_id, self._position.episode_step = (
             running["episode_id"],
@@ -260,3 +268,11 @@ class ArrayManager(EnvManager):
         if not self._closed:
             self._closed = True
             self._backend.close()
+
+
+def _differing_attribute(saved: list[Any], restored: list[Any]) -> str | None:
+    for then, now in zip(saved, restored, strict=True):
+        for name, checksum in then.get("attributes", {}).items():
+            if now["attributes"].get(name, checksum) != checksum:
+                return name
+    return None

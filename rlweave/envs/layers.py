@@ -24,6 +24,12 @@ def replaced(env: Any, old: Any, new: Any) -> Any:
     return env
 
 
+def source_of(env: Any) -> int:
+    """The identity of the object that holds the episode."""
+    base = env.unwrapped
+    return id(next(base.inner_layers()) if hasattr(type(base), "inner_layers") else base)
+
+
 def saves_itself(layer: Any) -> bool:
     return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
 

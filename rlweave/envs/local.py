@@ -27,13 +27,14 @@ from rlweave.envs.backend import (
     same_leaves,
     unsteady_mask,
 )
+from rlweave.envs.global_random import GlobalRandom
 from rlweave.envs.info import info_value
-from rlweave.envs.layers import layers, saves_itself, step_limit
+from rlweave.envs.layers import layers, saves_itself, source_of, step_limit
 from rlweave.envs.normalizing import Statistics, without_observation_statistics
-from rlweave.envs.own_state import saves_all
+from rlweave.envs.own_state import fingerprints, saves_all
 from rlweave.envs.parameters import ParameterLog
 from rlweave.envs.scores import Tally, tallied
-from rlweave.envs.seeding import OwnGlobalRandom, Seeding, global_random_state
+from rlweave.envs.seeding import Seeding
 from rlweave.envs.sizes import Growth
 from rlweave.envs.spaces import Codec
 from rlweave.envs.values import as_flag, as_number
@@ -77,7 +78,8 @@ class LocalEnvs:
         self._layout = [((len(indices), *x.shape), x.dtype) for x in self.observations.leaves]
         self._no = np.zeros(len(indices), bool)  # shared by every step that ends nothing
         self._seed, self._episodes, self._masked = 0, [0] * len(indices), False
-        self._returns = [0.0] * len(indices)
+        self._returns, self._random = [0.0] * len(indices), GlobalRandom(len(indices))
+        self.sources = [source_of(env) for env in self._envs]
 
     def _build(self, factory: Callable[[], gym.Env], as_is: bool, growth: Growth) -> None:
         seen: set[int] = set()
@@ -110,12 +112,7 @@ class LocalEnvs:
     def reset(self, seed: int, episode: int) -> View:
         self._seed, self._episodes = seed, [episode] * self.num_envs
         try:
-            before = global_random_state()
-            starts = [self._start(i) for i in range(self.num_envs)]
-            if global_random_state() != before:
-                for i in range(self.num_envs):
-                    self._with_global_random(i, True)
-                starts = [self._start(i) for i in range(self.num_envs)]
+            starts = [self._start(i, is_watched=False) for i in range(self.num_envs)]
             self._masked = self._mask_key in starts[0][1]
             view = self._empty_view()
             for i, (obs, info) in enumerate(starts):
@@ -125,26 +122,24 @@ class LocalEnvs:
             raise self._failure("failed in reset", error) from error
         return view
 
-    def _with_global_random(self, i: int, is_seeded: bool) -> gym.Env:
-        """Seeding them slows each step, so it is only for environments that are seen to need it."""
-        env = self._envs[i]
-        env = env.env if isinstance(env, OwnGlobalRandom) else env
-        self._envs[i] = OwnGlobalRandom(env) if is_seeded else env
-        return self._envs[i]
-
     def step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
+        return self._random.watch(self._step, action, info_keys)
+
+    def _step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
         reached, rewards, endings = self._empty_view(), [], []
         infos: dict[str, list[Any]] = {key: [] for key in info_keys} if info_keys else {}
         busy, first, returns, mask_key = self._busy, self._indices[0], self._returns, self._mask_key
         # The usual observation, one array of floats and no mask, is spared a call.
         is_usual = self.observations.is_plain and not self._masked and not self._is_integer[0]
         usual_shape, rows = self._shapes[0] if is_usual else None, reached.obs[0]
-        tallies = self._tallies
+        tallies, random = self._tallies, self._random
         self._logs.add(action)
         try:
             for i, value in enumerate(self.actions.to_values(action, are_legal=True)):
                 busy[0] = first + i
-                obs, reward, terminated, truncated, info = self._envs[i].step(value)
+                step = self._envs[i].step
+                result = random.call(i, step, value) if random.is_on else step(value)
+                obs, reward, terminated, truncated, info = result
                 if terminated is not False or truncated is not False:
                     terminated = as_flag("terminated", terminated)
                     truncated = as_flag("truncated", truncated)
@@ -184,14 +179,16 @@ class LocalEnvs:
             self._write(outcome.current, i, *start)
         outcome.ended = outcome.terminated | outcome.truncated
 
-    def _start(self, i: int) -> tuple[Any, dict[str, Any]]:
+    def _start(self, i: int, is_watched: bool = True) -> tuple[Any, dict[str, Any]]:
         self._busy[0] = self._indices[i]
         self._logs.clear(i)
         self._parameters[i].clear()
         self._returns[i] = 0.0
         seed = episode_seed(self._seed, self._indices[i], self._episodes[i])
         self._seedings[i].begin(seed)
-        obs, info = self._envs[i].reset(seed=seed)
+        self._random.seed(i, seed)
+        reset, is_bare = self._envs[i].reset, is_watched and not self._random.is_on
+        obs, info = reset(seed=seed) if is_bare else self._random.call(i, reset, seed=seed)
         return self.observations.nest(self.observations.read(obs)), info
 
     def _empty_view(self) -> View:
@@ -254,7 +251,8 @@ class LocalEnvs:
             "episode": self._episodes[i],
             "return": self._returns[i],
             "masked": self._masked,
-            "global_random": isinstance(env, OwnGlobalRandom),
+            "global_streams": self._random.save(i),
+            "attributes": fingerprints(env),
             "log": self._logs[i].save(),
             "layers": [deepcopy(x.state_dict()) for x in layers(env) if saves_itself(x)],
             "np_random": env.np_random.bit_generator.state if is_whole else None,
@@ -270,14 +268,15 @@ class LocalEnvs:
         return next(filter(None, reasons), None)
 
     def _restore(self, i: int, saved: dict[str, Any], expected: Leaves) -> str | None:
-        env, log = self._with_global_random(i, saved.get("global_random", False)), self._logs[i]
+        env, log = self._envs[i], self._logs[i]
+        self._random.load(i, saved.get("global_streams"))  # so that the replay has streams too
         self._seed, self._episodes[i], self._masked = (
             saved["seed"],
             saved["episode"],
             saved["masked"],
         )
         self._parameters[i].rewind(saved)
-        obs, _ = self._start(i)
+        obs, _ = self._start(i, is_watched=False)
         log.load(saved["log"])
         self._returns[i], reason = saved["return"], None
         if saved["np_random"] is not None:
@@ -290,7 +289,8 @@ class LocalEnvs:
         elif not (reason := log.overflow()):
             total, ended = 0.0, False
             for action in self._parameters[i].replay(saved, log):
-                obs, reward, terminated, truncated, _ = env.step(self.actions.to_values(action)[0])
+                value = self.actions.to_values(action)[0]
+                obs, reward, terminated, truncated, _ = self._random.call(i, env.step, value)
                 total += (
                     self._tallies[i].score if i in self._tallies else as_number("reward", reward)
                 )
@@ -302,6 +302,7 @@ class LocalEnvs:
         self._parameters[i].catch_up(saved)
         for layer, state in zip(filter(saves_itself, layers(env)), saved["layers"], strict=True):
             layer.load_state_dict(deepcopy(state))
+        self._random.load(i, saved.get("global_streams"))
         return reason and f"environment {self._indices[i]}: {reason}"
 
     def close(self) -> None:

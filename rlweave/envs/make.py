@@ -10,10 +10,17 @@ from gymnasium.vector import VectorEnv
 
 from rlweave.envs import sizes
 from rlweave.envs.agents.groups import Members
-from rlweave.envs.agents.make import Agents, TeamReward, world_factory, world_module
+from rlweave.envs.agents.make import (
+    USUAL_MOST_AGENTS,
+    Agents,
+    TeamReward,
+    world_factory,
+    world_module,
+)
 from rlweave.envs.atari.make import game_as_is, separate_game, vector_game
 from rlweave.envs.backend import FAILURES, Backend, failure
 from rlweave.envs.keywords import plain_keywords
+from rlweave.envs.layers import is_from
 from rlweave.envs.local import LocalEnvs
 from rlweave.envs.manager import USUAL_MASK_KEY, EnvManager
 from rlweave.envs.pool import make_pool
@@ -22,7 +29,7 @@ from rlweave.envs.seeding import require_seeded_task
 from rlweave.envs.timing import deadline, timed
 from rlweave.envs.vector import VectorEnvs
 from rlweave.envs.workers import WorkerEnvs, build_timeout
-from rlweave.envs.wrappers import parse_wrapper
+from rlweave.envs.wrappers import AlwaysBootstrap, parse_wrapper
 from rlweave.framework.errors import ConfigError, RlweaveError
 from rlweave.framework.options import Count, Natural, Positive, check
 
@@ -51,6 +58,7 @@ def make_env(
     agent_index: bool = False,
     world_state: bool = False,
     team_reward: TeamReward | None = None,
+    pool_agents_above: int | None = USUAL_MOST_AGENTS,
 ) -> EnvManager:
     """Build a manager over `num_envs` environments (by default one, or all of a VectorEnv).
 
@@ -78,6 +86,8 @@ def make_env(
         agent_index: Add each agent's place in its group to its observation.
         world_state: Add `state()`, or else all agents' observations, for a critic to see.
         team_reward: Give each agent the mean reward of its "group", or of "all", to learn from.
+        pool_agents_above: With more agents than this and no `state()`, the world's state is the
+            mean and the deviation of each group's observations. `None` never pools them.
     """
     count = check("num_envs", 1 if num_envs is None else num_envs, Count)
     seed, workers = check("seed", seed, Natural), check("workers", workers, Natural)
@@ -90,6 +100,7 @@ def make_env(
     shared["as_is"] = as_is = check("as_is", as_is, bool)
     is_vector = isinstance(env, VectorEnv) or vector != "separate"
     shown: Any = {"agent_index": agent_index, "world_state": world_state}
+    shown["pool_agents_above"] = pool_agents_above
     given_groups: Any = groups or {}
     agents = Agents(groups=given_groups, team_reward=team_reward, **shown)
     if is_vector and world_module(env):
@@ -161,7 +172,7 @@ def env_factory(
     else:
         raise ConfigError(
             f"make_env takes an id, a factory or a VectorEnv, not a {type(env).__name__}; "
-            "for one environment that you have built, pass `lambda: env`, and for a batched "
+            "give a function that builds one, such as `lambda: MyEnv()`, or for a batched "
             "simulator add vector='tensor'"
         )
     return functools.partial(_build, env, kwargs, _parsed(wrappers, vector=False, as_is=as_is))
@@ -177,7 +188,9 @@ def _parsed(wrappers: Sequence[Wrapper], vector: bool, as_is: bool) -> list[Call
 
 
 def _build(factory: Any, kwargs: dict[str, Any], wrappers: list[Callable[[Any], Any]]) -> Any:
-    return functools.reduce(lambda env, wrap: wrap(env), wrappers, factory(**kwargs))
+    env = functools.reduce(lambda env, wrap: wrap(env), wrappers, factory(**kwargs))
+    is_maniskills = isinstance(env, gym.Env) and is_from(env.unwrapped, "mani_skill")
+    return AlwaysBootstrap(env) if is_maniskills else env
 
 
 def _for_spec(spec: EnvSpec, kwargs: Mapping[str, Any], as_is: bool) -> dict[str, Any]:

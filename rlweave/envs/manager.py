@@ -43,6 +43,9 @@ class EnvManager(ABC):
     step_limit: int | None  # no episode is longer; None if that is not known
     device: Any = None  # where a simulator's tensors are; None for NumPy arrays
     groups: Mapping[str, Any] = MappingProxyType({})  # with several agents, each `Group` by name
+    sources: Sequence[
+        int
+    ] = ()  # the identities of the objects that it steps, which it cannot share
     _closed = False
 
     @property
@@ -110,6 +113,15 @@ class EnvManager(ABC):
             info_keys: Entries of `info` for the transition, as float32. "a.b" is a nested one.
             raw_keys: Entries for the step's own `info`, as the environments gave them.
         """
+
+    def completed(
+        self, transition: dict[str, Tree], gammas: Mapping[str, float]
+    ) -> dict[str, Tree]:
+        """What to store, given the last step's transition with its `obs` and the policy's output.
+
+        With several agents, a row may wait for rewards that come after it. `gammas` are by group.
+        """
+        return transition
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...

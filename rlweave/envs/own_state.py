@@ -1,8 +1,12 @@
 """Finds whether environments save their own state, so that a resume need replay no actions."""
 
+import zlib
+from collections import deque
+from random import Random
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rlweave.envs.layers import layers, saves_itself
@@ -54,3 +58,32 @@ class _CartPoles:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self._env).update(state["arrays"])
         self._env.np_random.bit_generator.state = state["np_random"]
+
+
+def fingerprints(env: Any) -> dict[str, int]:
+    """Checksums of the numbers and generators in the attributes of layers that nothing saves.
+
+    A replay brings back only what one episode sets. These show whether anything else was there.
+    """
+    inner = env.unwrapped.inner_layers() if hasattr(env.unwrapped, "inner_layers") else ()
+    found = {}
+    for layer in () if saves_itself(env.unwrapped) else (*layers(env), *inner):
+        if type(layer).__module__.startswith(("gymnasium.", "rlweave.")) or saves_itself(layer):
+            continue
+        for name, value in vars(layer).items():
+            if (numbers := _numbers(value)) is not None:
+                found[f"{type(layer).__name__}.{name}"] = zlib.crc32(numbers)
+    return found
+
+
+def _numbers(value: Any) -> bytes | None:
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state).encode()
+    if isinstance(value, Random | np.random.RandomState):
+        return repr(value.getstate() if isinstance(value, Random) else value.get_state()).encode()
+    if isinstance(value, np.ndarray):
+        return value.tobytes() if value.dtype.kind in "biuf" else None
+    items = value.values() if isinstance(value, dict) else value
+    items = [*items] if isinstance(value, dict | list | set | deque) else [value]
+    is_plain = all(isinstance(item, int | float | np.number) for item in items)
+    return repr(items).encode() if is_plain else None

@@ -1,21 +1,16 @@
 """Puts under an episode's seed what `reset(seed=…)` leaves out.
 
-That is the spaces' generators, Box2D's world, and the global generators of NumPy and Python.
+That is the spaces' generators, and Box2D's world.
 """
 
 import hashlib
-import pickle
-import random
 from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
-from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from rlweave.envs.layers import is_from, layers
 from rlweave.framework.errors import ConfigError
@@ -59,42 +54,6 @@ class Seeding:
             # A used world solves its contacts in an order that earlier episodes decided.
             env._destroy()
             env.world = type(env.world)(gravity=tuple(env.world.gravity))
-
-
-def global_random_state() -> Any:
-    """Equal before and after code that draws from neither `random` nor `np.random`."""
-    return random.getstate(), pickle.dumps(get_bit_generator().state)
-
-
-class OwnGlobalRandom(gym.Wrapper):
-    """While the environment runs, `random` and `np.random` are streams of its own episode."""
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self._numpy, self._python = np.random.MT19937(seed), random.Random(seed).getstate()
-        with self._swapped():
-            return self.env.reset(seed=seed, options=options)
-
-    def step(self, action: Any) -> Any:
-        with self._swapped():
-            return self.env.step(action)
-
-    @contextmanager
-    def _swapped(self) -> Iterator[None]:
-        numpy, python = get_bit_generator(), random.getstate()
-        set_bit_generator(self._numpy)
-        random.setstate(self._python)
-        try:
-            yield
-        finally:
-            self._python = random.getstate()
-            set_bit_generator(numpy)
-            random.setstate(python)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"numpy": self._numpy.state, "python": self._python}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._numpy.state, self._python = state["numpy"], state["python"]
 
 
 def require_seeded_task(spec: EnvSpec, kwargs: dict[str, Any]) -> None:

@@ -31,6 +31,7 @@ class PrivilegedDict(spaces.Dict):
 
     actor_keys: tuple[str, ...]
     critic_keys: tuple[str, ...]
+    doubtful_keys: tuple[str, ...] = ()  # kept from the actor, though they may be meant for it
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Codec:
         self.space = space
         try:
             self.leaves = list(_leaves(space, "action" if is_action else "obs", (), is_action))
+            if not self.leaves:
+                raise ConfigError(f"{space} holds nothing; give it a Box or a Discrete")
         except ConfigError as error:
             raise ConfigError(f"{error}{'' if is_action else _filter_advice(space)}") from None
         self.is_plain = not self.leaves[0].path
@@ -199,7 +202,9 @@ def _children(space: Any) -> list[tuple[Any, Any]] | None:
 
 def _leaves(space: Any, name: str, keys: tuple[Any, ...], is_action: bool) -> Iterator[Leaf]:
     children = _children(space)
-    if children and len({str(key) for key, _ in children}) == len(children):
+    if (children or (keys and children == [])) and len({str(key) for key, _ in children}) == len(
+        children
+    ):
         for key, child in children:
             yield from _leaves(child, f"{name}[{key!r}]", (*keys, key), is_action)
         return
@@ -208,8 +213,8 @@ def _leaves(space: Any, name: str, keys: tuple[Any, ...], is_action: bool) -> It
     ):
         raise ConfigError(
             f"{name} is {space}, which no recipe can use; wrap the environment so that it has "
-            "only Box, Discrete, MultiDiscrete and MultiBinary, in any Tuple or Dict that is "
-            "not empty and has distinct keys"
+            "only Box, Discrete, MultiDiscrete and MultiBinary, in any Tuple or Dict that has "
+            "distinct keys"
         )
     dtype: np.dtype = np.dtype(np.int64)
     if isinstance(space, spaces.Box) and (is_action or np.issubdtype(space.dtype, np.floating)):
@@ -225,7 +230,7 @@ def _filter_advice(space: Any) -> str:
     usable = []
     for key, child in space.items() if isinstance(space, spaces.Dict) else ():
         with suppress(ConfigError):
-            usable += [key] * bool([*_leaves(child, "", (), False)])
+            usable += [key] * bool([*_leaves(child, "", (key,), False)])
     if not 0 < len(usable) < len(getattr(space, "spaces", ())):
         return ""
     advice = f'. To keep the usable parts, add the wrapper "FilterObservation({usable!r})"'

@@ -28,10 +28,11 @@ from rlweave.envs.backend import (
     same_leaves,
     unsteady_mask,
 )
+from rlweave.envs.global_random import GlobalRandom
 from rlweave.envs.info import info_column
-from rlweave.envs.layers import step_limit
+from rlweave.envs.layers import is_from, source_of, step_limit
 from rlweave.envs.normalizing import Statistics, without_observation_statistics
-from rlweave.envs.own_state import own_vector_state
+from rlweave.envs.own_state import fingerprints, own_vector_state
 from rlweave.envs.parameters import ParameterLog
 from rlweave.envs.pool import with_seeded_pool
 from rlweave.envs.scores import metered
@@ -49,6 +50,8 @@ class VectorEnvs:
     def __init__(
         self, env: VectorEnv, *, mask_key: str | None, replay_limit: int, as_is: bool
     ) -> None:
+        if is_from(env.unwrapped, "mani_skill"):
+            raise ConfigError("ManiSkill's vector environment gives tensors; add vector='tensor'")
         self._mode, space = autoreset_mode(env), env.single_observation_space
         if not as_is:
             require_whole_scores(env)
@@ -67,7 +70,8 @@ class VectorEnvs:
         self.has_statistics, self.step_limit = statistics.exist, step_limit(env)
         singles = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
         self._seedings = [Seeding(each) for each in (*singles, env)]
-        self._own = own_vector_state(self._env)
+        self.sources = [source_of(each) for each in (*singles, env)]
+        self._own, self._random = own_vector_state(self._env), GlobalRandom(1)
         self._overwrites = OverwriteWatch(self.observations)
         self._mask_key = mask_key if self.actions.choice_sizes.size else None
         self._masked = False
@@ -84,7 +88,8 @@ class VectorEnvs:
             for k, seeding in enumerate(self._seedings):
                 seeding.begin(episode_seed(seed, k, episode))
             # Halved, because a VectorEnv adds each environment's index to it.
-            obs, info = self._env.reset(seed=episode_seed(seed, 0, episode) // 2)
+            self._random.seed(0, seed := episode_seed(seed, 0, episode) // 2)
+            obs, info = self._random.call(0, self._env.reset, seed=seed)
             if not isinstance(info, dict):
                 raise ConfigError(
                     f"its info is a {type(info).__name__}, not a dict of arrays; leave out "
@@ -101,9 +106,14 @@ class VectorEnvs:
     def step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
         self._log.add(action, slice(None))
         try:
-            return self._step(action, info_keys)
+            return self._random.watch(self._seeded_step, action, info_keys)
         except FAILURES as error:
             raise failure(_FAILED, error) from error
+
+    def _seeded_step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
+        if self._random.is_on:
+            return self._random.call(0, self._step, action, info_keys)
+        return self._step(action, info_keys)
 
     def _step(self, action: Leaves, info_keys: Sequence[str]) -> Outcome:
         obs, reward, terminated, truncated, info = self._env.step(
@@ -196,11 +206,13 @@ class VectorEnvs:
         state = {"start": self._start, "log": self._log.save(), "phantom": self._phantom}
         own = deepcopy(self._own.state_dict()) if self._own else None
         spaces = [seeding.bits.state for seeding in self._seedings] if self._own else []
+        state |= {"global_streams": self._random.save(0), "attributes": fingerprints(self._env)}
         return [state | {"own": own, "space_random": spaces} | self._parameters.save()]
 
     def restore(self, saved: list[Any], obs: Leaves) -> str | None:
         (state,) = saved
         self._parameters.rewind(state)
+        self._random.load(0, state.get("global_streams"))  # so that the replay has streams too
         self.reset(*state["start"])
         self._log.load(state["log"])
         reason = None if state["own"] is not None else self._replay(state, obs)
@@ -210,6 +222,7 @@ class VectorEnvs:
             for seeding, bits in zip(self._seedings, state.get("space_random", ()), strict=False):
                 seeding.bits.state = bits
             self._phantom, self._current = state["phantom"], View(obs, None)
+        self._random.load(0, state.get("global_streams"))
         return reason and f"the vector environment: {reason}"
 
     def _replay(self, state: dict[str, Any], obs: Leaves) -> str | None:
@@ -217,7 +230,7 @@ class VectorEnvs:
             return reason
         try:
             for action in self._parameters.replay(state, self._log):
-                self._step(action, ())
+                self._seeded_step(action, ())
         except FAILURES as error:
             raise failure(_FAILED, error) from error
         return None if same_leaves(self._current.obs, obs) else DIVERGED

@@ -28,6 +28,14 @@ class SelectObservation(gym.ObservationWrapper):
         return observation[self._indices]
 
 
+class AlwaysBootstrap(gym.Wrapper):
+    """Turns terminations into truncations, which is how ManiSkill's own trainers read its flags."""
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, False, bool(terminated or truncated), info
+
+
 def parse_wrapper(text: str, *, vector: bool = False, as_is: bool = False) -> Callable[[Any], Any]:
     """Read `Name`, `Name(size=4)` or `module:Name(…)`. Arguments are literals, never code.
 

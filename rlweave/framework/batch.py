@@ -4,6 +4,7 @@ A field named like a method (`keys`, `values`, `shape`) hides that method of a t
 users' observations may have such keys. So the library works on `as_dict(batch)`.
 """
 
+import traceback
 import warnings
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlweave.framework.errors import suggest
 from rlweave.framework.tree import Tree, is_arrays, map_leaves
 
 with warnings.catch_warnings():
@@ -85,3 +87,17 @@ def _array(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.numpy(force=True)
     return as_arrays(leaf) if isinstance(leaf, TreeValue) else np.asarray(leaf)
+
+
+def missing_field(error: AttributeError) -> str | None:
+    """What to say if the error is a Batch's, which would blame one of its tensors."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    reader = ""
+    for frame in frames:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("treetensor", "treevalue"):
+            reader = frame.f_code.co_name
+        elif isinstance(batch := frame.f_locals.get("self"), TreeValue):
+            advice = suggest(error.name or "", as_dict(batch))
+            return f"{reader} reads {error.name!r} from a Batch that has no such field; {advice}"
+    return None

@@ -17,6 +17,7 @@ from rlweave.framework.files import DamagedFileError, read_file
 NUMBERED = f"iteration-{'[0-9]' * 10}.pt"
 PARTS = NUMBERED.replace(".pt", ".learner-[1-9]*.pt")
 SUPERSEDED = "superseded"
+RESCUED = "rescued"  # the policy of a run that failed between two checkpoints
 
 
 def checkpoint_path(folder: Path, iteration: int) -> Path:

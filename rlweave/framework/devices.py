@@ -9,6 +9,8 @@ from torch import Tensor
 
 from rlweave.framework.errors import ConfigError
 
+_MOST_PINNED_BYTES = 1 << 28  # torch keeps pinned memory, and a resume brings whole buffers
+
 
 def usable_device(name: str | torch.device) -> torch.device:
     """With its index, as tensors report it."""
@@ -23,8 +25,8 @@ def usable_device(name: str | torch.device) -> torch.device:
 
 def to_device(values: Any, device: torch.device) -> Tensor:
     """An array or tensor on the device, in its own dtype. The host does not wait for the copy."""
-    tensor = values if isinstance(values, Tensor) else torch.as_tensor(values)
-    if device.type == "cuda" and tensor.is_cpu:
+    tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+    if device.type == "cuda" and tensor.is_cpu and tensor.nbytes <= _MOST_PINNED_BYTES:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -87,7 +89,8 @@ def with_torch_state(
             return function(*inputs), generator.get_state()
         with torch.random.fork_rng([device], device_type=device.type):
             # Seeded from the CPU's generator, so that one stored state serves any device.
-            seeded = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
+            seed = int(torch.randint(2**62, (), device="cpu"))  # the default may be another
+            seeded = torch.Generator(device).manual_seed(seed)
             torch.get_device_module(device).set_rng_state(seeded.get_state(), device)
             return function(*inputs), generator.get_state()
     finally:

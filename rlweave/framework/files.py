@@ -3,6 +3,7 @@
 import errno
 import os
 import zipfile
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,15 @@ from rlweave.framework.batch import Batch, as_batch, as_dict
 from rlweave.framework.errors import CheckpointError
 from rlweave.framework.migrations import FORMAT_VERSION, upgraded
 
+_CONTAINERS = (
+    set,
+    frozenset,
+    deque,
+    Counter,
+    OrderedDict,
+    defaultdict,
+)  # which torch would not keep
+_FACTORIES = (int, float, list, dict, set)
 _TAG = "__rlweave__"
 _DOS_DIRECTORY = 0x10  # torch reads a record with this flag as uninitialised memory
 
@@ -76,7 +86,37 @@ def read_file(path: Path, kind: str) -> Any:
     return upgraded(kind, version, _unpack(packed["content"]))
 
 
+def require_savable(value: Any, where: str, *, exactly: bool = False) -> None:
+    """Refuse what a file cannot hold or, with `exactly`, would give back as another type."""
+    if isinstance(value, (*_CONTAINERS, dict, list, tuple)):
+        if exactly and type(value) not in (*_CONTAINERS, dict, list, tuple, torch.Size):
+            raise CheckpointError(
+                f"{where} is a {type(value).__name__}, and would not come back as one; use a plain "
+                "tuple, list or dict"
+            )
+        _factory_name(value, where)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _pack_key(key, where)
+            require_savable(item, f"{where}[{key!r}]", exactly=exactly)
+    elif not isinstance(value, torch.Tensor):  # which would be copied
+        _pack(value[:0] if isinstance(value, np.ndarray) and value.ndim else value, where)
+
+
+def _factory_name(value: Any, where: str) -> str | None:
+    factory = value.default_factory if type(value) is defaultdict else None
+    if factory is not None and factory not in _FACTORIES:
+        raise CheckpointError(
+            f"cannot save {where}, a defaultdict of {factory!r}; make it one of "
+            f"{', '.join(each.__name__ for each in _FACTORIES)}"
+        )
+    return factory and factory.__name__
+
+
 def _pack(value: Any, where: str) -> Any:
+    if type(value) in _CONTAINERS:
+        items = _pack_items(value, where) if isinstance(value, dict) else _pack([*value], where)
+        more = value.maxlen if type(value) is deque else _factory_name(value, where)
+        return {_TAG: type(value).__name__, "data": items, "with": more}
     # torch's safe loader reads neither of these two as pickle writes them.
     if type(value) is bytes and not value:
         return {_TAG: "bytes", "data": ""}
@@ -94,15 +134,19 @@ def _pack(value: Any, where: str) -> Any:
     if isinstance(value, Batch):  # type: ignore[misc]
         return {_TAG: "batch", "data": _pack(as_dict(value), where)}
     if isinstance(value, dict):
-        packed = {_pack_key(k, where): _pack(v, f"{where}[{k!r}]") for k, v in value.items()}
+        packed = dict(_pack_items(value, where))
         return {_TAG: "dict", "data": list(packed.items())} if _TAG in packed else packed
     if isinstance(value, list | tuple):
         items = [_pack(item, f"{where}[{i}]") for i, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
     raise CheckpointError(
         f"cannot save {where}, a {type(value).__name__}; state may hold only tensors, arrays, "
-        "numbers, text, None, and lists, tuples and dicts of them"
+        "numbers, text, None, and lists, tuples, sets, deques and dicts of them"
     )
+
+
+def _pack_items(table: dict[Any, Any], where: str) -> list[tuple[Any, Any]]:
+    return [(_pack_key(k, where), _pack(v, f"{where}[{k!r}]")) for k, v in table.items()]
 
 
 def _pack_key(key: Any, where: str) -> Any:
@@ -129,6 +173,15 @@ def _unpack(value: Any) -> Any:
             return as_batch(_unpack(value["data"]))
         case "dict":
             return dict(_unpack(value["data"]))
+        case "deque":
+            return deque(_unpack(value["data"]), value["with"])
+        case "set" | "frozenset" as name:
+            return (set if name == "set" else frozenset)(_unpack(value["data"]))
+        case "Counter" | "OrderedDict" as name:
+            return (Counter if name == "Counter" else OrderedDict)(dict(_unpack(value["data"])))
+        case "defaultdict":
+            factory = {each.__name__: each for each in _FACTORIES}.get(value["with"])
+            return defaultdict(factory, _unpack(value["data"]))
         case "bytes":
             return bytes.fromhex(value["data"])
         case "int":

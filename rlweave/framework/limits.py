@@ -12,15 +12,22 @@ from rlweave.framework.errors import ConfigError
 _ALWAYS_FITS = 1 << 24  # less than Python itself takes, so hot paths need not read any file
 
 
-def require_room(nbytes: float, what: str, settings: Mapping[str, Any] | str) -> None:
-    """Refuse `what` if its `nbytes` exceed the memory that this process may use.
+def require_room(
+    nbytes: float, what: str, settings: Mapping[str, Any] | str, device: Any = None
+) -> None:
+    """Refuse `what` if its `nbytes` exceed the memory that this process may use, or a GPU's.
 
     `settings` are what decides its size: names with their values, or words. Call this before
     allocating, with a product of Python's integers, which cannot overflow.
     """
     if nbytes <= _ALWAYS_FITS:
         return
-    limit, source = memory_limit()
+    if device is not None and device.type == "cuda":
+        import torch
+
+        limit, source = torch.cuda.get_device_properties(device).total_memory, f"that of {device}"
+    else:
+        limit, source = memory_limit()
     if nbytes > limit:
         if not isinstance(settings, str):
             settings = " or ".join(f"{name} (now {value})" for name, value in settings.items())

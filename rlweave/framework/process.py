@@ -1,7 +1,10 @@
 """Process-wide settings. Importing rlweave changes none of them."""
 
 import ctypes
+import os
 import platform
+
+import numpy as np
 
 from rlweave.framework.options import Count, check
 
@@ -23,3 +26,16 @@ def tune_process(*, threads: int = 1) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def learner_rank() -> int:
+    """This process's number among those that train together; 0 if it is alone."""
+    import torch.distributed as dist
+
+    is_joined = dist.is_available() and dist.is_initialized()
+    return dist.get_rank() if is_joined else int(os.environ.get("RANK") or 0)
+
+
+def learner_seed(seed: int, rank: int) -> int:
+    """The first keeps the seed. The others' are unrelated to those of neighbouring runs."""
+    return int(np.random.SeedSequence([seed, rank, 23]).generate_state(1)[0]) >> 1 if rank else seed

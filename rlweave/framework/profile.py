@@ -13,7 +13,7 @@ from rlweave.framework.dispatch import around_halves
 
 @dataclass
 class Timing:
-    """A combinator's time includes its children's; a generator's covers only its two halves."""
+    """A combinator's time includes its children. A generator's leaves out what runs at `yield`."""
 
     name: str
     depth: int
@@ -34,6 +34,7 @@ class Profile:
 
     def __init__(self) -> None:
         self.timings: list[Timing] = []
+        self._learners: dict[int, Any] = {}
 
     def instrument(self, steps: Iterable[Middleware], depth: int = 0) -> list[Middleware]:
         timed = []
@@ -41,6 +42,7 @@ class Profile:
             declaration = declaration_of(step)
             timing = Timing(label(declaration), depth)
             self.timings.append(timing)
+            self._learners |= {id(x): x for x in declaration.uses.values() if _has_paths(x)}
             # A user's wrapper carries its combinator's declaration, but cannot be rebuilt from it.
             if declaration.children and not hasattr(step, "__wrapped__"):
                 step = with_children(step, self.instrument(declaration.children, depth + 1))
@@ -57,7 +59,13 @@ class Profile:
                 f"{name:{width}} {t.calls:10,} {t.seconds:9.2f} {t.seconds / total:6.1%} "
                 f"{1e6 * t.seconds / max(t.calls, 1):11,.1f}"
             )
+        for learner in self._learners.values():
+            rows += [f"{type(learner).__name__}, {k}: {x}" for k, x in learner.paths().items()]
         return "\n".join(rows)
+
+
+def _has_paths(used: Any) -> bool:
+    return callable(getattr(type(used), "paths", None)) and hasattr(used, "learn")
 
 
 def _timed(step: Middleware, timing: Timing) -> Middleware:

@@ -1,5 +1,6 @@
 """Turns SIGINT and SIGTERM into a stop at the end of the iteration."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -10,10 +11,14 @@ from rlweave.framework.context import Context
 
 
 @contextmanager
-def stopping_on_signals(ctx: Context) -> Iterator[None]:
-    """Hold the first signal back until the block ends. A second one acts at once."""
+def stopping_on_signals(ctx: Context) -> Iterator[list[int]]:
+    """Hold the first signal back until the block ends, in the list that it gives.
+
+    A second Ctrl-C acts at once. Any other may be an echo, since a scheduler signals every process
+    of a job, and a launcher such as torchrun passes its own signal on.
+    """
     if threading.current_thread() is not threading.main_thread():  # only it gets signals
-        yield
+        yield []
         return
     held: list[int] = []
     previous: dict[int, Any] = {
@@ -29,7 +34,7 @@ def stopping_on_signals(ctx: Context) -> Iterator[None]:
             raise SystemExit(128 + number)
 
     def hold(number: int, frame: Any) -> None:
-        if held:
+        if held and number == signal.SIGINT and "TORCHELASTIC_RUN_ID" not in os.environ:
             deliver(number, frame)
         held.append(number)
         ctx.stop()
@@ -37,7 +42,7 @@ def stopping_on_signals(ctx: Context) -> Iterator[None]:
     for number in previous:
         signal.signal(number, hold)
     try:
-        yield
+        yield held
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

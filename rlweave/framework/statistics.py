@@ -83,6 +83,12 @@ def improvement_interval(ours: Tasks, theirs: Tasks, resamples: int = 4_000) -> 
     return min(float(low), surest), max(float(high), 1 - surest)
 
 
+def has_enough_runs(tasks: Tasks) -> bool:
+    """With fewer, a 95% interval would miss the truth more than one time in ten."""
+    runs = [task.shape[-1] for task in tasks]
+    return min(runs) >= 5 or (min(runs) >= 3 and sum(runs) >= 9)
+
+
 def degrees_of_freedom(tasks: Tasks) -> int:
     return sum(task.shape[-1] - 1 for task in tasks)
 

@@ -95,6 +95,12 @@ class Task(Generic[C]):
             try:
                 chain(ctx)
                 ctx.metrics.settle()
+            except AttributeError as error:
+                from rlweave.framework.batch import missing_field  # loads torch
+
+                if message := missing_field(error):
+                    raise WiringError(message) from error
+                raise
             finally:
                 self._is_iterating = False
             ctx.iteration += 1

@@ -4,7 +4,7 @@ import math
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from rlweave.cluster.group import Group
 from rlweave.framework import Context, Middleware, NonFiniteError, StateError, Task, middleware
 from rlweave.framework.checkpoints import (
+    RESCUED,
     checkpoint_path,
     iteration_of,
     list_checkpoints,
@@ -23,10 +24,11 @@ from rlweave.framework.checkpoints import (
     policy_path,
 )
 from rlweave.framework.declare import walk
-from rlweave.framework.files import write_file
+from rlweave.framework.files import require_savable, write_file
 from rlweave.framework.options import Count, check
 from rlweave.framework.schedules import Cadence, one_unit
 from rlweave.framework.signals import stopping_on_signals
+from rlweave.framework.state import Record
 from rlweave.middleware.checkpoint_folder import claim, holds_run, require_free, require_seen
 from rlweave.policies import PolicyWrapper
 from rlweave.policies.core.loading import take_snapshot
@@ -80,7 +82,7 @@ def checkpointer(
         on_finish=lambda ctx: ctx.defer(saver.finish),
     )
     def checkpointer(ctx: Context) -> None:
-        ctx.defer(saver.save_best)
+        ctx.defer(saver.after_iteration)
         if (cadence and cadence.due(ctx)) or (when and when(ctx)):
             ctx.defer(saver.save)
 
@@ -104,7 +106,9 @@ class _Saver:
         self._is_current = False  # whether nothing has happened since
         self._best: Any = None  # the last iteration's `best_policy`
         self._to_beat: float | None = None  # a best.pt's score from after the last checkpoint
-        self._is_resumed = False
+        self._is_resumed = self._is_checked = False
+        self._signals: list[int] = []  # that wait for the iteration's end
+        self._task: Task[Any] | None = None  # while it has updates that are not saved
         self._group: Group | None = None
 
     def join_learners(self, group: Group) -> None:
@@ -120,13 +124,32 @@ class _Saver:
 
     @contextmanager
     def _holding(self, ctx: Context) -> Iterator[None]:
-        with locked(self._folder, "checkpoints"), stopping_on_signals(ctx):
+        with locked(self._folder, "checkpoints"), stopping_on_signals(ctx) as self._signals:
             is_ours = holds_run(self._folder, self._run_id, self._saved_at)
             if not (is_ours or self._overwrite):
                 require_free(self._folder, is_restart=self._is_resumed and self._saved_at is None)
             # Not at once: other middleware have yet to accept the folder.
             ctx.defer(lambda task: self._claim(clear=self._overwrite and not is_ours))
-            yield
+            try:
+                yield
+            except Exception as error:
+                self._rescue(error)
+                raise
+            finally:
+                self._task = None
+
+    def _rescue(self, error: Exception) -> None:
+        """The run's state is not whole now, but the policy's training need not be lost."""
+        if self._task is None:
+            return
+        with suppress(Exception):  # the first error is the one to report
+            if snapshot := self._snapshot(self._task):
+                self._write_policy(self._task.ctx, snapshot, RESCUED)
+                error.add_note(f"The policy is saved as {policy_path(self._folder, RESCUED)}")
+
+    def _snapshot(self, task: Task[Any]) -> dict[str, Any] | None:
+        candidates = main_policies(task) if self._policy is None else [self._policy]
+        return next(filter(None, map(take_snapshot, candidates)), None)
 
     def _follow(self, group: Group) -> None:
         self._run_id = group.taken_from(0, "the run's folder", self._run_id)
@@ -136,6 +159,13 @@ class _Saver:
         score = claim(self._folder, self._run_id, self._saved_at, clear=clear)
         self._to_beat = self._to_beat if score is None else score
         self._overwrite = False
+
+    def after_iteration(self, task: Task[Any]) -> None:
+        self._task = task if getattr(task.ctx, "train_iter", 1) else None
+        if not self._is_checked:
+            self._is_checked = True
+            _require_savable(task)
+        self.save_best(task)
 
     def save_best(self, task: Task[Any]) -> None:
         self._is_current, self._best = False, getattr(task.ctx, "best_policy", None)
@@ -163,9 +193,7 @@ class _Saver:
             group.exchange("a checkpoint")
             if not group.is_leader:
                 return
-        candidates = main_policies(task) if self._policy is None else [self._policy]
-        snapshot = next(filter(None, map(take_snapshot, candidates)), None)
-        if snapshot is not None:
+        if (snapshot := self._snapshot(task)) is not None:
             _require_finite(snapshot, ctx)
             if self._snapshots:
                 self._write_policy(ctx, snapshot, f"iteration-{ctx.iteration:010}")
@@ -174,6 +202,7 @@ class _Saver:
             self._write_checkpoint(task)
         if snapshot is not None:
             self._write_policy(ctx, snapshot, "latest")
+        self._task = None
         if not is_first:
             self._write_checkpoint(task)
         self._is_current = True
@@ -197,6 +226,7 @@ class _Saver:
         names = ("iteration", "env_step", "train_iter", "eval_value")
         progress = {name: getattr(ctx, name, None) for name in names}
         progress["context"] = {name: getattr(ctx, name) for name in ctx.saved_with_policy}
+        progress["has_stopped"] = ctx.is_stopping and not self._signals
         write_file(policy_path(self._folder, name), "policy", {**progress, **snapshot})
 
     def state_dict(self) -> dict[str, Any]:
@@ -218,6 +248,15 @@ class _Saver:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._run_id, self._saved_at = state["run_id"], state["saved_at"]
         self._to_beat, self._is_resumed = state["to_beat"], True
+
+
+def _require_savable(task: Task[Any]) -> None:
+    """Now, and not at a first checkpoint that may be the run's end."""
+    state = task.state_dict(copy=False)
+    for name, value in state["context"].items():
+        require_savable(value, f"ctx.{name}", exactly=value is getattr(task.ctx, name))
+    for name, value in state["objects"].items():
+        require_savable(value, name, exactly=isinstance(task.objects[name], Record))
 
 
 def _plain(value: Any) -> Any:

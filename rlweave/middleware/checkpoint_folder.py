@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlweave.framework.checkpoints import (
+    RESCUED,
     checkpoint_path,
     folder_taken,
     iteration_of,
@@ -67,8 +68,11 @@ def claim(folder: Path, run_id: str, saved_at: int | None, *, clear: bool) -> fl
 
     A best.pt from after that moment stays in place, and its score is returned.
     """
+    rescued = policy_path(folder, RESCUED)
     for path in (
-        (*list_checkpoints(folder), *list_parts(folder), *_policies(folder)) if clear else ()
+        (*list_checkpoints(folder), *list_parts(folder), *_policies(folder), rescued)
+        if clear
+        else ()
     ):
         path.unlink(missing_ok=True)
     moment = -1 if saved_at is None else saved_at

@@ -18,6 +18,7 @@ from rlweave.framework import (
     Middleware,
     OnlineRLContext,
     RlweaveWarning,
+    Task,
     combinator,
     middleware,
     require_room,
@@ -136,6 +137,8 @@ def rolloutor(
     filled = functools.lru_cache(1)(lambda value: np.array([value]).repeat(env.num_envs))
     follow_device(transitions, env)
     simulator: Any = None if env.device is None else env
+    sources, members = {*env.sources}, getattr(policy, "policies", {})
+    gammas = {name: getattr(members.get(name, policy), "gamma", 1.0) for name in env.groups}
 
     def report(contexts: list[OnlineRLContext]) -> None:
         """A simulator's episodes, figures and faults are read once for many steps."""
@@ -148,9 +151,19 @@ def rolloutor(
             keys = {k for k in log.keys for x in found.figures if f"{x}.".startswith(f"info/{k}.")}
             log.see(keys, found.info_names, episodes=len(found.returns))
 
+    def require_unshared(task: Task[Any]) -> None:
+        for name, other in task.objects.items():
+            if isinstance(other, EnvManager) and other is not env and {*other.sources} & sources:
+                raise ConfigError(
+                    f"{name} and the collector's env step the same environment, and would spoil "
+                    "each other's episodes; give make_env a function that builds a new one"
+                )
+
     @contextmanager
     def during(ctx: OnlineRLContext) -> Iterator[None]:
-        ctx._simulator = simulator  # for what runs before the first step, as after a resume
+        if simulator is not None:
+            ctx._simulator = simulator  # for what runs before the first step, as after a resume
+        ctx.defer(require_unshared)
         yield
 
     @middleware(
@@ -159,7 +172,7 @@ def rolloutor(
         consumes=("obs", "action"),
         uses={"policy": policy, "env": env, "transitions": transitions, "info_log": log},
         on_finish=log.report if log else None,
-        during=during if simulator else None,
+        during=during,
     )
     def rolloutor(ctx: OnlineRLContext) -> None:
         ctx._simulator = simulator
@@ -182,7 +195,7 @@ def rolloutor(
             ctx.metrics.later(report, ctx)
         if (output := given("inference_output")) is not None and len(output):
             transition["inference_output"] = output
-        transitions.append(transition)
+        transitions.append(env.completed(transition, gammas))
         ctx.env_step += count
         all_real = count == env.num_envs
         if observe:

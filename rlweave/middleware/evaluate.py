@@ -1,6 +1,7 @@
 """Scores a policy on environments of its own."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,6 +15,7 @@ from rlweave.framework.batch import as_arrays, as_batch, as_dict
 from rlweave.framework.devices import widened
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Fraction, check
+from rlweave.framework.tree import flatten
 from rlweave.middleware.collect import choose, follow_device, require_same_spaces
 from rlweave.policies.core.loading import take_snapshot
 
@@ -26,6 +28,10 @@ _EPISODE_BYTES, _ROUND_BYTES = 64, 512  # of the results
 _NO_SUCCESS = (
     "no evaluation episode ended with info['is_success'] or info['success']; if the environment "
     "never gives one, stop_success cannot be reached, so use stop_value"
+)
+_REPEATS = (
+    "the environments ignore their seeds and repeat their starts, so only {} distinct episodes "
+    "were scored; for more, evaluate in more environments (--eval-envs)"
 )
 
 
@@ -80,13 +86,18 @@ def evaluator(
             )
         most = max(limit, env.step_limit or 0) if limit == USUAL_CUT_OFF else limit
         one_round = _play if env.device is None else _play_on_device
+        rounds, is_repeat = [], _repeat_finder()
         try:
             with evaluating(env.seed), env.scoring():
                 follow_device(policy, env)
-                return [
-                    one_round(policy, env, number, episodes - first, deterministic, most)
-                    for number, first in enumerate(range(0, episodes, env.num_worlds))
-                ]
+                for number, first in enumerate(range(0, episodes, env.num_worlds)):
+                    env.reset(episode=number)
+                    start = env.obs
+                    played = one_round(policy, env, episodes - first, deterministic, most)
+                    if not env.groups and is_repeat(start, played):
+                        break
+                    rounds.append(played)
+                return rounds
         finally:
             env.forget()
 
@@ -156,11 +167,28 @@ def _successes(info: dict[str, np.ndarray], rows: np.ndarray) -> np.ndarray:
     return found
 
 
+def _repeat_finder() -> Callable[[Any, tuple[np.ndarray, ...]], bool]:
+    """Tells a round that is the first one again, from starts that were drawn once for all time."""
+    first: list[np.ndarray] = []
+
+    def is_repeat(obs: Any, played: tuple[np.ndarray, ...]) -> bool:
+        starts = [*flatten(as_arrays(obs)).values()]
+        if not first:
+            first.extend([*starts, *played[:2]])
+            return False
+        pairs = zip(first, [*starts, *played[:2]], strict=True)
+        is_same = all(np.array_equal(then[: len(now)], now) for then, now in pairs)
+        if is_same := is_same and any((x != x[:1]).any() for x in starts):
+            warnings.warn(_REPEATS.format(len(starts[0])), RlweaveWarning, stacklevel=1)
+        return is_same
+
+    return is_repeat
+
+
 def _play(
-    policy: Any, env: EnvManager, number: int, most: int, deterministic: bool, limit: int
+    policy: Any, env: EnvManager, most: int, deterministic: bool, limit: int
 ) -> tuple[np.ndarray, ...]:
     """Of an episode in each of the first `most` worlds: return, length, success, group returns."""
-    env.reset(episode=number)
     if hasattr(policy, "reset"):
         policy.reset(np.ones(env.num_envs, bool))
     playing = np.arange(env.num_worlds) < most
@@ -174,13 +202,15 @@ def _play(
         lengths += world["valid"] & playing
         for own, so_far in zip(by_group, world.get("group_returns", ()), strict=True):
             own[playing] = so_far[playing]
-        if step.worlds and hasattr(policy, "reset"):  # an agent that joins has no memory
-            policy.reset(~step.transition["valid"])
+        if hasattr(policy, "reset") and not step.transition["valid"].all():
+            policy.reset(~step.transition["valid"])  # an agent that joins has no memory
         if step.ended is not None and step.returns is not None:
-            counted = step.ended[playing[step.ended]]
-            returns[counted] = step.returns[playing[step.ended]]  # summed in float64
+            # One that a worker's failure has cut short gives way to the next.
+            is_counted = (playing & world["valid"])[step.ended]
+            counted, cut = step.ended[is_counted], step.ended[playing[step.ended] & ~is_counted]
+            returns[counted] = step.returns[is_counted]  # summed in float64
             successes[counted] = _successes(world["info"], counted)
-            playing[step.ended] = False
+            returns[cut], lengths[cut], playing[counted] = 0, 0, False
             if not playing.any():
                 break
     else:
@@ -189,17 +219,13 @@ def _play(
 
 
 def _play_on_device(
-    policy: Any, env: Any, number: int, most: int, deterministic: bool, limit: int
+    policy: Any, env: Any, most: int, deterministic: bool, limit: int
 ) -> tuple[np.ndarray, ...]:
     """The same for a tensor simulator. One that has no `reset` ends its running episodes first."""
-    env.reset(episode=number)
     reset = getattr(policy, "reset", lambda finished: None)
     reset(np.ones(env.num_envs, bool))
     waiting = torch.arange(env.num_envs, device=env.device) < most
-    playing, successes = (
-        torch.zeros_like(waiting),
-        torch.full(waiting.shape, torch.nan).to(env.device),
-    )
+    playing, flags = torch.zeros_like(waiting), dict[str, torch.Tensor]()
     returns, lengths = widened(playing), playing.long()
     for count in range(1, limit + 1):
         _, action, _ = choose(policy, env, {"deterministic": deterministic})
@@ -208,9 +234,9 @@ def _play_on_device(
         playing, waiting = playing | (waiting & begins), waiting & ~begins
         returns += step["reward"] * playing
         lengths += playing
-        for key in _SUCCESS_KEYS:
-            given = step["info"][key].reshape(env.num_envs, -1).amin(1)
-            successes = torch.where(playing & ended & successes.isnan(), given, successes)
+        for key, given in step["info"].items():
+            given = given.reshape(env.num_envs, -1)
+            flags[key] = torch.where((playing & ended)[:, None], given, flags.get(key, torch.nan))
         playing &= ~ended
         reset(ended)
         if count in (env.step_limit, limit) or not count % _READ_PERIOD:
@@ -219,7 +245,8 @@ def _play_on_device(
                 break
     else:
         _warn_of_cut(limit)
-    return tuple(as_arrays(each[:most]) for each in (returns, lengths, successes))
+    successes = _successes(as_arrays(flags), np.arange(env.num_envs)[:most])
+    return as_arrays(returns[:most]), as_arrays(lengths[:most]), successes
 
 
 def _warn_of_cut(limit: int) -> None:

@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 from rlweave.envs.agents.groups import group_rows, require_group
+from rlweave.envs.agents.waiting import BY_GROUP
 from rlweave.framework import ConfigError, Metrics, Middleware, OnlineRLContext, combinator
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.tree import Tree, map_leaves
 from rlweave.policies.core.team import Team
-
-# With several groups, these fields are dicts by group. The others have a row for every agent.
-_BY_GROUP = ("obs", "next_obs", "action", "action_mask", "next_action_mask", "inference_output")
 
 
 def for_group(team: Team, group: str, *steps: Middleware) -> Middleware:
@@ -58,8 +56,8 @@ def _share(whole: dict[str, Tree], team: Team, group: str) -> dict[str, Tree]:
     if len(team) == 1:
         return dict(whole)
     rows = group_rows(team.groups, whole["valid"].shape[1])[group]
-    flat = {name: field for name, field in whole.items() if name not in _BY_GROUP}
-    own = {name: whole[name][group] for name in _BY_GROUP if group in whole.get(name, ())}
+    flat = {name: field for name, field in whole.items() if name not in BY_GROUP}
+    own = {name: whole[name][group] for name in BY_GROUP if group in whole.get(name, ())}
     return own | map_leaves(lambda leaf: np.ascontiguousarray(leaf[:, rows]), flat)
 
 

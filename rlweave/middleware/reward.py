@@ -50,8 +50,9 @@ class ReturnScale:
 
     @property
     def deviation(self) -> float:
-        # Until the returns have varied there is no scale to divide by.
-        return math.sqrt(float(self.moments.in_place()[1])) or 1.0
+        # Until the returns have varied by more than rounding, there is no scale to divide by.
+        mean, variance = map(float, self.moments.in_place())
+        return math.sqrt(variance) if variance > (1e-6 * mean) ** 2 else 1.0
 
 
 def reward_normalizer(gamma: float, *, clip: float = 10.0) -> Middleware:

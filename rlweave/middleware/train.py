@@ -12,6 +12,7 @@ from rlweave.framework import ConfigError, Middleware, NonFiniteError, middlewar
 from rlweave.framework.batch import as_dict
 from rlweave.framework.options import check_flag
 from rlweave.framework.schedules import Schedule, values_now
+from rlweave.framework.tree import flatten
 
 # A further learner must not hide these outputs of the main one from `data_fetcher` and `epochs`.
 _PASSED_ON = ("priority", "stop_epochs")
@@ -111,8 +112,25 @@ def trainer(
 def _log(ctx: Any, field: str, value: float, place: tuple[int, int | None]) -> None:
     if not math.isfinite(value):
         step = "" if place[1] is None else f" (env_step {place[1]})"
-        raise NonFiniteError(
-            f"{field} is {value} in update {place[0]}{step}; lower the learning rate, clip "
-            "gradients, or scale the observations and rewards"
-        )
+        raise NonFiniteError(f"{field} is {value} in update {place[0]}{step}; {_cause(ctx)}")
     ctx.metrics.add(field, value)
+
+
+def _cause(ctx: Any) -> str:
+    """The batch, if what it learns from was not finite to begin with, or else the learner."""
+    batch = as_dict(object.__getattribute__(ctx, "train_data"))
+    leaves = flatten(batch).items() if isinstance(batch, dict) else ()
+    odd = [".".join(path) for path, x in leaves if isinstance(x, Tensor) and not x.isfinite().all()]
+    keys = [name.removeprefix("info.") for name in odd if name.startswith("info.")]
+    usual = "lower the learning rate, clip gradients, or scale the observations and rewards"
+    if not odd:
+        return usual
+    given = f"the batch's {', '.join(odd)} {'is' if len(odd) == 1 else 'are'} not finite"
+    if not keys:
+        return f"{given}; correct the middleware that wrote that"
+    return (
+        f"{given}. Where the environment gives no info[{keys[0]!r}] it is kept as NaN, so check "
+        "that key's spelling, or use nan_to_num where you read it"
+        + f". If nothing reads it, {usual}"
+        * (len(keys) == len(odd))
+    )

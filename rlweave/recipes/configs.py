@@ -25,7 +25,13 @@ from rlweave.policies.core.speed import obstacle
 from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_target
 from rlweave.recipes.offline import OfflineConfig
 from rlweave.recipes.run_options import RecipeConfig, RunConfig
-from rlweave.recipes.toml_files import check_counts, plain_floats, read_toml, replaced
+from rlweave.recipes.toml_files import (
+    as_toml,
+    check_counts,
+    plain_floats,
+    read_toml,
+    with_plain_keys,
+)
 
 CONFIG = "config.toml"
 # Compiling takes some 20 s. It saves about a millisecond an update, or four with twin critics.
@@ -93,6 +99,7 @@ def load_config(
         if named is None:
             raise ConfigError('it names no recipe; add a first line such as recipe = "ppo"')
         own = {key: check(key, values.pop(key), str) for key in ("env", "preset") if key in values}
+        values = with_plain_keys(values, kind(env=""))
         _check_entries(kind(env=""), values)  # first, or a misspelt `env` would only be missed
         check_counts(kind(env="").merged(values).to_dict(), values)
         values = plain_floats(values)
@@ -159,7 +166,10 @@ def _check_entries(defaults: RecipeConfig, values: dict[str, Any]) -> None:
 
 def save_config(config: RecipeConfig, path: str | os.PathLike[str]) -> None:
     """Write every value, so that the file repeats the run even if a preset changes."""
-    values = {"format": FORMAT_VERSION, "recipe": recipe_name(config)}
-    values |= replaced(config.to_dict(), None, "None")
     with replacing(Path(path)) as file:
-        tomli_w.dump(values, file)
+        file.write(config_text(config).encode())
+
+
+def config_text(config: RecipeConfig) -> str:
+    head = {"format": FORMAT_VERSION, "recipe": recipe_name(config)}
+    return tomli_w.dumps(head | as_toml(config))

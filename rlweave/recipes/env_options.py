@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlweave.envs import EnvManager, make_env
-from rlweave.envs.agents.make import TeamReward
+from rlweave.envs.agents.make import USUAL_MOST_AGENTS, TeamReward
 from rlweave.envs.make import USUAL_TIMEOUT, Vectorizer
-from rlweave.framework.options import Natural, Options, Positive
+from rlweave.framework.options import Count, Natural, Options, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +41,8 @@ class EnvOptions(Options):
     """Show the critics of several agents the world's state, or else all agents' observations."""
     team_reward: TeamReward | None = None
     """Each of several agents learns from the mean reward of its group, or of all agents."""
+    pool_agents_above: Count | None = USUAL_MOST_AGENTS
+    """With more agents and no state(), the world's state is each group's mean and deviation."""
 
     def make_env(self, num_envs: int | None = None, *, seed: int | None = None) -> EnvManager:
         """The training environments or, with arguments, others of the same kind."""
@@ -63,5 +65,5 @@ class EnvOptions(Options):
 
     def agent_keywords(self) -> dict[str, Any]:
         """The keywords of `make_env` that are about several agents."""
-        names = ("groups", "agent_index", "world_state", "team_reward")
+        names = ("groups", "agent_index", "world_state", "team_reward", "pool_agents_above")
         return {name: getattr(self, name) for name in names}

@@ -13,7 +13,7 @@ from rlweave.framework import ConfigError, Options
 from rlweave.framework.errors import suggest
 from rlweave.framework.user_code import import_users
 from rlweave.recipes.recipe import Recipe
-from rlweave.recipes.toml_files import replaced
+from rlweave.recipes.toml_files import as_toml
 
 _RESERVED = ("recipe", "preset", "format")  # the keys that a config file has beside the settings
 
@@ -49,7 +49,7 @@ def _check_config(recipe: Recipe) -> None:
         config = recipe.config(env=recipe.example_env)
     except (TypeError, NameError, ConfigError) as error:
         raise ConfigError(f"{kind} needs a valid default for each setting: {error}") from error
-    values = replaced(config.to_dict(), None, "None")
+    values = as_toml(config)
     for name in (name for name in _RESERVED if name in values):
         raise ConfigError(f"a config file has its own {name!r}; rename that setting of {kind}")
     for each in _classes(config):

@@ -1,5 +1,7 @@
 """Reads TOML as people write and save it."""
 
+import ast
+import dataclasses
 import io
 import json
 import re
@@ -7,9 +9,10 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from rlweave.framework import ConfigError
+from rlweave.framework import ConfigError, Options
 
 _MOST_BYTES = 1 << 20
+_LITERAL = "python_literal"
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -19,7 +22,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         if len(data) > _MOST_BYTES:
             raise ConfigError("it is over 1 MB, which no config is; give a config.toml")
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-        return _with_plain_keys(tomllib.loads(text, parse_float=_WrittenFloat))
+        return _decoded(with_plain_keys(tomllib.loads(text, parse_float=_WrittenFloat)))
     except OSError as error:
         raise ConfigError(f"{error.strerror}; give the path of a config.toml") from error
     except UnicodeDecodeError as error:
@@ -41,19 +44,55 @@ def _toml_advice(line: str) -> str:
     )
 
 
-def _with_plain_keys(table: dict[str, Any]) -> dict[str, Any]:
-    """Accept keys spelt as their flags are: learning-rate for learning_rate."""
+def _decoded(table: dict[str, Any]) -> dict[str, Any]:
+    # TOML has no null, so a keyword that is None may be spelt "None".
+    if isinstance(table.get("env_kwargs"), dict):
+        table["env_kwargs"] = replaced(table["env_kwargs"], "None", None)
+    return _with_literals(table)
+
+
+def with_plain_keys(table: dict[str, Any], options: Options | None = None) -> dict[str, Any]:
+    """Accept settings spelt as their flags are. Keys in a user's own tables stay as they are."""
     plain = {}
     for key, value in table.items():
-        name = key.replace("-", "_")
-        if name in plain:
+        if (name := key.replace("-", "_")) in plain:
             raise ConfigError(f"{name} is given twice; keep one")
-        is_options = isinstance(value, dict) and name != "env_kwargs"
-        plain[name] = _with_plain_keys(value) if is_options else value
-    # TOML has no null, so a keyword that is None is spelt "None".
-    if isinstance(plain.get("env_kwargs"), dict):
-        plain["env_kwargs"] = replaced(plain["env_kwargs"], "None", None)
+        inner = getattr(options, name, None)
+        is_nested = isinstance(value, dict) and isinstance(inner, Options)
+        plain[name] = with_plain_keys(value, inner) if is_nested else value
     return plain
+
+
+def as_toml(options: Options) -> dict[str, Any]:
+    """Its values. In a table, one that TOML would change is written as a Python literal."""
+    values = {}
+    for name, value in ((x.name, getattr(options, x.name)) for x in dataclasses.fields(options)):
+        if isinstance(value, dict):
+            values[name] = {k: x if _is_kept(x) else {_LITERAL: repr(x)} for k, x in value.items()}
+        else:
+            is_nested = isinstance(value, Options)
+            values[name] = as_toml(value) if is_nested else replaced(value, None, "None")
+    return values
+
+
+def _is_kept(value: Any) -> bool:
+    if isinstance(value, dict):
+        has_plain_keys = [*value] != [_LITERAL] and all(type(key) is str for key in value)
+        return has_plain_keys and all(map(_is_kept, value.values()))
+    if isinstance(value, list):
+        return all(map(_is_kept, value))
+    return not isinstance(value, tuple) and value not in (None, "None")
+
+
+def _with_literals(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if [*value] != [_LITERAL]:
+        return {key: _with_literals(item) for key, item in value.items()}
+    try:
+        return ast.literal_eval(re.sub(r"(?<=[ (\[-])inf(?=[,)\]}])", "1e999", value[_LITERAL]))
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        raise ConfigError(f"{value[_LITERAL]!r:.80} is no Python literal; correct it") from None
 
 
 def replaced(value: Any, old: Any, new: Any) -> Any:

@@ -228,10 +228,7 @@ def test_a_compiled_update_is_the_eager_one_and_is_replayed(name):
         batch = random_batch(eager)
         batch.reward += count
         assert_close(dict(compiled.learn(batch)), dict(eager.learn(batch)), rtol=2e-3, atol=2e-4)
-    is_replayed = all(compiled._updater.compiled._shortcuts.values())
-    if name == "iql" and not is_replayed:
-        pytest.xfail("its update on hybrid actions is right, but goes through torch's guards")
-    assert is_replayed
+    assert compiled.paths()["update"] == "compiled, and called directly"
 
 
 @SLOW

@@ -1,6 +1,7 @@
 """From scored runs to the figures of a comparison, and to what a reader must know beside them."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,15 +26,19 @@ class Group(NamedTuple):
     entries: dict[str, list[Entry]]  # by task
     scores: Tasks  # normalised
     iqm: Estimate
+    is_finished: bool = True  # whether all its runs have reached their limits
 
 
 class Pair(NamedTuple):
     name: str
     other: str
     chance: Estimate  # that a run of the first beats one of the other
+    is_finished: bool = True
 
     @property
     def verdict(self) -> str:
+        if not self.is_finished:
+            return "some runs are unfinished"
         if self.chance.interval is None:
             return "too few seeds to tell"
         low, high = self.chance.interval
@@ -43,15 +48,9 @@ class Pair(NamedTuple):
 class Comparison(NamedTuple):
     tasks: list[str]
     scales: Scales  # empty for one task's own returns
-    groups: list[Group]  # the highest IQM first
+    groups: list[Group]  # the highest IQM first, and those with unfinished runs last
     pairs: list[Pair]
     notes: list[str]
-
-
-def has_enough_seeds(scores: Tasks) -> bool:
-    """With fewer, a 95% interval would miss the truth more than one time in ten."""
-    runs = [task.shape[-1] for task in scores]
-    return min(runs) >= 5 or (min(runs) >= 3 and sum(runs) >= 9)
 
 
 def compare(scored: Groups, scales: Scales, baseline: str | None = None) -> Comparison:
@@ -66,7 +65,7 @@ def compare(scored: Groups, scales: Scales, baseline: str | None = None) -> Comp
         )
     scales = {task: scales[task] for task in tasks if task in scales}
     groups = [_group(name, entries, scales) for name, entries in scored.items()]
-    groups.sort(key=lambda group: -group.iqm.value)
+    groups.sort(key=lambda group: (not group.is_finished, -group.iqm.value))
     if few := [group.name for group in groups if group.iqm.interval is None]:
         notes.append(
             f"too few seeds for an interval: {'; '.join(few)}. That takes 5 on each environment, "
@@ -83,7 +82,8 @@ def normalized(returns: np.ndarray, task: str, scales: Scales) -> np.ndarray:
 
 def _span(entries: Sequence[Entry]) -> tuple[float, float]:
     low, high = min(x.score for x in entries), max(x.score for x in entries)
-    return (low, high) if low < high else (low - 1, high)  # then every run is a best one
+    is_tie = math.isclose(low, high, rel_tol=1e-6)
+    return (high - max(abs(high), 1), high) if is_tie else (low, high)  # all are best ones in a tie
 
 
 def _group(name: str, entries: dict[str, list[Entry]], scales: Scales) -> Group:
@@ -92,10 +92,12 @@ def _group(name: str, entries: dict[str, list[Entry]], scales: Scales) -> Group:
         for task, members in entries.items()
     ]
     interval = None
-    if has_enough_seeds(scores):
+    if statistics.has_enough_runs(scores):
         low, high = statistics.interval(statistics.pooled_iqm, scores)
         interval = float(low), float(high)
-    return Group(name, entries, scores, Estimate(float(statistics.pooled_iqm(scores)), interval))
+    is_finished = not any(x.run.shortfall for members in entries.values() for x in members)
+    iqm = Estimate(float(statistics.pooled_iqm(scores)), interval)
+    return Group(name, entries, scores, iqm, is_finished)
 
 
 def _pairs(groups: Sequence[Group], baseline: str | None) -> list[tuple[Group, Group]]:
@@ -109,11 +111,19 @@ def _pairs(groups: Sequence[Group], baseline: str | None) -> list[tuple[Group, G
 
 def _pair(group: Group, other: Group) -> Pair:
     both = group.scores, other.scores
-    interval = statistics.improvement_interval(*both) if all(map(has_enough_seeds, both)) else None
-    return Pair(group.name, other.name, Estimate(float(statistics.improvement(*both)), interval))
+    interval = (
+        statistics.improvement_interval(*both)
+        if all(map(statistics.has_enough_runs, both))
+        else None
+    )
+    chance = Estimate(float(statistics.improvement(*both)), interval)
+    return Pair(group.name, other.name, chance, group.is_finished and other.is_finished)
 
 
 def _notes(task: str, entries: Sequence[Entry], groups: Groups) -> Iterator[str]:
+    if short := [f"{x.run.folder} ({x.run.shortfall})" for x in entries if x.run.shortfall]:
+        yield f"unfinished, so their groups come last and get no verdict: {', '.join(short)}"
+    yield from (x.changed_code for x in entries if x.changed_code)
     budgets, units = [entry.budget for entry in entries], {entry.unit for entry in entries}
     if len(units) > 1 or max(budgets) > _BUDGET_SLACK * min(budgets):
         each = "; ".join(f"{name} {_budget(group[task])}" for name, group in groups.items())

@@ -7,9 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from rlweave.cli import runs
-from rlweave.cli.curves import Run, by_environment, find_runs, grouped
-from rlweave.cli.evaluate import with_design
+from rlweave.cli import runs, sources
+from rlweave.cli.curves import Run, by_environment, distinct, find_runs, grouped
+from rlweave.cli.evaluate import scoring_env, with_design
 from rlweave.cli.saved_policy import policy_and_design
 from rlweave.framework import ConfigError, NonFiniteError, OnlineRLContext
 from rlweave.framework.checkpoints import policy_path
@@ -35,6 +35,9 @@ class Entry(NamedTuple):
     budget: int  # what its final policy has trained for
     unit: str
     score: float = math.nan
+    changed_code: str | None = (
+        None  # what to say, if it is not scored by the code that it learned with
+    )
 
 
 Groups = dict[str, dict[str, list[Entry]]]  # by name, then by task
@@ -55,17 +58,18 @@ def gather(words: Sequence[str], playing: Playing) -> tuple[Groups, list[str]]:
     for given in sorted(named, key=lambda name: name is None):
         found = [run for run in find_runs(named[given]) if run.folder.resolve() not in taken]
         taken |= {run.folder.resolve() for run in found}
-        if unsaved := [x for x in found if not policy_path(x.folder, "latest").is_file()]:
+        saved = {x.folder for x in found if policy_path(x.folder, "latest").is_file()}
+        if unsaved := [x for x in found if x.folder not in saved]:
             notes.append(
                 "left out, as they have saved no policy; if they failed, the rest flatter their "
                 f"group: {_folders(unsaved)}"
             )
-        entries = {run.folder: _entry(run, playing) for run in found if run not in unsaved}
-        for label, members in _labelled(list(entries.values()), given):
+        entries = {run.folder: _entry(run, playing) for run in found if run.folder in saved}
+        for label, members in _labelled([entry.run for entry in entries.values()], given, notes):
             task = entries[members[0].folder].config.env
             if task in groups.setdefault(label, {}):
                 raise ConfigError(f"two groups are called {label!r}; give one another name")
-            groups[label][task] = _distinct([entries[run.folder] for run in members], notes)
+            groups[label][task] = [entries[run.folder] for run in distinct(members, notes)]
     if not groups:
         raise ConfigError("none of these runs has saved a policy yet; let them train for longer")
     return _on_common_tasks(groups, notes), notes
@@ -85,36 +89,20 @@ def _entry(run: Run, playing: Playing) -> Entry:
         trust_code=playing.trust_code,
     )
     config, saved = runs.playing_config(flags), read_snapshot(run.folder)
-    limits = config.limits() if has_config else {}
     counter = "env_step" if saved.get("env_step") else "train_iter"
-    # Unlike in a plot, runs of other lengths are other groups: their last scores are what counts.
-    run = run._replace(settings=run.settings and run.settings | limits)
     seed = config.seed if has_config else saved.get("seed", 0)
     return Entry(run, config, seed, saved.get(counter) or 0, _UNITS[counter])
 
 
-def _labelled(entries: Sequence[Entry], name: str | None) -> list[tuple[str, list[Run]]]:
+def _labelled(found: list[Run], name: str | None, notes: list[str]) -> list[tuple[str, list[Run]]]:
     """Each task's runs by their label. Presets differ between tasks, and that splits no group."""
     labelled = []
-    for env, members in by_environment([entry.run for entry in entries]).items():
+    for env, members in by_environment(found).items():
         parts = grouped(members)
         if name is not None and len(parts) > 1:
-            raise ConfigError(
-                f"{name}={members[0].folder.parent}… holds runs of several configs on {env}: "
-                f"{'; '.join(parts)}. Give each its own NAME=DIR, or leave the name out"
-            )
-        labelled += [(name or label, part) for label, part in parts.items()]
+            notes.append(f"{name} joins runs of several configs on {env}: {'; '.join(parts)}")
+        labelled += parts.items() if name is None else [(name, members)]
     return labelled
-
-
-def _distinct(entries: Sequence[Entry], notes: list[str]) -> list[Entry]:
-    """One config with one seed is one run, however often it was trained or copied."""
-    if not entries[0].run.settings:  # a hand-built run's seed is not known for sure
-        return list(entries)
-    kept = {x.seed: x for x in sorted(entries, key=lambda x: x.budget)}  # the longest of each
-    if repeats := [entry.run for entry in entries if kept[entry.seed] is not entry]:
-        notes.append(f"left out, as they repeat another run's config and seed: {_folders(repeats)}")
-    return [kept[seed] for seed in sorted(kept)]
 
 
 def _on_common_tasks(groups: Groups, notes: list[str]) -> Groups:
@@ -147,10 +135,8 @@ def _scored(entry: Entry, playing: Playing) -> Entry:
     config = with_design(entry.config, design)
     # Beyond those of the run's own evaluations, and of `rlweave eval`.
     seed = entry.seed + (3 + playing.seed) * EVAL_SEED_OFFSET
-    with runs.unbuildable_as_bad_input():
-        env = config.make_env(min(playing.episodes, config.eval_envs), seed=seed)
-    with env:
+    with scoring_env(config, playing.episodes, seed) as env:
         evaluator(policy, env, episodes=playing.episodes, chooses_best=False)(ctx)
     if ctx.eval_value is None or not math.isfinite(ctx.eval_value):
         raise NonFiniteError(f"the mean return of {folder} is {ctx.eval_value}; check the rewards")
-    return entry._replace(score=ctx.eval_value)
+    return entry._replace(score=ctx.eval_value, changed_code=sources.change_since(folder))

@@ -9,16 +9,12 @@ from typing import Any
 from rlweave.cli.compare.analysis import Comparison, Estimate
 from rlweave.cli.compare.series import Line, learning_curves, profiles
 from rlweave.cli.compare.tables import printable
-from rlweave.cli.plot import STYLE
+from rlweave.cli.figures import line_styles, save_figure
 from rlweave.framework import RlweaveWarning
-from rlweave.framework.files import replacing
 
 
 def write_figure(result: Comparison, against: str, path: Path) -> None:
-    import matplotlib
-
-    with matplotlib.rc_context(STYLE | {"font.size": 9}), replacing(path) as file:
-        draw(result, against).savefig(file, format=path.suffix[1:].lower(), dpi=150)
+    save_figure(lambda: draw(result, against), path, {"font.size": 9})
 
 
 def draw(result: Comparison, against: str) -> Any:
@@ -26,7 +22,8 @@ def draw(result: Comparison, against: str) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    colors = {group.name: f"C{k % 10}" for k, group in enumerate(result.groups)}
+    styles = line_styles(group.name for group in result.groups)
+    colors = {name: style["color"] for name, style in styles.items()}
     iqms = [(_wrapped(x.name), x.iqm, colors[x.name]) for x in result.groups]
     chances = [(_wrapped(f"{x.name} > {x.other}"), x.chance, colors[x.name]) for x in result.pairs]
     height = 1 + max(sum(0.3 + 0.15 * x[0].count("\n") for x in rows) for rows in (iqms, chances))
@@ -35,7 +32,8 @@ def draw(result: Comparison, against: str) -> Any:
     (left, right), (profile, curve) = above.subplots(1, 2), below.subplots(1, 2)
     score = f"{'normalised ' * bool(result.scales)}return"
     tasks = result.tasks[0] if len(result.tasks) == 1 else f"{len(result.tasks)} environments"
-    figure.suptitle(f"Final policies on {printable(tasks)}, with 95% intervals")
+    has_intervals = any(group.iqm.interval for group in result.groups)
+    figure.suptitle(f"Final policies on {printable(tasks)}{', with 95% intervals' * has_intervals}")
 
     _draw_estimates(left, iqms, f"IQM of the {score}")
     if chances:
@@ -44,9 +42,9 @@ def draw(result: Comparison, against: str) -> Any:
         right.axvline(0.5, color="0.5", linewidth=1)
     else:
         right.remove()
-    _draw_lines(profile, profiles(result), score, "share of runs above that")
+    _draw_lines(profile, styles, profiles(result), score, "share of runs above that")
     if curves := learning_curves(result, against):
-        _draw_lines(curve, *curves)
+        _draw_lines(curve, styles, *curves)
         if curve.get_xlim()[1] > 1_000:
             curve.xaxis.set_major_formatter(EngFormatter(sep=""))
     else:
@@ -72,11 +70,10 @@ def _draw_estimates(axes: Any, rows: Sequence[tuple[str, Estimate, str]], label:
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=label)
 
 
-def _draw_lines(axes: Any, lines: Sequence[Line], x_name: str, y_name: str) -> None:
+def _draw_lines(axes: Any, styles: Any, lines: Sequence[Line], x_name: str, y_name: str) -> None:
     """In the groups' colours, so that the panel of IQMs is the legend."""
-    for k, line in enumerate(lines):
-        color = f"C{k % 10}"
-        axes.plot(line.x, line.y, color=color, linestyle=("-", "--", "-.")[k // 10 % 3])
+    for line, style in zip(lines, styles.values(), strict=True):
+        axes.plot(line.x, line.y, **style)
         if line.band is not None:
-            axes.fill_between(line.x, *line.band, color=color, alpha=0.2, linewidth=0)
+            axes.fill_between(line.x, *line.band, color=style["color"], alpha=0.2, linewidth=0)
     axes.set(xlabel=x_name, ylabel=y_name)

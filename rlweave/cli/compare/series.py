@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlweave.cli.compare.analysis import Comparison, Scales, has_enough_seeds, normalized
+from rlweave.cli.compare.analysis import Comparison, Scales, normalized
 from rlweave.cli.curves import Curve, Run
 from rlweave.framework import statistics
 from rlweave.framework.statistics import Tasks
@@ -23,7 +23,7 @@ class Line(NamedTuple):
 
 
 def _line(x: np.ndarray, statistic: Callable[[Tasks], np.ndarray], tasks: Tasks) -> Line:
-    is_known = has_enough_seeds(tasks)
+    is_known = statistics.has_enough_runs(tasks)
     band = statistics.interval(statistic, tasks, resamples=_RESAMPLES) if is_known else None
     return Line(x, statistic(tasks), band)
 

@@ -103,7 +103,7 @@ def data(result: Comparison, episodes: int) -> dict[str, Any]:
         | {
             "runs": [
                 {"env": task, "seed": x.seed, "folder": str(x.run.folder), "return": x.score}
-                | {"budget": x.budget, "unit": x.unit}
+                | {"budget": x.budget, "unit": x.unit, "is_finished": not x.run.shortfall}
                 for task, entries in group.entries.items()
                 for x in entries
             ]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from rlweave.cli.curves import METRICS, band, find_runs, smoothed
+from rlweave.cli.figures import save_figure
 from rlweave.cli.sweep.plan import write_json
 from rlweave.cli.sweep.results import RunResult, Setting, best_of, ranked
 from rlweave.cli.sweep.space import shown
-from rlweave.framework.files import replacing
 
 _MOST_PLOTTED = 30
 _COLORS = {"best": "C3", "finished": "C0"}
@@ -90,14 +90,7 @@ def write_results(settings: Sequence[Setting], path: Path) -> None:
 
 
 def write_plot(settings: Sequence[Setting], title: str, path: Path) -> None:
-    import matplotlib
-
-    # Keys and values are users' text, in which $ and _ mean nothing.
-    with (
-        matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}),
-        replacing(path) as file,
-    ):
-        draw(settings, title).savefig(file, format="png", dpi=100)
+    save_figure(lambda: draw(settings, title), path, {"font.size": 9})
 
 
 def draw(settings: Sequence[Setting], title: str) -> Any:
@@ -119,7 +112,8 @@ def draw(settings: Sequence[Setting], title: str) -> Any:
         _draw_curve(below, setting, color, is_best=setting is best)
     above.set_yticks(range(len(names)), names)
     above.set(ylim=(len(names) - 0.5, -0.5), title=title)
-    above.set_xlabel("evaluation return: each seed, the interquartile mean and its 95% interval")
+    more = ", with its 95% interval" * any(each.interval for each in leading)
+    above.set_xlabel(f"evaluation return: each seed, and the interquartile mean{more}")
     for axes in (above, below):
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from rlweave.framework.statistics import bootstrap_interval, interquartile_mean
+import numpy as np
+
+from rlweave.framework.statistics import bootstrap_interval, has_enough_runs, interquartile_mean
 
 ERROR = "error.txt"  # in the folder of a run that failed
 SCORES = "scores.json"  # and in that of any run: its result at each stage that it has ended
@@ -52,7 +54,7 @@ class Setting:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        has_spread = self.score is not None and len(self.scores) > 1
+        has_spread = self.score is not None and has_enough_runs([np.array(self.scores)])
         return _interval(tuple(self.scores)) if has_spread else None
 
     def record(self, share: float, runs: list[RunResult]) -> None:

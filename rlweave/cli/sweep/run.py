@@ -85,7 +85,7 @@ def _run(config: RecipeConfig, folder: Path, limits: dict[str, int | None]) -> b
     """Whether it has stopped itself."""
     with runs.build_task(config, folder) as task:
         runs.save_versions(folder)
-        sources.warn_if_changed(config, folder)
+        sources.warn_if_changed(folder)
         sources.record(config, folder)
         ctx = task.resume(folder, missing_ok=True).ctx
         has_won = runs.has_reached_its_goal(config, ctx, folder)

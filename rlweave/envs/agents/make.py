@@ -18,9 +18,10 @@ from rlweave.envs.keywords import plain_keywords
 from rlweave.envs.layers import is_from, saves_itself
 from rlweave.envs.manager import EnvManager
 from rlweave.framework.errors import ConfigError, import_extra
-from rlweave.framework.options import Options
+from rlweave.framework.options import Count, Options
 from rlweave.framework.user_code import import_users
 
+USUAL_MOST_AGENTS = 32  # beyond it, each agent's copy of all the others' observations is too large
 PREFIX = "pettingzoo/"
 TeamReward = Literal["group", "all"]
 _TURN_BASED = (
@@ -38,6 +39,7 @@ class Agents(Options):
     agent_index: bool = False
     world_state: bool = False
     team_reward: TeamReward | None = None
+    pool_agents_above: Count | None = USUAL_MOST_AGENTS
 
     def world(self, factory: Callable[[], Any], mask_key: str | None) -> Any:
         """What the factory builds; as a `World` if it is PettingZoo's."""
@@ -47,8 +49,9 @@ class Agents(Options):
         try:
             env = _parallel(env)
             kind = SavingWorld if saves_itself(env) else World
-            shown = {"agent_index": self.agent_index, "world_state": self.world_state}
-            return kind(env, groups=self.groups, mask_key=mask_key, **shown)
+            shown: Any = {"agent_index": self.agent_index, "world_state": self.world_state}
+            shown |= {"groups": self.groups, "pool_agents_above": self.pool_agents_above}
+            return kind(env, mask_key=mask_key, **shown)
         except ConfigError:
             close_env(env)
             raise
@@ -64,7 +67,9 @@ class Agents(Options):
 
     def refuse(self) -> None:
         """Where there is one agent, none of these has a meaning."""
-        for name in (name for name, value in self.to_dict().items() if value):
+        for name in (
+            name for name, value in self.to_dict().items() if value != vars(Agents())[name]
+        ):
             who = "world_state, which mappo uses," if name == "world_state" else name
             raise ConfigError(
                 f"{who} is for several agents, and this environment has one; give a PettingZoo "

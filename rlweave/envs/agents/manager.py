@@ -1,6 +1,6 @@
 """The manager of worlds with several agents: each agent is a row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -17,6 +17,7 @@ from rlweave.envs.agents.groups import (
     joined,
     joint_space,
 )
+from rlweave.envs.agents.waiting import WaitingRows
 from rlweave.envs.agents.world import MASKED, PRESENT, REWARD, TERMINATED, TRUNCATED
 from rlweave.envs.backend import View, unsteady_mask
 from rlweave.envs.checks import Checks
@@ -51,7 +52,7 @@ class AgentManager(EnvManager):
         self.groups = groups = worlds.observation_space.groups
         self.observation_space = joint_space(groups, "observation_space")
         self.action_space = joint_space(groups, "action_space")
-        self.step_limit = worlds.step_limit
+        self.step_limit, self.sources = worlds.step_limit, worlds.sources
         self._worlds, self._mask_key, self._team_reward = worlds, mask_key, team_reward
         self._shape = worlds.num_envs, sum(len(group.agents) for group in groups.values())
         self.num_envs = self._shape[0] * self._shape[1]
@@ -64,6 +65,9 @@ class AgentManager(EnvManager):
         self._masked: list[str] | None = None  # the groups that have masks in `info`
         self._info_shapes: dict[str, tuple[int, ...]] = {}
         self._episodes_begun, self._is_scoring = 0, False
+        self._waiting = WaitingRows(group_rows(groups, self.num_envs), self.num_envs)
+        self._changes: dict[str, np.ndarray] = {}  # that the last step makes to the waiting rows
+        self._outcomes: dict[str, np.ndarray] = {}  # by key, the least that an agent ended with
 
     @property
     def seed(self) -> int:
@@ -111,6 +115,8 @@ class AgentManager(EnvManager):
         no, zeros = np.zeros_like(present), np.zeros(self._shape, np.int64)
         self._episodes = _Episodes(no, zeros, zeros, np.zeros(self._shape), no)
         self._admit(present, no)
+        self._waiting.clear()
+        self._outcomes = {}
         seen = self._view(shown, "obs", present)
         if seen[1] is None and self._mask_key not in (None, USUAL_MASK_KEY):
             raise ConfigError(
@@ -164,10 +170,13 @@ class AgentManager(EnvManager):
         truncated = (status[..., TRUNCATED] > 0) | (own.present & ~acted)
         goes_on = acted & ~(terminated | truncated)
         reached = self._view(world["next_obs"], "next_obs", goes_on)
+        has_acted = (own.has_acted | acted) & world["valid"][:, None]
+        reward = status[..., REWARD] * has_acted
+        learned = self._learned_from(reward, acted) * has_acted
         transition = {
             "action": joined(self.groups, ran),
             "next_obs": reached[0],
-            "reward": self._rows(self._learned_from(status[..., REWARD], acted)),
+            "reward": self._rows(learned * acted),
             "terminated": self._rows(terminated),
             "truncated": self._rows(truncated),
             "valid": self._rows(acted),
@@ -180,11 +189,23 @@ class AgentManager(EnvManager):
         if info_keys:
             given, shapes = result.info or {}, self._info_shapes
             transition["info"] = {key: stack_info(key, given[key], shapes) for key in info_keys}
-        self._score(result, step, status[..., REWARD], acted)
+        self._score(result, step, reward, acted)
         shown = self._worlds.obs
         self._admit(shown["status"][..., PRESENT] > 0, goes_on)
         self._seen = reached if goes_on.all() else self._view(shown, "obs", own.present)
+        late, is_over = learned * ~acted, (world["terminated"] | world["truncated"])[:, None]
+        self._waiting.is_needed |= bool(late.any())
+        leaves, is_due = acted & ~goes_on & ~is_over, is_over | own.present
+        self._changes = {"late": late, "leaves": leaves, "is_due": is_due}
         return result
+
+    def completed(
+        self, transition: dict[str, Tree], gammas: Mapping[str, float]
+    ) -> dict[str, Tree]:
+        if not self._waiting.is_needed:
+            return transition
+        changes = {name: self._rows(table) for name, table in self._changes.items()}
+        return self._waiting.exchanged(transition, gammas, **changes)
 
     def _checked(self, action: Tree) -> dict[str, Tree]:
         given = by_group(self.groups, action)
@@ -204,8 +225,8 @@ class AgentManager(EnvManager):
             return reward
         shared = np.zeros_like(reward)
         for team in self._columns.values() if self._team_reward == "group" else [slice(None)]:
-            shared[:, team] = np.nan_to_num(_mean(reward[:, team], acted[:, team]))[:, None]
-        return shared * acted
+            shared[:, team] = (reward[:, team].sum(1) / acted[:, team].sum(1).clip(1))[:, None]
+        return shared
 
     def _score(self, result: Step, step: Step, reward: np.ndarray, acted: np.ndarray) -> None:
         """An episode's return is the mean over the agents that have acted in it."""
@@ -217,12 +238,13 @@ class AgentManager(EnvManager):
         mean = _mean(own.returns, own.has_acted)
         means = [_mean(own.returns[:, x], own.has_acted[:, x]) for x in self._columns.values()]
         if self._is_scoring:
+            ends = result.transition["terminated"] | result.transition["truncated"]
             infos = result.transition.get("info", {})
             result.worlds = {
                 "reward": np.nan_to_num(mean) - np.nan_to_num(_mean(*before)),
                 "valid": step.transition["valid"],
                 "group_returns": means,
-                "info": {key: self._least(rows) for key, rows in infos.items()},
+                "info": {key: self._outcome(key, x, ends, step) for key, x in infos.items()},
             }
         if step.ended is not None:
             result.ended, result.returns, result.lengths = (
@@ -234,9 +256,13 @@ class AgentManager(EnvManager):
             result.group_returns = {name: x[~np.isnan(x)] for name, x in ended.items()}
             own.returns[step.ended], own.has_acted[step.ended] = 0, False
 
-    def _least(self, rows: np.ndarray) -> np.ndarray:
-        """Of what each world's agents gave. So it succeeds if all that report on it succeed."""
-        return np.fmin.reduce(self._by_world(rows[self._order.argsort()]), axis=1)
+    def _outcome(self, key: str, rows: np.ndarray, ends: np.ndarray, step: Step) -> np.ndarray:
+        """The least that any agent has ended with. So a world succeeds if all that say so do."""
+        rows = np.where(ends, rows.T, np.nan).T[self._order.argsort()]
+        least = np.fmin(np.fmin.reduce(self._by_world(rows), 1), self._outcomes.get(key, np.nan))
+        self._outcomes[key] = least.copy()
+        self._outcomes[key][[] if step.ended is None else step.ended] = np.nan
+        return least
 
     def random_action(self) -> Tree:
         masks = by_group(self.groups, self.action_mask)
@@ -265,6 +291,7 @@ class AgentManager(EnvManager):
     def state_dict(self) -> dict[str, Any]:
         state = {"worlds": self._worlds.state_dict(), "rng": self._rng.bit_generator.state}
         state["agents"] = {name: list(group.agents) for name, group in self.groups.items()}
+        state["waiting"] = self._waiting.state_dict()
         running = self._seen and {
             "episodes": {
                 name: getattr(self._episodes, name).copy() for name in _Episodes.__slots__
@@ -282,6 +309,7 @@ class AgentManager(EnvManager):
         self._rng.bit_generator.state = state["rng"]
         self._seen, self._masked, self._episodes_begun = None, state["masked"], state["begun"]
         running = state["running"]
+        self._waiting.load_state_dict(state.get("waiting") or self._waiting.state_dict())
         if running and running["steps_taken"] == self.steps_taken:  # or it has begun new episodes
             self._episodes = _Episodes(**map_leaves(np.copy, running["episodes"]))
             self._info_shapes = dict(running["info_shapes"])

@@ -37,6 +37,7 @@ class World(gym.Env):
         groups: Members | None = None,
         agent_index: bool = False,
         world_state: bool = False,
+        pool_agents_above: int | None = None,
         mask_key: str | None = None,
     ) -> None:
         self.parallel_env, self.metadata = env, getattr(env, "metadata", {})
@@ -56,7 +57,7 @@ class World(gym.Env):
         self._present: list[Any] = []
         self._gives_mask: dict[Any, bool] = {}
         self._state = _own_state(env) if world_state else None
-        self._has_state = world_state
+        self._has_state, self._is_pooled = world_state, len(ids) > (pool_agents_above or math.inf)
         self.action_space = spaces.Dict(
             [(name, batch_space(x.actions.space, len(x.agents))) for name, x in self._parts.items()]
         )
@@ -75,6 +76,8 @@ class World(gym.Env):
             space["masks"] = spaces.Dict([*masks.items()])
         if self._state:
             space["state"] = self._state.space
+        elif self._has_state and self._is_pooled:
+            space["state"] = spaces.Dict([(name, x.pooled_space) for name, x in parts])
         elif self._has_state:
             space["state"] = spaces.Dict({"obs": obs, "present": spaces.MultiBinary(count)})
         return space
@@ -98,6 +101,7 @@ class World(gym.Env):
         obs, *results, infos = self.parallel_env.step({agent: chosen[agent] for agent in acting})
         if len(results) != 3:
             raise ConfigError("step must return observations, rewards, both end flags, and infos")
+        _require_by_agent(terminations=results[1], truncations=results[2])
         status, total, listed = np.zeros((len(self._rows), 5), np.float32), 0.0, self._listed()
         ends = {agent: _ending(agent, *results[1:]) for agent in (*acting, *listed)}
         for agent in acting:
@@ -108,6 +112,9 @@ class World(gym.Env):
                 )
             total += (reward := _reward(agent, results[0]))
             status[self._rows[agent], :PRESENT] = reward, *ends[agent]
+        if isinstance(results[0], Mapping) and len(results[0]) > len(acting):
+            for agent in (results[0].keys() - {*acting}) & self._rows.keys():  # it has left
+                status[self._rows[agent], REWARD] = _reward(agent, results[0])
         self._present = [agent for agent in listed if not any(ends[agent])]
         leaving = {agent: ends[agent][0] for agent in acting if any(ends[agent])}
         shown, info = self._shown(obs, infos, status, leaving)
@@ -120,6 +127,7 @@ class World(gym.Env):
         self, obs: Any, infos: Any, status: np.ndarray, leaving: dict[Any, bool]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """`leaving` says, of each agent that has just ended, whether it was terminated."""
+        _require_by_agent(observations=obs, infos=infos)
         for agent in self._present:
             if agent not in self._rows:
                 raise ConfigError(f"{agent} is not one of possible_agents; list it there")
@@ -144,6 +152,11 @@ class World(gym.Env):
             present = np.zeros(len(self._rows), np.int8)
             present[[self._rows[agent] for agent in needed]] = 1
             shown["state"] = {"obs": shown["obs"], "present": present}
+            if self._is_pooled:
+                shown["state"] = {
+                    name: x.pooled(shown["obs"][name], present[[*map(self._rows.get, x.agents)]])
+                    for name, x in self._parts.items()
+                }
         return shown, {str(self._rows[agent]): info for agent, info in own_infos.items()}
 
     def _masks(self, part: "_Part", infos: Any, status: np.ndarray, leaving: Any) -> np.ndarray:
@@ -207,6 +220,16 @@ class _Part:
         self.mask_key = mask_key if self.all_legal.size and not is_observed else None  # in `info`
         self._blanks = [np.stack([leaf] * len(agents)) for leaf in _blank(self.obs)]
 
+    @property
+    def pooled_space(self) -> spaces.Box:
+        return spaces.Box(-np.inf, np.inf, (2 * sum(leaf.size for leaf in self.obs.leaves) + 1,))
+
+    def pooled(self, stacked: Any, present: np.ndarray) -> np.ndarray:
+        """The mean and the deviation of what the present agents see, and the share of those."""
+        table = np.concatenate([x.reshape(len(present), -1) for x in self.obs.pick(stacked)], 1)
+        rows = table[present > 0] if present.any() else table
+        return np.concatenate([rows.mean(0), rows.std(0), [present.mean()]], dtype=np.float32)
+
     def stacked(self, seen: Mapping[Any, Any]) -> Any:
         columns = [blank.copy() for blank in self._blanks]
         for k, agent in enumerate(self.agents):
@@ -243,6 +266,12 @@ def _own_state(env: Any) -> Codec | None:
             raise ConfigError("state() gives no array of numbers; describe it in state_space")
         space = spaces.Box(-np.inf, np.inf, np.shape(state))
     return None if state is None else Codec(deepcopy(space))
+
+
+def _require_by_agent(**given: Any) -> None:
+    for name, value in given.items():
+        if not isinstance(value, Mapping):
+            raise ConfigError(f"its {name} are {value!r:.60}; give a dict with one for each agent")
 
 
 def _reward(agent: Any, rewards: Any) -> float:

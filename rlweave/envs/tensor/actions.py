@@ -65,6 +65,8 @@ class Actions:
         """A copy, with one flag for each discrete value."""
         forms = self._forms
         flat = torch.cat([forms.tensor(field, x, None).reshape(forms.rows, -1) for x in parts], 1)
+        if flat.dtype.is_signed:  # a mask to add to logits would mean the opposite
+            forms.require(field, flat >= 0, "must give 1 or True for each legal value, and else 0")
         return forms.tensor(field, flat, (sum(self.choice_sizes),)).bool()
 
     def has_legal(self, mask: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Checks on a simulator's tensors that need only their form, and so cost no host read."""
+"""Checks on a simulator's tensors: of their form at once, and of their values when read."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlweave.envs.spaces import Codec
+from rlweave.envs.tensor.ledger import Check, holds
 from rlweave.framework.devices import torch_dtype
 from rlweave.framework.errors import EnvError
 from rlweave.framework.tree import leaf_at
@@ -16,6 +17,20 @@ class Forms:
 
     def __init__(self, name: str, rows: int, device: torch.device) -> None:
         self.name, self.rows, self.device = name, rows, device
+        self._pending: list[Check] = []
+
+    def require(self, field: str, truths: Tensor, wrong: str) -> None:
+        """Unless they hold in every row, the step will raise when it is read."""
+        self._pending.append(holds(field, truths, wrong))
+
+    def take_checks(self) -> list[Check]:
+        checks, self._pending = self._pending, []
+        return checks
+
+    def numbers(self, field: str, given: Any) -> Tensor:
+        """One for each environment, perhaps as a column."""
+        is_column = isinstance(given, Tensor) and given.shape == (self.rows, 1)
+        return self.tensor(field, given[:, 0] if is_column else given)
 
     def tensor(self, field: str, given: Any, shape: tuple[int, ...] | None = ()) -> Tensor:
         """`given` itself, once it has a row of this shape, or of any, for each environment."""
@@ -32,15 +47,20 @@ class Forms:
 
     def cast(self, field: str, given: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         given = self.tensor(field, given, shape)
-        is_rounded = dtype.is_floating_point and not given.is_complex()
-        if not is_rounded and torch.promote_types(given.dtype, dtype) != dtype:
-            fix = "give that dtype, or declare the real one in its space"
+        fix = "give that dtype, or declare the real one in its space"
+        if given.is_complex():
             raise self.wrong(field, f"is {given.dtype}, which {dtype} cannot hold; {fix}")
-        return given.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        cast = given.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if not dtype.is_floating_point and torch.promote_types(given.dtype, dtype) != dtype:
+            self.require(field, cast == given, f"holds a value that {dtype} cannot; {fix}")
+        return cast
 
     def flags(self, field: str, given: Any) -> Tensor:
         """rsl_rl's wrappers give them as integers or floats."""
-        return self.tensor(field, given).to(torch.bool, copy=True)
+        flags = (given := self.numbers(field, given)).to(torch.bool, copy=True)
+        if given.dtype is not torch.bool:
+            self.require(field, flags == given, "must be True or False (or 1 or 0)")
+        return flags
 
     def leaves(self, field: str, codec: Codec, given: Any) -> list[Tensor]:
         """The leaves of a batch of observations, in the tree's dtypes."""

@@ -10,6 +10,9 @@ from torch import Tensor
 from rlweave.envs.tensor.checks import Forms
 from rlweave.framework.devices import to_device
 
+ENDED = "_ended"  # the key of figures that describe the episodes which a step has ended
+_NUMBERS = int | float | np.ndarray | np.number | np.bool_
+
 
 def entries(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every entry, under its dotted name."""
@@ -47,14 +50,30 @@ def where_rows(flags: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
     return torch.where(flags.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)
 
 
-def own_figures(info: Mapping[str, Any], device: torch.device) -> dict[str, Tensor | float]:
-    """What the task reports in `extras["log"]`. As in rsl_rl, a tensor counts as its mean."""
-    log, figures = info.get("log"), dict[str, Tensor | float]()
-    for key, value in entries(log) if isinstance(log, Mapping) else ():
-        name = f"log/{key.lstrip('/')}"
-        if isinstance(value, Tensor):
-            mean = value.float().mean() if value.dim() else value.float()
-            figures[name] = mean if mean.device == device else float(mean)
-        elif isinstance(value, int | float | np.ndarray | np.number | np.bool_) and np.size(value):
-            figures[name] = float(np.mean(value))
-    return figures
+class OwnFigures:
+    """Reads what a task reports in `extras["log"]`. As in rsl_rl, a tensor counts as its mean.
+
+    Some tasks write there only at resets, and leave the figures in place until the next.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._last: dict[str, tuple[Any, ...]] = {}
+
+    def read(self, info: Mapping[str, Any]) -> tuple[dict[str, Tensor | float], set[str]]:
+        """The new figures, and the names of those that are means over the episodes that ended."""
+        figures, of_episodes = dict[str, Tensor | float](), set()
+        for source in (x for x in ("log", ENDED) if isinstance(info.get(x), Mapping)):
+            for key, value in entries(log := info[source]):
+                name, version = f"log/{key.lstrip('/')}", getattr(value, "_version", None)
+                last, self._last[name] = self._last.get(name), (log, value, version)
+                if (source == ENDED or key.startswith("Episode")) and type(value) is not int:
+                    of_episodes.add(name)
+                elif last and last[0] is log and last[1] is value and last[2] == version:
+                    continue
+                if isinstance(value, Tensor):
+                    mean = value.float().mean() if value.dim() else value.float()
+                    figures[name] = mean if mean.device == self._device else float(mean)
+                elif isinstance(value, _NUMBERS) and np.size(value):
+                    figures[name] = float(np.mean(value))
+        return figures, of_episodes

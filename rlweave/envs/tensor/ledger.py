@@ -47,6 +47,8 @@ class _Entry(NamedTuple):
     checks: list[Check]
     sizes: dict[str, int]  # of the figures
     steps_taken: int
+    plain: dict[str, float]  # the figures that were on the host already
+    of_episodes: set[str]  # those that count once for each episode that ended
 
 
 class Ledger:
@@ -58,6 +60,7 @@ class Ledger:
         """Every episode is at its beginning."""
         self.returns, self.lengths = np.zeros(self._rows), np.zeros(self._rows, np.int64)
         self.has_finished = np.zeros(self._rows, bool)  # an episode, since then
+        self.is_cut = np.zeros(self._rows, bool)  # it began at an age above 0
         self._unread: list[_Entry] = []
         self._ended: list[tuple[np.ndarray, np.ndarray]] = []
         self._figures: dict[str, list[Any]] = defaultdict(list)
@@ -66,17 +69,20 @@ class Ledger:
         self,
         checks: list[Check],
         reward: Tensor,
-        ended: Tensor,
+        ends: Tensor,
         figures: Mapping[str, Tensor | float],
+        of_episodes: set[str],
         steps_taken: int,
     ) -> None:
-        """`checks` are in the order of cause and effect, so that the first to fail is named."""
+        """`checks` are in the order of cause and effect, so that the first to fail is named.
+
+        `ends` are 0 where an episode goes on, 1 where its task ended it, and 2 where time ran out.
+        """
         tensors = {name: x.reshape(-1) for name, x in figures.items() if isinstance(x, Tensor)}
-        for name in figures.keys() - tensors.keys():
-            self._figures[name].append([figures[name]])
-        numbers = torch.cat([*(x.values for x in checks), reward, ended, *tensors.values()])
+        plain = {name: x for name, x in figures.items() if not isinstance(x, Tensor)}
+        numbers = torch.cat([*(x.values for x in checks), reward, ends, *tensors.values()])
         sizes = {name: len(x) for name, x in tensors.items()}
-        self._unread.append(_Entry(numbers, checks, sizes, steps_taken))
+        self._unread.append(_Entry(numbers, checks, sizes, steps_taken, plain, of_episodes))
         if len(self._unread) >= min(_MOST_STEPS, _MOST_NUMBERS // len(numbers)):
             self.read()
 
@@ -102,11 +108,16 @@ class Ledger:
         self.returns += table[-2]
         self.lengths += 1
         if len(ended := np.flatnonzero(table[-1])):
-            self._ended.append((self.returns[ended], self.lengths[ended]))
+            whole = ended[~self.is_cut[ended] | (table[-1, ended] == 1)]
+            self._ended.append((self.returns[whole], self.lengths[whole]))
+            self.is_cut[ended] = False
             self.returns[ended], self.lengths[ended], self.has_finished[ended] = 0, 0, True
+        figures: dict[str, Any] = dict(entry.plain)
         for name, size in entry.sizes.items():
-            self._figures[name].append(numbers[start : start + size].copy())
-            start += size
+            figures[name], start = numbers[start : start + size], start + size
+        for name, values in figures.items():
+            count = len(ended) if name in entry.of_episodes else 1
+            self._figures[name].append(np.repeat(values, count))
 
     def report(self) -> Report:
         self.read()

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from rlweave.envs.backend import FAILURES, failure
+from rlweave.envs.global_random import GlobalRandom
 from rlweave.envs.keywords import plain_keywords
 from rlweave.envs.tasks.classic_tensors import Acrobot, CartPole, Pendulum
 from rlweave.envs.tensor.manager import TensorManager
@@ -15,6 +16,7 @@ from rlweave.framework.devices import usable_device
 from rlweave.framework.errors import ConfigError, RlweaveError, suggest
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Positive, check
+from rlweave.framework.process import learner_rank, learner_seed
 from rlweave.framework.user_code import import_users, is_target
 
 _BUNDLED = MappingProxyType({kind.id: kind for kind in (CartPole, Pendulum, Acrobot)})
@@ -35,17 +37,20 @@ def tensor_manager(
     bound = check("action_bound", action_bound, Positive | None)
     if isinstance(wrappers, str) or not all(map(callable, wrappers)):
         raise ConfigError("Gymnasium's wrappers work on arrays; wrap a simulator in its factory")
+    own_seed = learner_seed(seed, learner_rank())  # some can be seeded only as they are built
     wanted = None if device is None else usable_device(device)
     if isinstance(env, str) or inspect.isclass(env) or not hasattr(env, "step"):
         name = env if isinstance(env, str) else getattr(env, "__name__", "the simulator")
         require_room(256 * (num_envs or 1), "a simulator", {"num_envs": num_envs})
-        run = {"num_envs": num_envs, "device": wanted and str(wanted), "seed": seed}
+        run = {"num_envs": num_envs, "device": wanted and str(wanted), "seed": own_seed}
         given = _built(name, _factory(env), run, env_kwargs, as_is)
     elif env_kwargs or num_envs not in (None, getattr(env, "num_envs", num_envs)):
         raise ConfigError("this simulator is already built; leave out num_envs and env_kwargs")
     else:
         name, given = type(getattr(env, "unwrapped", env)).__name__, env
-    simulator = Simulator(functools.reduce(lambda x, wrap: wrap(x), wrappers, given), name, bound)
+    simulator = Simulator(
+        functools.reduce(lambda x, wrap: wrap(x), wrappers, given), name, bound, own_seed
+    )
     manager = TensorManager(simulator, seed=seed, mask_key=mask_key)
     if wanted not in (None, simulator.device):
         raise ConfigError(
@@ -87,7 +92,9 @@ def _built(
         raise ConfigError(f"{key} is a setting of its own; take it out of env_kwargs")
     kwargs = kwargs if as_is else plain_keywords(factory, dict(kwargs))
     try:
-        return factory(**given, **kwargs)
+        random = GlobalRandom(1)  # it may draw its terrain or its masses as it is built
+        random.seed(0, run["seed"])
+        return random.call(0, factory, **given, **kwargs)
     except RlweaveError:
         raise
     except FAILURES as error:

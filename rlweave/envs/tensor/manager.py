@@ -1,6 +1,5 @@
 """The manager of a batched simulator. A step reads nothing back from the device."""
 
-import random
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +15,8 @@ from rlweave.envs.info import NAMES
 from rlweave.envs.manager import EnvManager, Step
 from rlweave.envs.parameters import changed, checked_parameters
 from rlweave.envs.tensor.actions import Actions
-from rlweave.envs.tensor.info import column, entries, own_figures, where_rows
+from rlweave.envs.tensor.conventions import curriculum_paused, has_finite_horizon
+from rlweave.envs.tensor.info import OwnFigures, column, entries, where_rows
 from rlweave.envs.tensor.ledger import Ledger, Report, finite
 from rlweave.envs.tensor.simulator import Simulator
 from rlweave.envs.tensor.stepping import View, Viewer
@@ -38,6 +38,7 @@ class TensorManager(EnvManager):
         self._actions = Actions(simulator.actions, simulator.forms)
         self._viewer = Viewer(simulator, self._actions, mask_key)
         self._ledger = Ledger(simulator.name, self.num_envs)
+        self._own_figures, self._is_scoring = OwnFigures(self.device), False
         self._rng = np.random.default_rng([seed, 1])
         self._view: View | None = None
         self._episode_step = torch.zeros(self.num_envs, dtype=torch.int64, device=self.device)
@@ -46,6 +47,8 @@ class TensorManager(EnvManager):
         self._info_names: set[str] = set()
         self._configured: dict[str, tuple[Any, ...]] = {}
         self._parameters: dict[str, Any] = {}
+        self._originals: dict[str, Any] = {}  # what the simulator had in their place
+        self._is_new = True
 
     @property
     def steps_taken(self) -> int:
@@ -69,10 +72,16 @@ class TensorManager(EnvManager):
         self._require_open()
         self._drop_episodes()
         seed = int(np.random.SeedSequence([self.seed, episode]).generate_state(1)[0] >> 1)
-        self._view = self._viewer.first_view(*self.simulator.reset(seed))
-        if self.simulator.can_reset:  # if not, its episodes go on
-            self._episode_step = torch.zeros_like(self._episode_step)
+        simulator = self.simulator
+        obs, info = simulator.reset(seed)
+        self._view = self._viewer.first_view(obs, info)
+        self._own_figures.read(info)  # they are of episodes that were dropped
+        if simulator.can_reset or self._is_new:  # if not, its episodes go on
+            self._episode_step, self._is_new = torch.zeros_like(self._episode_step), False
             self._ledger.clear()
+            is_whole = self._is_scoring or has_finite_horizon(simulator.base)
+            ages = simulator.set_ages(None if is_whole else np.random.default_rng(seed))
+            self._ledger.is_cut[:] = ages is not None and ages.numpy(force=True) > 0
         # The seed is part of the id, so that two managers can fill one buffer.
         first = (self.seed % 2**23 << 40) + self._ids_used
         self._episode_id = torch.arange(first, first + self.num_envs, device=self.device)
@@ -110,14 +119,16 @@ class TensorManager(EnvManager):
         }
         if before.mask is not None:
             transition["action_mask"], transition["next_action_mask"] = before.mask, reached.mask
-        figures = own_figures(outcome.info, self.device)
+        figures, of_episodes = self._own_figures.read(outcome.info)
         if info_keys or raw_keys:
             found = dict(entries(outcome.info))
             figures |= self._info_figures(found, raw_keys, ended)
             transition |= {"info": self._info(found, info_keys, ended)} if info_keys else {}
-        checks = [*self._viewer.checks("obs", before), *action_checks]
+        checks = [*simulator.forms.take_checks(), *self._viewer.checks("obs", before)]
+        checks += action_checks
         checks += [*self._viewer.checks("next_obs", reached), finite("reward", outcome.reward)]
-        self._ledger.add(checks, outcome.reward, ended, figures, self._steps_taken)
+        ends = torch.where(outcome.terminated, 1.0, 2.0 * ended)
+        self._ledger.add(checks, outcome.reward, ends, figures, of_episodes, self._steps_taken)
         self._episode_id = self._episode_id.add(ended, alpha=self.num_envs)
         self._episode_step = (self._episode_step + 1).masked_fill_(ended, 0)
         self._view, self._steps_taken = current, self._steps_taken + self.num_envs
@@ -155,13 +166,11 @@ class TensorManager(EnvManager):
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
-        # Simulators seed the global generators in `reset`, and the training one would repeat them.
-        states = np.random.get_state(), random.getstate()
+        before, self._is_scoring = self._is_scoring, True
         try:
             yield
         finally:
-            np.random.set_state(states[0])
-            random.setstate(states[1])
+            self._is_scoring = before
 
     @property
     def may_be_lent(self) -> bool:
@@ -171,23 +180,34 @@ class TensorManager(EnvManager):
 
     @contextmanager
     def lent(self, seed: int) -> Iterator[None]:
-        """For an evaluation. After it the episodes go on, if they can be saved, or start afresh."""
+        """For an evaluation, which plays the task as it was built, with no curriculum.
+
+        After it the episodes go on, if they can be saved, or else start afresh.
+        """
         state = deepcopy(self.state_dict())
-        self.forget()
-        self.seed = seed
-        try:
-            yield
-        finally:
-            self.load_state_dict(state if self.simulator.is_saved else state | {"running": None})
-            self._ledger.has_finished[:] = False
+        with curriculum_paused(self.simulator.base):
+            self.forget()
+            for name, value in self._originals.items():  # they need not be plain data
+                setattr(self._owner(name), name, deepcopy(value))
+            self._parameters = {}
+            self.seed = seed
+            try:
+                yield
+            finally:
+                is_saved = self.simulator.is_saved
+                self.load_state_dict(state if is_saved else state | {"running": None})
+                self._ledger.has_finished[:] = False
+            self._current()
 
     # Changing
 
     def _owner(self, name: str) -> Any:
         self._require_open()
-        for layer in (self.simulator.given, self.simulator.base):
-            if hasattr(layer, name):
-                return layer
+        layers = self.simulator.given, self.simulator.base
+        # A wrapper may pass on a read, and would keep a write to itself.
+        own = [x for x in layers if name in getattr(x, "__dict__", ()) or hasattr(type(x), name)]
+        for layer in own or [x for x in layers[::-1] if hasattr(x, name)]:
+            return layer
         names = [each for each in dir(self.simulator.base) if not each.startswith("_")]
         raise ConfigError(f"{self.simulator.name} has no {name!r}; {suggest(name, names)}")
 
@@ -210,6 +230,7 @@ class TensorManager(EnvManager):
         for name in (name for name in values if callable(getattr(owners[name], name))):
             raise ConfigError(f"{name} is a method, not a parameter; use a property that calls it")
         for name, value in values.items():
+            self._originals.setdefault(name, deepcopy(getattr(owners[name], name)))
             setattr(owners[name], name, deepcopy(value))
         self._parameters = self._parameters | values
 
@@ -232,6 +253,8 @@ class TensorManager(EnvManager):
             "episode_id": self._episode_id,
             "episode_step": self._episode_step,
             "returns": self._ledger.returns.copy(),
+            "is_cut": self._ledger.is_cut.copy(),
+            "global_streams": self.simulator.random.save(0),
             "steps_taken": self._steps_taken,
             "info_shapes": dict(self._info_shapes),
             "random_state": self.simulator.random_state,
@@ -262,7 +285,8 @@ class TensorManager(EnvManager):
         if not simulator.has_begun:  # it may make its buffers only then
             simulator.reset(0)
         simulator.run(simulator.given.load_state_dict, running["simulator"])
-        simulator.random_state = running["random_state"]
+        simulator.random_state, self._is_new = running["random_state"], False
+        simulator.random.load(0, running.get("global_streams"))
         obs = [to_device(leaf, self.device) for leaf in running["obs"]]
         self._view = View(obs, None if mask is None else to_device(mask, self.device))
         self._episode_id = to_device(running["episode_id"], self.device)
@@ -270,6 +294,7 @@ class TensorManager(EnvManager):
         self._steps_taken, self._info_shapes = running["steps_taken"], running["info_shapes"]
         self._ledger.clear()
         self._ledger.returns[:] = running["returns"]
+        self._ledger.is_cut[:] = running.get("is_cut", False)
         self._ledger.lengths[:] = running["episode_step"].numpy(force=True)
 
     def close(self) -> None:

@@ -11,8 +11,12 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from rlweave.envs.backend import FAILURES, failure
+from rlweave.envs.global_random import GlobalRandom
+from rlweave.envs.layers import is_from
 from rlweave.envs.spaces import Codec
 from rlweave.envs.tensor.checks import Forms
+from rlweave.envs.tensor.conventions import assigned_groups, meant_flags, seed_keys
+from rlweave.envs.tensor.info import ENDED
 from rlweave.envs.tensor.spaces import as_space, bounded, space_of, with_groups
 from rlweave.framework.devices import torch_state, usable_device, with_torch_state
 from rlweave.framework.errors import ConfigError, EnvError, RlweaveError
@@ -34,11 +38,11 @@ class Outcome(NamedTuple):
 
 
 class Simulator:
-    """It runs on a random state of its own for torch, so that two cannot disturb each other."""
+    """It runs on random states of its own, so that two cannot disturb each other."""
 
-    def __init__(self, given: Any, name: str, action_bound: float | None) -> None:
+    def __init__(self, given: Any, name: str, action_bound: float | None, seed: int) -> None:
         self.given, self.base = given, getattr(given, "unwrapped", given)
-        self.name, self.random_state = name, torch_state(0)
+        self.name, self.random_state, self.random = name, torch_state(seed), GlobalRandom(1)
         self._has_four_values = hasattr(given, "num_actions") and hasattr(given, "get_observations")
         self.can_reset, self.has_begun = hasattr(given, "reset"), False
         self.is_saved = hasattr(given, "state_dict") and hasattr(given, "load_state_dict")
@@ -47,11 +51,11 @@ class Simulator:
         self.num_envs = check(f"num_envs of {name}", self.attribute("num_envs"), Count)
         declared = self.attribute("device")
         self.device = usable_device(declared or "cpu")
-        first = self._begin(0)[0] if self._has_four_values or declared is None else None
+        first = self._begin(seed)[0] if self._has_four_values or declared is None else None
         if declared is None:
             self.device = _device_of(first) or self.device
         observations, actions = self._spaces(first)
-        self.observations = Codec(with_groups(observations))
+        self.observations = Codec(with_groups(observations, assigned_groups(given, self.base)))
         actions = actions if action_bound is None else bounded(actions, action_bound)
         self.actions = Codec(actions, is_action=True)
         self.forms = Forms(name, self.num_envs, self.device)
@@ -77,7 +81,7 @@ class Simulator:
         metadata = self.attribute("metadata")
         mode = metadata.get("autoreset_mode") if isinstance(metadata, Mapping) else None
         is_manual = getattr(self.attribute("cfg"), "auto_reset", True) is False
-        is_bare = any(kind.__module__.startswith("mani_skill.") for kind in type(self.base).__mro__)
+        is_bare = is_from(self.base, "mani_skill")
         if not getattr(self.given, "auto_reset", not is_bare):
             raise ConfigError(
                 f"{self.name} does not reset its finished environments; wrap it in "
@@ -98,7 +102,12 @@ class Simulator:
         declared = (self.attribute(f"single_{kind}_space") for kind in ("observation", "action"))
         return tuple(map(as_space, declared))  # type: ignore[return-value]
 
-    def run(self, function: Callable[..., Any], *inputs: Any) -> Any:
+    def run(self, function: Callable[..., Any], *inputs: Any, is_seeded: bool = False) -> Any:
+        if is_seeded or self.random.is_on:
+            return self.random.call(0, self._run, function, *inputs)
+        return self._run(function, *inputs)
+
+    def _run(self, function: Callable[..., Any], *inputs: Any) -> Any:
         try:
             with torch.no_grad():
                 result, self.random_state = with_torch_state(
@@ -111,20 +120,33 @@ class Simulator:
         return result
 
     def _begin(self, seed: int) -> tuple[Any, Mapping[str, Any]]:
-        self.has_begun = True
-        if not self.can_reset:
-            return self.run(self.given.get_observations), {}
-        self.random_state, reset = torch_state(seed), self.given.reset
-        result = self.run(lambda: reset(seed=seed) if takes(reset, "seed") else reset())
-        is_pair = type(result) is tuple and len(result) == 2 and isinstance(result[1], Mapping)
-        return result if is_pair else (result, {})
+        self.has_begun, self.random_state = True, torch_state(seed)
+        self.random.seed(0, seed)
+        seed_keys(self.given, seed)
+        begin = self.given.reset if self.can_reset else self.given.get_observations
+        keywords = {"seed": seed} if self.can_reset and takes(begin, "seed") else {}
+        result = self.run(lambda: begin(**keywords), is_seeded=True)
+        if type(result) is tuple and len(result) == 2 and isinstance(result[1], Mapping | None):
+            return result[0], result[1] or {}
+        return result, {}
+
+    def set_ages(self, rng: np.random.Generator | None) -> Tensor | None:
+        """Give the episodes random ages, or with `None` the age 0, if it shows them as rsl_rl asks.
+
+        Returns the ages. Environments that all began together would also time out together.
+        """
+        ages = self.attribute("episode_length_buf")
+        if not isinstance(ages, Tensor) or not self.step_limit:
+            return None
+        drawn = 0 if rng is None else rng.integers(self.step_limit, size=self.num_envs)
+        return ages.copy_(torch.as_tensor(drawn, device="cpu")).clone()
 
     def reset(self, seed: int) -> tuple[list[Tensor], Mapping[str, Any]]:
         obs, info = self._begin(seed)
         return self.forms.leaves("obs", self.observations, obs), info
 
     def step(self, action: Any) -> Outcome:
-        result, forms = self.run(self.given.step, action), self.forms
+        result, forms = self.random.watch(self.run, self.given.step, action), self.forms
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
             raise EnvError(
                 f"step of {self.name} must return obs, reward, terminated, truncated and info, or "
@@ -139,7 +161,9 @@ class Simulator:
             done = forms.flags("done", flags[0])
             truncated = done & forms.flags("time_outs", info.get("time_outs", ~done))
             terminated = done & ~truncated
-        reward = forms.cast("reward", reward, (), torch.float32)
+            info = _with_episode_figures(info)
+        terminated, truncated = meant_flags(self.base, terminated, truncated)
+        reward = forms.cast("reward", forms.numbers("reward", reward), (), torch.float32)
         obs = forms.leaves("obs", self.observations, obs)
         outcome = Outcome(obs, reward, terminated, truncated, info)
         if self._resets_by_id:
@@ -161,6 +185,11 @@ class Simulator:
         # Only those rows: observing again may draw other noise for the rest.
         obs = [x.index_copy(0, ended, y[ended]) for x, y in zip(outcome.obs, fresh, strict=True)]
         return outcome._replace(obs=obs, info=info, last=outcome.obs)
+
+
+def _with_episode_figures(extras: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Only in rsl_rl's form does "episode" hold figures of the episodes that have just ended."""
+    return {**extras, ENDED: extras["episode"]} if "episode" in extras else extras
 
 
 def takes(function: Any, keyword: str, *, by_name: bool = False) -> bool:

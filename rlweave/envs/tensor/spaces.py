@@ -1,5 +1,6 @@
 """A simulator's spaces as Gymnasium's, whatever classes it has for them, or none."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from rlweave.envs.spaces import PrivilegedDict
 from rlweave.framework.devices import dtype_of
 from rlweave.framework.errors import ConfigError
 
-# The actor's group and the critic's: Isaac Lab's, mjlab's and MuJoCo Playground's.
-_GROUPS = (("policy", "critic"), ("actor", "critic"), ("state", "privileged_state"))
+# Where these two are all the groups, mjlab's and MuJoCo Playground's trainers give one to each.
+_PAIRS = (("actor", "critic"), ("state", "privileged_state"))
+_ACTORS = ("actor", "policy")
 
 
 def as_space(space: Any) -> spaces.Space:
@@ -42,16 +44,23 @@ def space_of(obs: Any) -> spaces.Space:
     return spaces.Box(low, high, tuple(obs.shape[1:]), dtype)
 
 
-def with_groups(space: spaces.Space) -> spaces.Space:
-    """Marks the usual pairs of groups, so that no actor sees the privileged one by default."""
-    for actors, critics in _GROUPS if isinstance(space, spaces.Dict) else ():
-        parts: Any = getattr(space, "spaces", {})
-        if actors in parts and critics in parts:
-            marked = PrivilegedDict([*parts.items()])
-            marked.actor_keys = tuple(str(key) for key in parts if key != critics)
-            marked.critic_keys = tuple(str(key) for key in parts if key != actors)
-            return marked
-    return space
+def with_groups(space: spaces.Space, assigned: Mapping[str, Sequence[str]]) -> spaces.Space:
+    """Marks who sees which group: as it is `assigned`, or else by the groups' names.
+
+    A name cannot tell whether a critic's group replaces the actor's or adds to it. Seeing more
+    does a critic no harm, so it gets them all.
+    """
+    if not isinstance(space, spaces.Dict):
+        return space
+    marked, names = PrivilegedDict([*space.items()]), [*map(str, space.keys())]
+    public = [x for x in names if x not in ("critic", "teacher") and "privileged" not in x]
+    actors = next((assigned[x] for x in _ACTORS if x in assigned), None)
+    if actors is None:
+        actors = [x for x in _ACTORS if x in names][:1] or public or names
+        marked.doubtful_keys = tuple(x for x in public if x not in actors)
+    critics = next(([y] for x, y in _PAIRS if {x, y} == {*names}), names)
+    marked.actor_keys, marked.critic_keys = tuple(actors), tuple(assigned.get("critic", critics))
+    return space if {*marked.actor_keys} == {*marked.critic_keys} == {*names} else marked
 
 
 def bounded(space: Any, bound: float) -> spaces.Space:

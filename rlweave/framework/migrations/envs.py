@@ -12,6 +12,20 @@ def from_1(kind: str, content: Any) -> None:
         content["env_timeout"] = 120.0  # no value had any effect, and this one still has none
 
 
+def from_2(kind: str, content: Any) -> None:
+    """The global generators' streams were the first of an environment's layers."""
+    if kind == "config" and content.get("world_state"):
+        content.setdefault("pool_agents_above", "None")
+    if kind != "checkpoint":
+        return
+    if isinstance(content, dict) and {"global_random", "layers", "log"} <= content.keys():
+        content["global_streams"] = content["layers"].pop(0) if content["global_random"] else None
+        del content["global_random"]
+    elif isinstance(content, dict | list):  # environments may be inside any other state
+        for part in content.values() if isinstance(content, dict) else content:
+            from_2(kind, part)
+
+
 def _may_be_adapted(config: dict[str, Any]) -> bool:
     """Whether it may be Atari, normalise observations, or give text for a switch.
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from rlweave.envs import EnvManager
-from rlweave.policies import Learner
+from rlweave.framework.process import learner_seed
+from rlweave.policies import Learner, Team
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, torch.Generator, Random)
 
@@ -17,11 +18,13 @@ def part_streams(objects: Iterable[Any], rank: int) -> None:
     """The first process keeps those that it would have alone."""
     if not rank:
         return
+    objects = [*objects]
+    objects += [x for team in objects if isinstance(team, Team) for x in team.policies.values()]
     objects = list({id(used): used for used in objects}.values())
     for used in objects:
         if isinstance(used, EnvManager):
             used.forget()
-            used.seed = _mixed(used.seed, rank)
+            used.seed = learner_seed(used.seed, rank)
         elif isinstance(used, Learner):
             layers = torch.Generator().set_state(used.progress.layer_rng)
             _reseed(layers, rank)
@@ -41,15 +44,10 @@ def _generators(used: Any) -> Iterator[Any]:
 def _reseed(rng: Any, rank: int) -> None:
     if isinstance(rng, np.random.Generator):
         bits = rng.bit_generator
-        bits.state = type(bits)(_mixed(int(rng.integers(2**62)), rank)).state
+        bits.state = type(bits)(learner_seed(int(rng.integers(2**62)), rank)).state
     elif isinstance(rng, torch.Generator):
         rng.manual_seed(
-            _mixed(int(torch.randint(2**62, (), generator=rng, device=rng.device)), rank)
+            learner_seed(int(torch.randint(2**62, (), generator=rng, device=rng.device)), rank)
         )
     else:
-        rng.seed(_mixed(int(rng.random() * 2**53), rank))
-
-
-def _mixed(seed: int, rank: int) -> int:
-    """Unrelated to the seeds of neighbouring runs and processes."""
-    return int(np.random.SeedSequence([seed, rank, 23]).generate_state(1)[0]) >> 1
+        rng.seed(learner_seed(int(rng.random() * 2**53), rank))

@@ -25,6 +25,7 @@ Around = Callable[..., Any]
 
 # Keep `torch.autograd.grad` inside the graph, and compile again when a module gets a hook.
 _SETTINGS = {"trace_autograd_ops": True, "skip_nnmodule_hook_guards": False}
+_GUARDED = "compiled, behind torch's guards, because "
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -86,6 +87,7 @@ class CompiledUpdate:
         self._calls: list[GraphCall] = []  # the backend adds each that a shortcut could repeat
         self._misses = 0  # calls in a row that gave no shortcut
         self.is_eager = False
+        self.path = "not run yet"  # how the last call that had to find its way ran, and why
 
     def __call__(self, batch: dict[str, Any], *rest: Any) -> Output:
         return self.variant(None, None, batch, *rest)
@@ -102,6 +104,7 @@ class CompiledUpdate:
             variant = key, *batch, *[None if type(x) is Tensor else x for x in rest]
             shortcut = self._shortcuts.get(variant)
         except TypeError:  # such as a list among the inputs
+            self.path = _GUARDED + "an input is neither a tensor nor a constant"
             return self._around(self._guarded, inputs)
         # The watch is of the state between updates, so it is asked before `around` changes modes.
         if shortcut and shortcut.known is known and shortcut.watch.holds():
@@ -114,6 +117,7 @@ class CompiledUpdate:
         may_pay = self._on_cpu and (self._misses < 16 or not self._misses % 256)
         watch = watch_reads(self._update, known=known, addresses=False) if may_pay else None
         self._calls.clear()
+        self.path = _GUARDED + "torch replays it on this device"
         output = self._around(self._guarded, inputs)
         # A watch that has failed already shows that the update changes Python state itself.
         is_pure = watch and watch.holds() and (known is None or known.holds())
@@ -122,6 +126,10 @@ class CompiledUpdate:
         )
         if shortcut:
             shortcut.known = known
+        if self._on_cpu and not self.is_eager:
+            why = "it changes Python state, or reads some that cannot be watched"
+            why = "torch does some of its work outside the graph" if is_pure else why
+            self.path = "compiled, and called directly" if shortcut else _GUARDED + why
         return output
 
     def _guarded(self, inputs: tuple[Any, ...]) -> Output:
@@ -138,6 +146,7 @@ class CompiledUpdate:
             return output if self._on_cpu else {name: x.clone() for name, x in output.items()}
         # Nothing has run yet. A plain bug in the update raises here, in its ordinary form.
         output, self.is_eager = self._update(*inputs), True
+        self.path = f"eager, because {reason}"
         warnings.warn(f"{self.what} runs eagerly, not compiled: {reason}", RlweaveWarning, 3)
         return output
 

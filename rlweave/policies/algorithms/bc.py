@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
@@ -65,5 +66,6 @@ class BCPolicy(ActorCritic[BCOptions]):
         output = {"loss": loss.detach(), "entropy": terms["entropy"].detach()}
         output["grad_norm"] = self.optimizer.minimize(loss)
         if self.log_std is not None:
-            self.log_std.detach().clamp_(min=_LEAST_LOG_STD)
+            with torch.no_grad():
+                self.log_std.clamp_(min=_LEAST_LOG_STD)
         return output

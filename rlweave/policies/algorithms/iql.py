@@ -143,7 +143,8 @@ class IQLPolicy(ActorCritic[IQLOptions]):
         loss = losses["q_loss"] + losses["value_loss"] + losses["actor_loss"]
         grad_norm = self.optimizer.minimize(with_extra(loss, self.extra_loss, self, batch))
         if self.log_std is not None:
-            self.log_std.detach().clamp_(min=_LEAST_LOG_STD)
+            with torch.no_grad():
+                self.log_std.clamp_(min=_LEAST_LOG_STD)
         self.target_q.follow()
         output = {name: each.detach() for name, each in losses.items()}
         return {**output, "grad_norm": grad_norm, "priority": priority}

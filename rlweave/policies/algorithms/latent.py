@@ -39,6 +39,8 @@ class LatentActionOptions(NetworkOptions):
 
     meaningful = ("activation", "squash")
 
+    actor_keys: tuple[str, ...] = ()
+    """The keys of a Dict observation that it sees; by default a simulator's actor's, or all (*)."""
     learning_rate: NonNegative = 1e-4
     """The step size of the VAE and the table."""
     hidden_sizes: tuple[Count, ...] = (256, 256, 256)

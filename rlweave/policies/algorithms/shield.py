@@ -21,6 +21,8 @@ class ShieldOptions(NetworkOptions):
 
     meaningful = ("activation", "threshold")
 
+    actor_keys: tuple[str, ...] = ()
+    """The keys of a Dict observation that it sees; by default a simulator's actor's, or all (*)."""
     learning_rate: NonNegative = 1e-3
     """The step size of the danger critic and of the rescue policy."""
     threshold: Fraction = 0.7

@@ -122,6 +122,16 @@ class Chooser:
         self._refused: dict[Any, int] = {}  # the structure's version that could not be recorded
         self._compiled: Any = None
 
+    @property
+    def path(self) -> str:
+        if self._compiled is not None:
+            return self._compiled.path
+        if any(self._recordings.values()):
+            return "replayed in NumPy"
+        if self._refused:
+            return "eager, because it has a layer that NumPy lacks, or reads state that changes"
+        return "eager, as it has not run on arrays"
+
     def __call__(self, player: Player, signature: Any, *inputs: Tree) -> Any:
         """On arrays. Inputs with the same `signature` must have the same shapes and dtypes."""
         recording = self._recordings.get(signature)

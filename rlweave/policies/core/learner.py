@@ -125,12 +125,16 @@ class Learner(nn.Module, Generic[Opts]):
         self.to(self.device)
 
     def make_encoder(
-        self, given: nn.Module | None, keys: Sequence[str] = ()
+        self, given: nn.Module | None, keys: Sequence[str] | None = None
     ) -> tuple[nn.Module, int]:
         """The user's encoder or the default one, and the width of its features.
 
-        With `keys`, it sees only those of a Dict observation.
+        With `keys`, it sees only those of a Dict observation. A policy whose networks all act, and
+        so has no `critic_keys`, has its `actor_keys` for the default.
         """
+        if keys is None:
+            has_critic = hasattr(self.options, "critic_keys")
+            keys = () if has_critic else getattr(self.options, "actor_keys", ())
         encoder = Encoder(self.prepare, keys, reduced=self._is_reduced) if given is None else given
         if keys and isinstance(given, nn.Module):
             encoder = nn.Sequential(Pick(keys), given)
@@ -157,6 +161,10 @@ class Learner(nn.Module, Generic[Opts]):
     def compiled(self, method: Callable[..., dict[str, Tensor]]) -> Callable[..., Any]:
         """Another method of the form of `update`, compiled if this learner compiles."""
         return speed.compiled(method, self.device) if self._compiles else method
+
+    def paths(self) -> dict[str, str]:
+        """How its work has last run, eagerly or on a fast path, and why. A profile prints them."""
+        return {"update": self._updater.path}
 
     def train(self, mode: bool = True) -> Self:
         """Stays in eval mode: modules are in training mode only inside `update`."""
@@ -258,6 +266,11 @@ class Learner(nn.Module, Generic[Opts]):
     @ignores_padding
     def learn(self, batch: Any, **scheduled: float) -> Batch:
         """Update once. Keywords, such as `learning_rate`, hold for this call only."""
+        if isinstance(batch, int | float):
+            raise ConfigError(
+                f"learn makes one update on a batch, not {batch:,} steps; to train, run a Task "
+                "with a collector and a trainer, and give task.run the max_env_steps"
+            )
         return as_batch(self.peers.update(self, self.on_device(batch), scheduled))
 
     def check_batch(self, batch: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rlweave.framework.checkpoints import policy_path
+from rlweave.framework.checkpoints import RESCUED, policy_path
 from rlweave.framework.errors import CheckpointError, ConfigError, StateError, suggest
 from rlweave.framework.files import read_file
 from rlweave.policies.core import format1
@@ -39,7 +39,13 @@ def read_snapshot(path: str | os.PathLike[str], *, best: bool = False) -> dict[s
             raise CheckpointError(
                 f"{folder} has no best policy, because no evaluation chose one; load the latest one"
             )
-        raise CheckpointError(f"there is no policy in {folder}; give the folder of a saved run")
+        rescued = policy_path(folder, RESCUED)
+        fix = (
+            f"its run failed, and left {rescued}"
+            if rescued.is_file()
+            else "give the folder of a saved run"
+        )
+        raise CheckpointError(f"there is no policy in {folder}; {fix}")
     return read_file(file, "policy")
 
 

@@ -64,6 +64,8 @@ class PolicyOptions(NetworkOptions):
     """Standardise Box observations by their running moments."""
     normalize_values: bool = True
     """Learn values in a unit that follows the rewards. They are reported in the task's own."""
+    actor_keys: tuple[str, ...] = ()
+    """The keys of a Dict observation that it acts on; by default a simulator's own, or all (*)."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +74,5 @@ class KeyedOptions(PolicyOptions):
 
     meaningful: ClassVar[tuple[str, ...]] = ("activation", "actor_keys", "critic_keys")
 
-    actor_keys: tuple[str, ...] = ()
-    """The keys of a Dict observation that the actor sees; by default all, or a simulator's own."""
     critic_keys: tuple[str, ...] = ()
     """Those that the critic sees. Acting needs none of them."""

@@ -73,6 +73,9 @@ class Policy(Learner[Opts]):
         scale = self.value_scale
         return bool(self.progress.updates or not scale.is_on or scale.fits)
 
+    def paths(self) -> dict[str, str]:
+        return {"acting": self._choose.path, **super().paths()}
+
     # Acting
 
     def draw_noise(self, rng: np.random.Generator, rows: int) -> Any:

@@ -237,7 +237,7 @@ def _member(name: str, group: Group, policy: Any, seed: int) -> Any:
     require_fitting_spaces(f"{name}'s policy", policy, group, mend)
     inner = _inner(policy)
     if group.state_space is not None and isinstance(inner, Policy):  # noqa: SIM102
-        if STATE in (inner.acting_keys or [STATE]):
+        if STATE in (inner.acting_keys or [STATE]) or not hasattr(inner.options, "critic_keys"):
             raise ConfigError(
                 f"{name}'s {type(inner).__name__} would act on the world's state, which is only "
                 f"for a critic; leave {STATE} out of its actor_keys, or out of make_env"

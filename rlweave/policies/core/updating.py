@@ -16,6 +16,8 @@ from rlweave.policies.core.dial import Dial
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.torch_optimizers import parameters_of
 
+_UNTRACEABLE = "an optimiser's step cannot be traced"
+
 
 class Updater:
     def __init__(self, learner: Any, compile: bool) -> None:
@@ -23,7 +25,14 @@ class Updater:
         self.dials: dict[str, tuple[Dial, float]] = {}  # each with its default
         update = functools.partial(_update, learner)
         self.compiled: Any = speed.compiled(update, learner.device, self._run) if compile else None
-        self._checked_version = -1
+        self._checked_version, self._is_traceable = -1, True
+
+    @property
+    def path(self) -> str:
+        if self.compiled is not None:
+            return self.compiled.path if self._is_traceable else f"eager, because {_UNTRACEABLE}"
+        why = speed.obstacle(self._learner.device) or "compile is off"
+        return f"eager, because {why if self._learner.peers.is_alone else 'learners share it'}"
 
     def dial(self, name: str, default: float) -> Dial:
         dial = self.dials[name][0] if name in self.dials else Dial(default, self._learner.device)
@@ -80,7 +89,9 @@ class Updater:
                 return False
         if self.compiled is None:
             return False
-        return all([optimizer.prepare_graph() for optimizer in self._learner._structure.optimizers])  # noqa: C419
+        optimizers = self._learner._structure.optimizers
+        self._is_traceable = all([each.prepare_graph() for each in optimizers])  # noqa: C419
+        return self._is_traceable
 
     def _scheduled_rates(self, scheduled: Mapping[str, float]) -> list[tuple[Any, float]]:
         """Each optimiser that has another rate for this update."""
@@ -138,7 +149,7 @@ def _require_room_to_update(learner: Any, rows: int) -> None:
     layers = [x for x in learner._structure.modules.values() if isinstance(x, torch.nn.Linear)]
     width = sum(layer.out_features for layer in layers if layer.weight.requires_grad)
     settings = {"batch_size": rows, "hidden_sizes": learner.options.hidden_sizes}
-    require_room(8 * rows * width, f"an update on {rows:,} rows", settings)
+    require_room(8 * rows * width, f"an update on {rows:,} rows", settings, learner.device)
 
 
 def _require_rows_apart(learner: Any) -> None:

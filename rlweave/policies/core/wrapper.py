@@ -50,8 +50,11 @@ class PolicyWrapper(Policy[Opts]):
             )
         self.inner = inner
         self.noise_size, self.state_size = inner.noise_size, inner.state_size
-        # A `choose` of its own may read any key.
-        self._act_on(inner.acting_keys if type(self).choose is PolicyWrapper.choose else ())
+        keys = inner.acting_keys
+        if type(self).choose is not PolicyWrapper.choose:  # it may read keys of its own
+            own = getattr(self.options, "actor_keys", ())
+            keys = own and keys and tuple(dict.fromkeys([*keys, *own]))
+        self._act_on(keys)
         self._explores_by |= inner._explores_by
         self._players = inner._players  # so a wrapper that changes nothing explores as `inner` does
         # For its own updates. With one seed, the two would otherwise draw the same noise.

@@ -111,6 +111,7 @@ class Normalizer(nn.Module):
         self.register_buffer("scale", torch.ones(shape))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.float() if x.dtype is torch.bool else x
         return ((x - self.mean) * self.scale).clamp(-self.clip, self.clip)
 
     def count(self, rows: Any, moments: Moments | None = None) -> None:

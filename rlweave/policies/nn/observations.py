@@ -87,7 +87,8 @@ class _StandardPlanes(_Planes, Normalizer):
         super().__init__((self.channels,))
 
     def forward(self, x: Tensor) -> Tensor:
-        return _signed_log((self.planes(x) - self.mean[:, None, None]) * self.scale[:, None, None])
+        centred = self.planes(x).float() - self.mean[:, None, None]
+        return _signed_log(centred * self.scale[:, None, None])
 
     def count(self, rows: Any, moments: Moments | None = None) -> None:
         for first in range(0, len(rows), _PICTURES_AT_ONCE):

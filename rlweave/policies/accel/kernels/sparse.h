@@ -41,6 +41,14 @@ static inline void fetch(Matrix b, long n) {
   }
 }
 
+// Zero times an infinity or a NaN is a NaN, so beside one of those no term may be skipped.
+static bool is_finite(const SparseBlock &block) {
+  decltype(Vector{} != 0) odd{};
+  FOR(k, block.depth) UNROLLED(v, 8) odd |= block.b[k][v] * 0 != 0;
+  FOR(i, LANES) if (odd[i]) return false;
+  return true;
+}
+
 // The same sums in the same order as `dense`, less the terms that are zero in all of ROWS rows.
 static void sparse(const Sums &p) {
   constexpr int ROWS = SPARSE_ROWS;
@@ -59,13 +67,14 @@ static void sparse(const Sums &p) {
     if (ROWS > 1 && top == 0) bring_alike_together(marks, order);
     for (long left = 0; left < p.columns; left += SparseBlock::WIDTH) {
       const SparseBlock block(p, top, left);
+      const uint64_t always = is_finite(block) ? 0 : UINT64_MAX >> (64 - depth);
       const long right = left + SparseBlock::WIDTH;
       const Matrix next = right < p.columns ? p.b.from(top, right) : p.b.from(top + 64, 0);
       for (long n = 0; n < p.rows; n += ROWS) {
         if (ROWS > 1 && n + ROWS <= 128) UNROLLED(r, ROWS) fetch(next, n + r);
         long rows[ROWS];
         const float *x[ROWS];
-        uint64_t todo = 0;
+        uint64_t todo = always;
         UNROLLED(r, ROWS) {
           rows[r] = order[std::min(n + r, p.rows - 1)];  // the last may be repeated
           x[r] = &a.at(rows[r], 0), todo |= marks[rows[r]];

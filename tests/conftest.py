@@ -1,5 +1,7 @@
 import os
+import sys
 
+import pytest
 import torch
 from hypothesis import settings
 
@@ -10,3 +12,11 @@ torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def jax(monkeypatch):
+    """The fake of MuJoCo Playground comes with one of JAX."""
+    from tests.tensor.packages import JAX
+
+    monkeypatch.setitem(sys.modules, "jax", JAX)

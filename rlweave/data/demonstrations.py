@@ -160,6 +160,10 @@ def _checked(episode: dict[str, Tree], observations: Codec, actions: Codec) -> d
             )
         if not np.isfinite(leaf).all():
             raise ConfigError(f"its {'.'.join(path)} is not finite; leave it out")
+    for name in ("reward", "terminated", "truncated"):
+        if kept[name].size != steps:
+            raise ConfigError(f"its {name} is {list(kept[name].shape)}; give one for each step")
+        kept[name] = kept[name].reshape(steps)
     for name, codec in (("obs", observations), ("next_obs", observations), ("action", actions)):
         _require_in_space(name, codec, kept[name], steps)
     if "action_mask" in kept:
@@ -175,6 +179,8 @@ def _require_in_space(name: str, codec: Codec, tree: Tree, steps: int) -> None:
         if array is None or array.shape != (steps, *leaf.shape):
             shape = "missing" if array is None else list(array.shape)
             raise ConfigError(f"{field} is {shape}, and {leaf.space} needs {[steps, *leaf.shape]}")
+        if leaf.is_box and leaf.dtype.kind != "f" and (array != array.astype(leaf.dtype)).any():
+            raise ConfigError(f"{field} holds a value that {leaf.space} cannot; declare its dtype")
         if not leaf.is_box:
             (first, sizes), flat = leaf.choices(), array.reshape(steps, -1)
             if len(odd := flat[(flat < first) | (flat >= first + sizes) | (flat % 1 != 0)]):

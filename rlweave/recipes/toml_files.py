@@ -68,7 +68,10 @@ def as_toml(options: Options) -> dict[str, Any]:
     values = {}
     for name, value in ((x.name, getattr(options, x.name)) for x in dataclasses.fields(options)):
         if isinstance(value, dict):
-            values[name] = {k: x if _is_kept(x) else {_LITERAL: repr(x)} for k, x in value.items()}
+            own = {k: "None" for k, x in value.items() if x is None and name == "env_kwargs"}
+            values[name] = {
+                k: x if _is_kept(x) else {_LITERAL: repr(x)} for k, x in value.items()
+            } | own
         else:
             is_nested = isinstance(value, Options)
             values[name] = as_toml(value) if is_nested else replaced(value, None, "None")
@@ -90,7 +93,9 @@ def _with_literals(value: Any) -> Any:
     if [*value] != [_LITERAL]:
         return {key: _with_literals(item) for key, item in value.items()}
     try:
-        return ast.literal_eval(re.sub(r"(?<=[ (\[-])inf(?=[,)\]}])", "1e999", value[_LITERAL]))
+        return ast.literal_eval(
+            re.sub(r"(?<=[ (\[-])inf(?=[,)\]}])", "1e999", str(value[_LITERAL]))
+        )
     except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         raise ConfigError(f"{value[_LITERAL]!r:.80} is no Python literal; correct it") from None
 

@@ -248,3 +248,18 @@ def test_two_nodes_train_as_two_processes_of_one_do(tmp_path):
             stack.callback(both[-1].terminate)
         assert [each.wait(600) for each in both] == [0, 0]
     assert_same_runs(tmp_path / "one", tmp_path / "two")
+
+
+@pytest.mark.slow
+def test_row_63_torchrun_restarts_a_job_whose_learner_has_died(tmp_path):
+    config = tiny_config(
+        "ppo", "tests.cluster.toys:Frail-v0", max_env_steps=400, eval_env_steps=None
+    )
+    launch = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    command = [sys.executable, "-m", *launch.split(), "--max-restarts", "1", "-m", "rlweave"]
+    command += [*train_arguments(config, tmp_path / "run"), "--trust-code"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "exitcode: 9" in done.stderr, done.stderr
+    steps = [row["env_step"] for row in logged(tmp_path / "run")]
+    assert steps == sorted({*steps}) and steps[-1] >= 400

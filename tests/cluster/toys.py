@@ -1,6 +1,7 @@
 """An environment that the tests steer from outside its worker, through files."""
 
 import functools
+import itertools
 import os
 import time
 from pathlib import Path
@@ -58,3 +59,19 @@ def wait_until(test, seconds=120):
     while not test():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.2)
+
+
+class Frail(gym.Wrapper):
+    """In a job's first attempt, its process dies."""
+
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1"))
+        self.steps = itertools.count()
+
+    def step(self, action):
+        if next(self.steps) == 70 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os._exit(9)
+        return self.env.step(action)
+
+
+gym.register("Frail-v0", lambda: Frail())

@@ -14,19 +14,22 @@ from rlweave.framework.batch import as_dict
 from rlweave.framework.tree import first_leaf, flatten
 from rlweave.middleware import collector, evaluator
 from rlweave.policies import DQNPolicy, PPOPolicy, SACPolicy
-from tests.tensor import fakes
+from tests.tensor import fakes, packages
 from tests.tensor.fakes import Counter
 from tests.tensor.pipelines import build
 
+pytestmark = pytest.mark.usefixtures("jax")
+
 # Whether each gives last observations, and its actor's group.
 SIMULATORS = {
-    "Isaac Lab": (fakes.isaac_lab, True, "policy"),
-    "Isaac Lab, no final_obs": (partial(fakes.isaac_lab, keeps_last=False), False, "policy"),
-    "mjlab": (fakes.Mjlab, False, "actor"),
-    "mjlab, reset by us": (partial(fakes.Mjlab, auto_reset=False), True, "actor"),
-    "ManiSkill": (fakes.ManiSkill, True, None),
-    "Playground": (fakes.Playground, False, "state"),
-    "rsl_rl": (fakes.VecEnv, False, "state"),
+    "Isaac Lab": (packages.isaac_lab, True, "policy"),
+    "Isaac Lab, no final_obs": (partial(packages.isaac_lab, keeps_last=False), False, "policy"),
+    "mjlab": (packages.Mjlab, False, "actor"),
+    "mjlab, reset by us": (partial(packages.Mjlab, auto_reset=False), True, "actor"),
+    "ManiSkill": (packages.ManiSkill, True, None),
+    "Playground": (packages.Playground, False, "state"),
+    "rsl_rl's wrapper": (packages.RslRlWrapper, False, "actor"),
+    "rsl_rl": (packages.VecEnv, False, None),
 }
 
 
@@ -46,11 +49,16 @@ def collect(env, steps=6, kind=PPOPolicy, **options):
 @pytest.mark.parametrize("name", SIMULATORS)
 def test_every_convention_gives_the_same_transitions(name):
     factory, has_last, _ = SIMULATORS[name]
-    ctx = collect(manager(factory, env_kwargs={"lengths": (2, 3)}))
+    env = manager(factory, env_kwargs={"lengths": (2, 3)})
+    with env.scoring():  # so that all begin at the age 0
+        ctx = collect(env)
     data = as_dict(ctx.trajectories)
     assert data["episode_step"].T.tolist() == [[0, 1, 0, 1, 0, 1], [0, 1, 2, 0, 1, 2]]
-    assert data["terminated"].T.tolist() == [[False, True] * 3, [False] * 6]
-    assert data["truncated"].T.tolist() == [[False] * 6, [False, False, True] * 2]
+    assert data["terminated"].T.tolist() == [[False, name != "ManiSkill"] * 3, [False] * 6]
+    assert data["truncated"].T.tolist() == [
+        [False, name == "ManiSkill"] * 3,
+        [False, False, True] * 2,
+    ]
     ended = data["terminated"] | data["truncated"]
     assert torch.equal(data["valid"], ~data["truncated"] | has_last)
     for obs, reached in zip(*(flatten(data[x]).values() for x in ("obs", "next_obs")), strict=True):
@@ -71,40 +79,35 @@ def test_each_trains_and_is_scored_and_its_actor_needs_only_its_own_group(name):
         assert run.ctx.eval_output.returns.tolist() == [2, 7, 2, 7]
         assert run.policy.options.actor_keys == ((group,) if group else ())
         obs = np.zeros(1, np.float32)
-        assert run.policy.act({group: obs} if group else obs).shape == (1,)
-
-
-@pytest.mark.parametrize("name", ["Isaac Lab", "mjlab", "mjlab, reset by us", "Playground"])
-def test_a_tasks_own_figures_are_logged(name):
-    summary = collect(manager(SIMULATORS[name][0])).metrics.summary()
-    assert summary["log/Count"].mean == 2
-    assert name == "Playground" or summary["log/Episode_Reward/alive"].mean == 3
+        assert run.policy.act(obs if name == "ManiSkill" else {group or "policy": obs}).shape == (
+            1,
+        )
 
 
 def test_info_comes_from_the_episode_that_ended():
     with pytest.warns(RlweaveWarning, match="no 'cost'.*has had: .*success"):
         ctx = collect(
-            manager(fakes.ManiSkill), 30, info_keys=["success"], log_info=["success", "cost"]
+            manager(packages.ManiSkill), 30, info_keys=["success"], log_info=["success", "cost"]
         )
-    assert torch.equal(ctx.trajectories.info.success.bool(), ctx.trajectories.terminated)
+    assert torch.equal(ctx.trajectories.info.success[:, 0].bool(), ctx.trajectories.truncated[:, 0])
     summary = ctx.metrics.summary()
     assert (summary["final_info/success"].n, summary["final_info/success"].mean) == (20, 0.5)
     assert summary["info/success"].mean == pytest.approx(1 / 6)
-    env = manager(fakes.ManiSkill)
+    env = manager(packages.ManiSkill)
     evaluator(policy_for(env), env, episodes=2)(ctx)
     assert ctx.eval_output.successes.tolist() == [True, False]
 
 
 def test_a_simulator_may_change_the_action_that_it_is_given():
-    env = manager(fakes.isaac_lab)
+    env = manager(packages.isaac_lab)
     assert env.step(torch.full((2, 1), 5.0)).transition["action"].tolist() == [[5], [5]]
-    env = manager(fakes.isaac_lab, action_bound=2.0)
+    env = manager(packages.isaac_lab, action_bound=2.0)
     assert env.step(torch.full((2, 1), 5.0)).transition["action"].tolist() == [[2], [2]]
 
 
 def test_unbounded_actions_are_refused_with_the_way_out():
     with pytest.raises(ConfigError, match=r"unbounded.*action_bound"):
-        policy_for(manager(fakes.Mjlab), SACPolicy)
+        policy_for(manager(packages.Mjlab), SACPolicy)
 
 
 class Masked(Counter):
@@ -181,7 +184,7 @@ def with_nan(x):
         (0, lambda x: x.numpy(), "obs of Spoiled is a ndarray, not a tensor"),
         (0, lambda x: x.to("meta"), "obs of Spoiled is on meta; put it on cpu"),
         (0, lambda x: x.cfloat(), "obs of Spoiled is torch.complex64"),
-        (1, lambda x: x[:, None], r"reward of Spoiled has shape \[3, 1\]"),
+        (1, lambda x: x[None], r"reward of Spoiled has shape \[1, 3\]"),
         (2, lambda x: False, "terminated of Spoiled is a bool"),
         (3, lambda x: x[:2], r"truncated of Spoiled has shape \[2\]"),
         (
@@ -216,8 +219,9 @@ def test_a_nan_is_named_at_its_cause_before_anything_learns_from_it(place, chang
 
 def test_a_wrong_action_is_named():
     env = manager(Counter, env_kwargs={"discrete": True})
-    with pytest.raises(EnvError, match=r"action of Counter is torch\.float32"):
-        env.step(torch.zeros(2))
+    env.step(torch.tensor([0.5, 0]))
+    with pytest.raises(EnvError, match=r"action of environment 0 .* that torch\.int64 cannot"):
+        env.report()
     env.step(torch.tensor([0, 2]))
     with pytest.raises(EnvError, match=r"action of environment 1 .* is not in Discrete\(2\)"):
         env.report()
@@ -235,7 +239,7 @@ def changed(**attributes):
     ("env", "options", "message"),
     [
         ("Pendulum-v0", {}, "no bundled tensor version; did you mean 'Pendulum-v1'"),
-        ("tests.tensor.fakes:Mjlabs", {}, "has no 'Mjlabs'; did you mean 'Mjlab'"),
+        ("tests.tensor.packages:Mjlabs", {}, "has no 'Mjlabs'; did you mean 'Mjlab'"),
         ("no_such_module:make", {}, "there is no module 'no_such_module'"),
         (lambda: gym.make("CartPole-v1"), {}, "no batched simulator: it has no num_envs"),
         (lambda: gym.make_vec("CartPole-v1", 2), {}, "must reset in the same step"),

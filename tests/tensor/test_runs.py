@@ -15,7 +15,7 @@ from rlweave.middleware import evaluator
 from rlweave.recipes import preset_config
 from rlweave.recipes.configs import presets
 from tests.runs import assert_same_run, differences, logged, tiny_config, train, train_arguments
-from tests.tensor import fakes
+from tests.tensor import fakes, packages
 from tests.tensor.pipelines import build
 from tests.tensor.test_both_paths import bundled
 
@@ -73,7 +73,7 @@ def test_evaluating_in_a_simulator_that_can_be_saved_leaves_training_untouched(n
     assert scores[1] == scores[2] == scores[3] < 0
 
 
-@pytest.mark.parametrize("kind", [fakes.Counter, fakes.Playground, fakes.VecEnv])
+@pytest.mark.parametrize("kind", [fakes.Counter, packages.FixedStarts, packages.VecEnv])
 def test_frequent_evaluations_in_place_still_let_training_finish_its_episodes(kind):
     sim, scores = kind(lengths=(10,)), []
     sim.max_episode_length = 10

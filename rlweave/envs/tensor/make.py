@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+import torch
+
 from rlweave.envs.backend import FAILURES, failure
 from rlweave.envs.global_random import GlobalRandom
 from rlweave.envs.keywords import plain_keywords
@@ -39,6 +41,7 @@ def tensor_manager(
         raise ConfigError("Gymnasium's wrappers work on arrays; wrap a simulator in its factory")
     own_seed = learner_seed(seed, learner_rank())  # some can be seeded only as they are built
     wanted = None if device is None else usable_device(device)
+    usual = torch.get_default_device()
     if isinstance(env, str) or inspect.isclass(env) or not hasattr(env, "step"):
         name = env if isinstance(env, str) else getattr(env, "__name__", "the simulator")
         require_room(256 * (num_envs or 1), "a simulator", {"num_envs": num_envs})
@@ -48,8 +51,14 @@ def tensor_manager(
         raise ConfigError("this simulator is already built; leave out num_envs and env_kwargs")
     else:
         name, given = type(getattr(env, "unwrapped", env)).__name__, env
+    if (own := torch.get_default_device()) != usual:  # as after Genesis's `init`
+        torch.set_default_device(None if usual.type == "cpu" else usual)
     simulator = Simulator(
-        functools.reduce(lambda x, wrap: wrap(x), wrappers, given), name, bound, own_seed
+        functools.reduce(lambda x, wrap: wrap(x), wrappers, given),
+        name,
+        bound,
+        own_seed,
+        None if own == usual else own,
     )
     manager = TensorManager(simulator, seed=seed, mask_key=mask_key)
     if wanted not in (None, simulator.device):

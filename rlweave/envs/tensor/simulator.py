@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,15 @@ class Outcome(NamedTuple):
 class Simulator:
     """It runs on random states of its own, so that two cannot disturb each other."""
 
-    def __init__(self, given: Any, name: str, action_bound: float | None, seed: int) -> None:
+    def __init__(
+        self,
+        given: Any,
+        name: str,
+        action_bound: float | None,
+        seed: int,
+        default: torch.device | None,
+    ) -> None:
+        self._default = default or nullcontext()  # torch's default device, if it has set its own
         self.given, self.base = given, getattr(given, "unwrapped", given)
         self.name, self.random_state, self.random = name, torch_state(seed), GlobalRandom(1)
         self._has_four_values = hasattr(given, "num_actions") and hasattr(given, "get_observations")
@@ -109,7 +118,7 @@ class Simulator:
 
     def _run(self, function: Callable[..., Any], *inputs: Any) -> Any:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self._default:
                 result, self.random_state = with_torch_state(
                     self.random_state, self.device, function, *inputs
                 )

@@ -71,7 +71,10 @@ class TD3BCPolicy(TwinQ[TD3BCOptions]):
         cloning = (action - self.layout.real_of(batch["action"])).square().mean()
         # Over its own size, Q weighs the same at any scale of the rewards.
         size = q.detach().abs().mean().clamp(min=1e-8)
-        return cloning - self.alpha.tensor / size * q.mean(), cloning
+        weight, scale = self.alpha.tensor / size, self.value_scale
+        if scale.is_on:  # while no reward has varied, Q is only noise
+            weight = weight * (scale.unit > 0)
+        return cloning - weight * q.mean(), cloning
 
     def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         """For held-out data: it changes nothing, and adds no noise to the target's action."""

@@ -84,3 +84,12 @@ product()
 print(product.args[0][-1], len(os.listdir("/proc/self/task")) - before, out.unique().item())
 """
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"2", b"0", b"256.0"]
+
+
+@pytest.mark.usefixtures("each_processor")
+@pytest.mark.parametrize("odd", [torch.inf, -torch.inf, torch.nan])
+def test_row_68_a_zero_times_what_is_not_finite_is_a_nan_as_in_torch(odd):
+    a, b, out = torch.eye(70, 130), torch.ones(130, 140), torch.empty(70, 140)
+    b[129, 139] = b[3, 0] = odd
+    bound_product(None, a, b, out)()
+    assert torch.allclose(out, a @ b, equal_nan=True) and out[:, 139].isnan().all()

@@ -1,0 +1,99 @@
+"""Features meet in seeded draws. Each draw is refused by name, or all that it reports is true."""
+
+import json
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from rlweave import load_policy
+from rlweave.cli import evaluate, main
+from rlweave.envs.agents.groups import by_group
+from rlweave.framework import ConfigError
+from rlweave.framework.batch import as_arrays
+from rlweave.framework.tree import flatten, map_leaves
+from rlweave.policies import Team
+from rlweave.policies.core.loading import read_snapshot
+from tests.cluster import combinations
+from tests.cluster.test_learners import finished
+from tests.policies.test_export import session_of
+from tests.runs import assert_same_run, differences, logged
+
+QUICK = (0, 1, 2, 3)
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+# What may be refused, each by the name of the feature that does not fit.
+REFUSALS = (
+    "cannot have several learners",
+    "has no native vector version",
+    "Gymnasium's wrappers work on arrays",
+)
+
+
+def trained(drawn, folder):
+    commands = combinations.commands(drawn, folder)
+    if drawn.learners == 1:
+        return combinations.run(commands)
+    outputs = finished([sys.executable, "-m", combinations.HERE, json.dumps(commands)])
+    return json.loads(outputs[0][0].splitlines()[-1])
+
+
+def check_score(folder, config, capsys, monkeypatch):
+    """The best policy's score is in the log, and `eval` gives it on the same episodes."""
+    score = read_snapshot(folder, best=True)["eval_value"]
+    assert any(row.get("eval/return_mean") == pytest.approx(score) for row in logged(folder))
+    monkeypatch.setattr(evaluate, "EVAL_SEED_OFFSET", evaluate.EVAL_SEED_OFFSET // 2)
+    flags = f"--best --json --trust-code --seed {config.seed} --episodes {config.eval_episodes}"
+    capsys.readouterr()
+    assert main(["eval", str(folder), *flags.split()]) == 0
+    assert json.loads(capsys.readouterr().out)["mean_return"] == pytest.approx(score)
+
+
+def check_export(folder, config):
+    assert main(["export", str(folder), "--trust-code"]) == 0
+    whole = load_policy(folder)
+    with config.merged({"env_workers": 0}).make_env(2) as env:
+        for _ in range(3):
+            env.step(env.random_action())
+        seen, masks = as_arrays(env.obs), env.action_mask
+    parts = [("policy", whole, seen, masks)]
+    if isinstance(whole, Team):
+        seen, masks = by_group(env.groups, seen), by_group(env.groups, masks)
+        parts = [(f"policy-{x}", whole[x], seen[x], masks.get(x)) for x in whole]
+    for name, policy, obs, mask in parts:
+        session = session_of(folder / f"{name}.onnx")
+        given = {".".join(path): leaf for path, leaf in flatten({"obs": obs}).items()}
+        given["action_mask"] = mask
+        outputs = session.run(None, {x.name: given[x.name] for x in session.get_inputs()})
+        for row in range(2):
+            own = None if mask is None else mask[row]
+            action = policy.act(map_leaves(lambda x, row=row: x[row], obs), action_mask=own)
+            for wanted, got in zip(policy.actions.pick(action), outputs, strict=True):
+                np.testing.assert_allclose(got[row], wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "number", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in range(300)]
+)
+def test_a_combination_is_refused_by_name_or_is_true(number, tmp_path, capsys, monkeypatch, jax):
+    print(drawn := combinations.draw(number))
+    try:
+        code, error, warnings = trained(drawn, tmp_path)
+    except ConfigError as refusal:  # of the config itself
+        code, error = 2, str(refusal)
+    if code:
+        assert code == 2 and re.search("|".join(REFUSALS), error), error
+        return
+    whole, cut, config = tmp_path / "whole", tmp_path / "cut", drawn.config()
+    if config.remote_eval:  # its scores arrive when they are ready
+        assert not differences(*(load_policy(x).weights() for x in (whole, cut))) or _says(warnings)
+    elif not _says(warnings):
+        assert_same_run(whole, cut)
+    assert not _says(warnings) or drawn.kind == "simulator"  # only the fakes cannot be saved
+    check_score(whole, config, capsys, monkeypatch)
+    check_export(whole, config)
+
+
+def _says(warnings):
+    return any(re.search("resume (is not|may not be) exact", each) for each in warnings)

@@ -108,7 +108,7 @@ def _run(folder: Path) -> Run:
 
 def shortfall(folder: Path, settings: Mapping[str, Any]) -> str | None:
     """How far its latest policy has come, if that is short of its limit, and it has not stopped."""
-    limits = {x: settings.get(f"max_{x}s") for x in _UNITS}
+    limits: dict[str, Any] = {x: settings.get(f"max_{x}s") for x in _UNITS}
     if not (limits := {x: limit for x, limit in limits.items() if _is_number(limit)}):
         return None
     try:
@@ -169,6 +169,7 @@ def _settings(folder: Path, values: dict[str, Any], depth: int = 0) -> dict[str,
         return {}
     flat = {".".join(map(str, path)): value for path, value in flatten(values).items()}
     flat["learners"] = learners_of(folder)
+    flat |= {name: flat.pop(name) for name in ("max_env_steps", "max_train_iters") if name in flat}
     for name in (x for x in ("init_from", "dataset") if isinstance(flat.get(x), str)):
         flat[name] = _origin(Path(flat[name]), depth)
     return {k: v for k, v in flat.items() if k not in _INCIDENTAL} | sources.checksum(folder)

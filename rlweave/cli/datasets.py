@@ -89,7 +89,7 @@ def _environment_of(dataset: str, name: str | None) -> dict[str, Any]:
             keywords["max_episode_steps"] = max(limit, longest)
         layers = spec.get("additional_wrappers", ())
         if is_ours(metadata):  # its observations and rewards are the task's own
-            layers = [layer for layer in layers if layer["name"] not in NORMALIZERS]
+            layers = [layer for layer in layers if layer.get("name") not in NORMALIZERS]
         wrappers = [*map(_wrapper, layers)]
         return {"env": name or _importable_id(spec), "env_kwargs": keywords, "wrappers": wrappers}
     except (AttributeError, ConfigError, LookupError, TypeError, ValueError) as error:
@@ -116,7 +116,7 @@ def _importable_id(spec: dict[str, Any]) -> str:
 
 
 def _wrapper(spec: dict[str, Any]) -> str:
-    if spec["name"] in NORMALIZERS:
+    if spec.get("name") in NORMALIZERS:
         raise ConfigError(f"the statistics of its wrapper {spec['name']} were not recorded")
     if spec["kwargs"] is None:
         raise ConfigError(f"the arguments of its wrapper {spec['name']!r} were not recorded")

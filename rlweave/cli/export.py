@@ -12,6 +12,7 @@ from rlweave.cli.flags import output_file, parse
 from rlweave.cli.saved_policy import policy_and_design
 from rlweave.envs.registry import is_atari
 from rlweave.framework.errors import ConfigError, import_extra
+from rlweave.middleware.design import design_of
 from rlweave.policies.core.export import export_onnx
 from rlweave.policies.core.fixed import Frozen
 from rlweave.policies.core.loading import read_snapshot
@@ -47,6 +48,8 @@ def main(arguments: Sequence[str]) -> None:
         known = snapshot.get("groups", {}).get(group)
         path = _export(flags, group, known, is_named=len(members) > 1)
         _describe(path)
+    if (design := design_of(snapshot)) is not None:
+        print(f"its observations include the design, which is {design}")
     if (flags.dir / runs.CONFIG).is_file():
         _describe_wrappers(runs.stored_config(flags.dir, trust_code=flags.trust_code))
 

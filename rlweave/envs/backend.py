@@ -70,7 +70,7 @@ class Backend(Protocol):
     actions: Codec
     has_statistics: bool
     step_limit: int | None  # no episode is longer
-    sources: Sequence[int]  # the identities of its environments, if they are in this process
+    sources: list[int]  # the identities of its environments, if they are in this process
 
     def reset(self, seed: int, episode: int) -> View:
         """Start episode number `episode` in every environment."""

@@ -22,7 +22,8 @@ class GlobalRandom:
     after that only if something has drawn. Otherwise the global state is watched.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, *, with_torch: bool = True) -> None:
+        self._torchs = "torch" if with_torch else ""  # by name, since it may never be loaded
         self.is_on, self.has_drawn = True, False
         self._seeds = [0] * count
         self._streams: dict[int, dict[str, Any]] = {}
@@ -38,11 +39,11 @@ class GlobalRandom:
         if not self.has_drawn and index >= _TRIAL_ENVS:
             return function(*inputs, **named)
         outside = _swap(self._streams_of(index))
-        before = self.has_drawn or _global_state()
+        before = self.has_drawn or self._state()
         try:
             return function(*inputs, **named)
         finally:
-            if not self.has_drawn and _global_state() != before:
+            if not self.has_drawn and self._state() != before:
                 self.is_on = self.has_drawn = True
             self._streams[index] = _swap(outside)
 
@@ -50,15 +51,15 @@ class GlobalRandom:
         """Call a step of all the environments, which uses `call` while `is_on`."""
         self._steps += 1
         if self._steps == 1:
-            self._first = _global_state()
+            self._first = self._state()
         elif self._steps == _TRIAL_STEPS:
             self.is_on = self.has_drawn
         elif not self._steps % _PERIOD and not self._is_shared:
-            self._is_shared = _global_state() != self._first
+            self._is_shared = self._state() != self._first
         if self.has_drawn or not self._is_shared:
             return step(*inputs)
-        before, result = _global_state(), step(*inputs)  # is it the environments that draw?
-        if _global_state() != before:
+        before, result = self._state(), step(*inputs)  # is it the environments that draw?
+        if self._state() != before:
             self.is_on = self.has_drawn = True
             warnings.warn(
                 "the environment has begun to draw from a global random generator. It is seeded "
@@ -69,9 +70,14 @@ class GlobalRandom:
             )
         return result
 
+    def _state(self) -> Any:
+        torch = sys.modules.get(self._torchs)
+        torchs = torch and torch.default_generator.get_state().numpy().tobytes()
+        return random.getstate(), pickle.dumps(get_bit_generator().state), torchs
+
     def _streams_of(self, index: int) -> dict[str, Any]:
         if index not in self._streams:
-            seed, torch = self._seeds[index], sys.modules.get("torch")
+            seed, torch = self._seeds[index], sys.modules.get(self._torchs)
             self._streams[index] = {
                 "numpy": np.random.MT19937(seed),
                 "python": random.Random(seed).getstate(),
@@ -102,9 +108,3 @@ def _swap(streams: dict[str, Any]) -> dict[str, Any]:
         before["torch"] = torch.default_generator.get_state().numpy()
         torch.default_generator.set_state(torch.from_numpy(streams["torch"]))
     return before
-
-
-def _global_state() -> Any:
-    torch = sys.modules.get("torch")
-    torchs = torch and torch.default_generator.get_state().numpy().tobytes()
-    return random.getstate(), pickle.dumps(get_bit_generator().state), torchs

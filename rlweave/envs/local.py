@@ -53,6 +53,7 @@ class LocalEnvs:
         replay_limit: int,
         as_is: bool,
         total: int,
+        seed: int,
         busy: MutableSequence[int] | None = None,
     ) -> None:
         self.num_envs, self._indices = len(indices), indices
@@ -61,7 +62,7 @@ class LocalEnvs:
         self._tallies: dict[int, Tally] = {}  # of those whose rewards are not their scores
         self._seedings: list[Seeding] = []
         try:
-            self._build(factory, as_is, Growth(total))
+            self._build(factory, as_is, Growth(total), seed)
         except FAILURES as error:
             self.close()
             if isinstance(error, RlweaveError):
@@ -81,11 +82,14 @@ class LocalEnvs:
         self._returns, self._random = [0.0] * len(indices), GlobalRandom(len(indices))
         self.sources = [source_of(env) for env in self._envs]
 
-    def _build(self, factory: Callable[[], gym.Env], as_is: bool, growth: Growth) -> None:
-        seen: set[int] = set()
+    def _build(
+        self, factory: Callable[[], gym.Env], as_is: bool, growth: Growth, seed: int
+    ) -> None:
+        seen, random = set[int](), GlobalRandom(self.num_envs)  # a constructor may draw too
         for i, index in enumerate(self._indices):
             self._busy[0] = index
-            if not isinstance(env := factory(), gym.Env):
+            random.seed(i, episode_seed(seed, index, -1))
+            if not isinstance(env := random.call(i, factory), gym.Env):
                 raise ConfigError(
                     f"the factory returned a {type(env).__name__}, not a gymnasium.Env"
                 )

@@ -32,6 +32,7 @@ from rlweave.envs.workers import WorkerEnvs, build_timeout
 from rlweave.envs.wrappers import AlwaysBootstrap, parse_wrapper
 from rlweave.framework.errors import ConfigError, RlweaveError
 from rlweave.framework.options import Count, Natural, Positive, check
+from rlweave.framework.process import learner_rank, learner_seed
 
 USUAL_TIMEOUT = 120.0
 Wrapper = str | Callable[[Any], Any]
@@ -135,7 +136,7 @@ def make_env(
         else:
             factory = env_factory(env, env_kwargs, wrappers, as_is=as_is)
             factory = functools.partial(agents.world, factory, mask_key)
-            shared["total"] = count
+            shared |= {"total": count, "seed": learner_seed(seed, learner_rank())}
             backend = (
                 WorkerEnvs(factory, count, workers, timeout=timeout, restart=restart, **shared)
                 if workers

@@ -127,7 +127,7 @@ class WorkerEnvs:
         try:
             for start, stop in pairwise(num_envs * k // workers for k in range(workers + 1)):
                 self._workers.append(_Worker(range(start, stop)))
-            self.sources: Sequence[int] = ()
+            self.sources: list[int] = []
             *spaces, self.has_statistics, self.step_limit = self._build(self._workers)
         except BaseException:
             self.close()

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import sys
+from typing import Any
 
 import numpy as np
 
@@ -30,9 +32,8 @@ def tune_process(*, threads: int = 1) -> None:
 
 def learner_rank() -> int:
     """This process's number among those that train together; 0 if it is alone."""
-    import torch.distributed as dist
-
-    is_joined = dist.is_available() and dist.is_initialized()
+    dist: Any = sys.modules.get("torch.distributed")
+    is_joined = dist and dist.is_available() and dist.is_initialized()
     return dist.get_rank() if is_joined else int(os.environ.get("RANK") or 0)
 
 

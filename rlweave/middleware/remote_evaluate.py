@@ -46,7 +46,7 @@ def remote_evaluator(
 
     It takes the period itself, in place of `every`, because it must look for a score on each
     call. One evaluation runs at a time, and one that falls due meanwhile starts after it. The
-    end of a run waits for both. The weights that earned the best score are the best policy.
+    end of a run waits for the last. The weights that earned the best score are the best policy.
 
     The other arguments are those of `evaluator` and `remote_collector`.
     """
@@ -75,10 +75,10 @@ def remote_evaluator(
     judge, cadence = _Judge(policy, actors, name, chooses_best), Cadence(unit, period)
 
     def finish(ctx: Any) -> None:
-        judge.report(ctx, wait=True)
         if unit != "iterations" and not ctx.is_stopping and cadence.due(ctx):
+            judge.report(None, wait=True)  # the log's last row has room for one score
             judge.begin(ctx, ctx.iteration)
-            judge.report(ctx, wait=True)
+        judge.report(ctx, wait=True)
 
     @middleware(
         reads=cadence.reads,
@@ -138,7 +138,8 @@ class _Judge:
                 continue
             self._actors.succeeded(0)
             self._snapshot = None
-            self._credit(ctx, report, snapshot)
+            if ctx is not None:
+                self._credit(ctx, report, snapshot)
 
     def _credit(self, ctx: Any, report: dict[str, Any], snapshot: dict[str, Any]) -> None:
         for metric in report["metrics"]:

@@ -51,8 +51,8 @@ class ReturnScale:
     @property
     def deviation(self) -> float:
         # Until the returns have varied by more than rounding, there is no scale to divide by.
-        mean, variance = map(float, self.moments.in_place())
-        return math.sqrt(variance) if variance > (1e-6 * mean) ** 2 else 1.0
+        mean, variance = self.moments.in_place()
+        return math.sqrt(float(variance * (variance > (1e-6 * mean) ** 2))) or 1.0
 
 
 def reward_normalizer(gamma: float, *, clip: float = 10.0) -> Middleware:

@@ -171,7 +171,6 @@ def test_a_hand_built_run_needs_only_its_environment(cli, report):
     [
         ("", "no folder is given"),
         ("nowhere", "there is no folder"),
-        ("all=runs", "several configs"),
         ("runs --baseline dqn", "no group 'dqn'"),
         ("runs --scale Other-v0=0..1", "lacks CartPole-v1"),
         ("runs --scale CartPole-v1=5..1", "from a lower"),

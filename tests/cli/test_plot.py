@@ -28,7 +28,7 @@ def groups(folder):
 
 def test_runs_of_one_config_are_grouped_and_labels_name_the_difference(tmp_path):
     write_run(tmp_path / "a")
-    write_run(tmp_path / "b", seed=1, max_env_steps=5, log_env_steps=7, snapshots=True)
+    write_run(tmp_path / "b", seed=1, log_env_steps=7, snapshots=True)
     write_run(tmp_path / "c", policy={"learning_rate": 0.01})
     write_run(tmp_path / "d", recipe="dqn")
     assert groups(tmp_path) == {
@@ -62,14 +62,13 @@ def test_a_run_given_twice_counts_once(tmp_path):
     assert len(find_runs([tmp_path, tmp_path / "a", tmp_path / "a" / "metrics.jsonl"])) == 1
 
 
-def test_the_band_of_few_runs_is_their_range():
+def test_few_runs_have_a_mean_and_no_band():
     x = np.array([0.0, 10.0, 20.0])
     short = np.array([0.0, 10.0]), np.array([3.0, 3.0])
     result = band([(x, np.full(3, 1.0)), (x[::2], np.array([0.0, 4.0])), short])
     assert result.runs.tolist() == [3, 3, 2]
     assert result.mean == pytest.approx([4 / 3, 2, 2.5])
-    # One resample in 27 is the same run three times, and that is over 2.5%.
-    assert (result.low.tolist(), result.high.tolist()) == ([0, 1, 1], [3, 3, 4])
+    assert np.isnan([result.low, result.high]).all()
 
 
 def test_the_band_of_many_runs_is_two_standard_errors():
@@ -92,7 +91,9 @@ def test_each_environment_has_a_panel(tmp_path):
     first, second = draw(find_runs([tmp_path]), RETURN, 0).axes
     assert (first.get_title(), second.get_title()) == ("CartPole-v1", "Pendulum-v1")
     assert first.lines[0].get_xydata().tolist() == [[100, 2], [200, 3], [300, 4]]
-    assert [text.get_text() for text in first.get_legend().get_texts()] == ["ppo (2 runs)"]
+    assert [text.get_text() for text in first.get_legend().get_texts()] == [
+        "ppo (2 runs, 2 unfinished)"
+    ]
     assert second.lines[0].get_marker() == "."  # or its one point would not show
 
 

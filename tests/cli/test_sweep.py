@@ -193,13 +193,14 @@ def test_only_a_finished_setting_can_be_the_best_and_luck_does_not_make_it_so():
     assert best_of(others) is None
     lucky, steady = setting(4, "finished", [1, 2, 4, 999]), setting(5, "finished", [8, 9, 11, 12])
     assert report.table([*others, lucky, steady]).splitlines() == [
-        "setting  epochs   IQM   95% interval  worst seed  status",
-        "      5       5  10.0   8.00 to 12.0        8.00  best",
-        "      4       4  3.00  1.00 to 999.0        1.00  finished",
-        "      1       1  90.0   90.0 to 90.0        90.0  stopped at 25%",
-        "      3       3  95.0   95.0 to 95.0        95.0  interrupted at 25%",
-        "      2       2     -              -           -  failed",
+        "setting  epochs   IQM  95% interval  worst seed  status",
+        "      5       5  10.0             -        8.00  best",
+        "      4       4  3.00             -        1.00  finished",
+        "      1       1  90.0             -        90.0  stopped at 25%",
+        "      3       3  95.0             -        95.0  interrupted at 25%",
+        "      2       2     -             -           -  failed",
     ]
+    assert "8.00 to 12.0" in report.table([setting(1, "finished", [8, 9, 10, 11, 12])])
     assert report.failures(others[1]) == [
         "seed 1: boom",
         "the other seeds scored 99.0, 99.0, 99.0",

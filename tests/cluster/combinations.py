@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from io import StringIO
 
 import gymnasium as gym
-import numpy as np
 import torch
 
 from rlweave.cli import main
@@ -34,35 +33,6 @@ WRAPPERS = (
     "FrameStackObservation(2)",
     "RescaleAction(0, 1)",
 )
-
-
-class Drift(gym.Env):
-    """A point is paid for its place. With `nested`, it has a Dict and forbids an action."""
-
-    def __init__(self, discrete=False, nested=False):
-        self.pay, self.nested, line = 1.0, nested, gym.spaces.Box(-9, 9, (2,))
-        self.action_space = gym.spaces.Discrete(3) if discrete else gym.spaces.Box(-2, 2, (1,))
-        parts = {"the-place": line, "action_mask": gym.spaces.MultiBinary(3)}
-        self.observation_space = gym.spaces.Dict(parts) if nested else line
-
-    def observe(self):
-        mask = np.int8(np.arange(3) != self.np_random.integers(3))
-        return {"the-place": self.place.copy(), "action_mask": mask} if self.nested else self.place
-
-    def reset(self, seed=None, options=None):
-        super().reset(seed=seed)
-        self.place = self.np_random.uniform(-1, 1, 2).astype(np.float32)
-        return self.observe(), {}
-
-    def step(self, action):
-        self.place = np.float32(0.8 * self.place + 0.3 * (np.sum(action) - random.random()))
-        return self.observe(), self.pay * self.place[0], bool(self.place[1] < -1), False, {}
-
-
-for name, discrete in (("Drift", False), ("DriftDiscrete", True)):
-    for ending, nested in (("", False), ("Dict", True)):
-        keywords = {"discrete": discrete, "nested": nested}
-        gym.register(f"{name}{ending}-v0", Drift, max_episode_steps=9, kwargs=keywords)
 
 
 class Legacy(Bazaar):
@@ -114,17 +84,19 @@ def draw(number):
     kind = rng.choice(KINDS[:3]) if recipe in FROM_DATA else kind
     settings, parameter = _task(kind, recipe, discrete, rng)
     settings |= {"seed": number, "eval_episodes": 2 if kind == "simulator" else rng.choice([2, 3])}
-    settings |= {"eval_envs": 2, f"eval_{RECIPES[recipe].config.unit}": rng.choice([20, 70])}
+    settings |= {"eval_envs": 2, f"eval_{RECIPES[recipe].config.unit}": rng.choice([20, 50])}
+    if recipe.startswith("trex"):
+        settings["eval_env_steps"] = 20  # so that the last policy is scored
     if rng.random() < (0.05 if kind in ("tensor", "simulator", "world") else 0.4):
-        settings["wrappers"] = [rng.choice(WRAPPERS[: 4 - discrete])]
+        settings["wrappers"] = [rng.choice(WRAPPERS[: 2 if recipe in FROM_DATA else 4 - discrete])]
     if RECIPES[recipe].config.unit == "env_steps" and rng.random() < 0.4 and parameter:
         pace = rng.choice([{"curriculum_env_steps": 900}, {"curriculum_score": -1e9}])
         settings |= {"curriculum": {parameter: [3.0, 5.0]}, **pace}
     if (mode := rng.random()) < 0.5 and kind in ("tensor", "simulator"):
         settings["eval_in_place"] = True
-    elif mode > 0.8 and RECIPES[recipe].config._runs_on_ray:
+    elif mode > 0.9 and RECIPES[recipe].config._runs_on_ray:
         settings["remote_eval"] = True
-    return Draw(recipe, kind, 1 + (rng.random() < 0.15), rng.random() < 0.3, settings)
+    return Draw(recipe, kind, 1 + (rng.random() < 0.12), rng.random() < 0.3, settings)
 
 
 def _task(kind, recipe, discrete, rng):
@@ -142,7 +114,7 @@ def _task(kind, recipe, discrete, rng):
         package = rng.choice(["isaac_lab", "Mjlab", "ManiSkill"] if discrete else SIMULATORS)
         settings = {"env_kwargs": {"package": package, "discrete": discrete}, "action_bound": 1.0}
         return {"env": f"{HERE}:simulator", "vector": "tensor", **settings}, "pay"
-    env = f"{HERE}:Drift{'Discrete' * discrete}{'Dict' * (kind == 'dict')}-v0"
+    env = f"tests.cluster.wander:Wander{'Discrete' * discrete}{'Dict' * (kind == 'dict')}-v0"
     return {"env": env, "env_workers": int(kind == "workers")}, "pay"
 
 
@@ -151,6 +123,7 @@ def commands(drawn, folder):
     unit = RECIPES[drawn.recipe].config.unit
     total = (400 if unit == "env_steps" else 60) * (drawn.learners if unit == "env_steps" else 1)
     more, found = {}, []
+    total *= 2 if drawn.recipe == "coadapt" else 1
     if drawn.starts_from_a_run:
         source = drawn.config(seed=99, remote_eval=False, **{f"max_{unit}": total // 2})
         found.append(train_arguments(source, folder / "source"))

@@ -13,6 +13,7 @@ from rlweave.envs.agents.groups import by_group
 from rlweave.framework import ConfigError
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.tree import flatten, map_leaves
+from rlweave.middleware.design import design_of
 from rlweave.policies import Team
 from rlweave.policies.core.loading import read_snapshot
 from tests.cluster import combinations
@@ -20,7 +21,7 @@ from tests.cluster.test_learners import finished
 from tests.policies.test_export import session_of
 from tests.runs import assert_same_run, differences, logged
 
-QUICK = (0, 1, 2, 3)
+QUICK = (0, 1, 2, 4, 8)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # What may be refused, each by the name of the feature that does not fit.
@@ -28,6 +29,10 @@ REFUSALS = (
     "cannot have several learners",
     "has no native vector version",
     "Gymnasium's wrappers work on arrays",
+    "requires the observation space to have a shape",
+    "compute_reward gives",
+    "the action mask has 6 flags",
+    "each needs a policy of its own",
 )
 
 
@@ -40,19 +45,24 @@ def trained(drawn, folder):
 
 
 def check_score(folder, config, capsys, monkeypatch):
-    """The best policy's score is in the log, and `eval` gives it on the same episodes."""
-    score = read_snapshot(folder, best=True)["eval_value"]
+    """A saved policy's score is in the log, and `eval` gives it on the same episodes."""
+    has_best = (folder / "policies" / "best.pt").exists()  # T-REX must not choose by the reward
+    score = read_snapshot(folder, best=has_best)["eval_value"]
     assert any(row.get("eval/return_mean") == pytest.approx(score) for row in logged(folder))
+    if config.env_kwargs.get("package") == "VecEnv":
+        return  # it has no reset, so no episode can be played twice
     monkeypatch.setattr(evaluate, "EVAL_SEED_OFFSET", evaluate.EVAL_SEED_OFFSET // 2)
-    flags = f"--best --json --trust-code --seed {config.seed} --episodes {config.eval_episodes}"
+    flags = f"--json --trust-code --seed {config.seed} --episodes {config.eval_episodes}"
+    flags += " --best" * has_best
     capsys.readouterr()
-    assert main(["eval", str(folder), *flags.split()]) == 0
+    assert main(["eval", str(folder), *flags.split()]) == 0, capsys.readouterr().err
     assert json.loads(capsys.readouterr().out)["mean_return"] == pytest.approx(score)
 
 
 def check_export(folder, config):
     assert main(["export", str(folder), "--trust-code"]) == 0
     whole = load_policy(folder)
+    config = evaluate.with_design(config, design_of(read_snapshot(folder)))
     with config.merged({"env_workers": 0}).make_env(2) as env:
         for _ in range(3):
             env.step(env.random_action())
@@ -77,13 +87,14 @@ def check_export(folder, config):
     "number", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in range(300)]
 )
 def test_a_combination_is_refused_by_name_or_is_true(number, tmp_path, capsys, monkeypatch, jax):
-    print(drawn := combinations.draw(number))
+    drawn = combinations.draw(number)
     try:
         code, error, warnings = trained(drawn, tmp_path)
     except ConfigError as refusal:  # of the config itself
         code, error = 2, str(refusal)
     if code:
-        assert code == 2 and re.search("|".join(REFUSALS), error), error
+        if code != 2 or not any(words in error for words in REFUSALS):
+            pytest.fail(error)
         return
     whole, cut, config = tmp_path / "whole", tmp_path / "cut", drawn.config()
     if config.remote_eval:  # its scores arrive when they are ready

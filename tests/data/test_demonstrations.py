@@ -40,8 +40,8 @@ def test_a_split_spreads_over_the_ranks_and_shares_no_episode():
     [
         ([], None, "no episodes"),
         ([episode([(0, 0)])], None, "at least one step"),
-        ([episode([(0, 0), (np.nan, 0)])], None, "next_obs of episode 0 is not finite"),
-        ([{"obs": np.zeros((1, 2))}], None, "episode 0 has no action"),
+        ([episode([(0, 0), (np.nan, 0)])], None, "episode 0: its next_obs is not finite"),
+        ([{"obs": np.zeros((1, 2))}], None, "episode 0: it has no action"),
         ([episode([(0, 0)] * 2)], [1, 2], "ranks must be 1 finite"),
     ],
 )

@@ -69,7 +69,7 @@ def test_a_state_without_todays_entries_is_restored():
         state = env.state_dict()
         del state["running"]["earlier_steps"]
         for single in state["running"]["envs"]:
-            del single["space_random"], single["global_random"]
+            del single["space_random"], single["global_streams"], single["attributes"]
         other.load_state_dict(state)
         np.testing.assert_equal(play(other, 30), play(env, 30))
 

@@ -113,7 +113,7 @@ ONE, LOCK = Counter(), threading.Lock()
         ("CartPole-v9", {}, "unknown environment 'CartPole-v9'; did you mean 'CartPole-v"),
         ("zzzzzz", {}, "module:Id"),
         ("no_such_module:A-v0", {}, "cannot import 'no_such_module'"),
-        (ONE, {}, "lambda: env"),
+        (ONE, {}, "a function that builds one"),
         (lambda: ONE, {"num_envs": 2}, "one environment twice"),
         (lambda: 3, {}, "not a gymnasium.Env"),
         (differing(), {"num_envs": 2}, "differ in their spaces"),

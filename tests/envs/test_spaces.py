@@ -161,7 +161,6 @@ def test_a_mask_may_be_flat_or_nested():
     [
         spaces.Text(3),
         spaces.Sequence(spaces.Discrete(2)),
-        spaces.Dict(),
         spaces.Dict([(1, spaces.Discrete(2)), ("1", spaces.Discrete(2))]),
     ],
 )

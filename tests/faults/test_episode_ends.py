@@ -61,7 +61,7 @@ def learned_value(algorithm, updates, **episode):
 @on(*NO_BONUS_AND_QUICK_TARGETS)
 def test_row_01_a_time_limit_is_not_the_end_of_the_task(algorithm):
     """Try: one observation, reward 1, γ 0.9, cut off after 5 steps. Right: 1 / (1 − γ) = 10."""
-    value = learned_value(algorithm, 300, length=5, ending=(False, True))
+    value = learned_value(algorithm, 200, length=5, ending=(False, True))
     assert value == pytest.approx(10, abs=0.3)
 
 

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 from rlweave import every, phase, phases
 from rlweave.data import DangerBuffer, Demonstrations, ReplayBuffer, save_demonstrations
@@ -19,7 +20,7 @@ from rlweave.middleware import (
     trainer,
 )
 from rlweave.testing import FakePolicy, run_middleware
-from tests.datasets import LINE, PUSH, labelled
+from tests.datasets import labelled
 
 
 def steps(dtype=None, **changes):
@@ -80,7 +81,7 @@ def minibatch(length):
 
 def shown(data):
     episode = {name: x[:3, 0] for name, x in data.items() if name != "inference_output"}
-    return Demonstrations(LINE, PUSH, [episode]).episodes[0]["terminated"].dtype == bool
+    return Demonstrations(*[Box(-9, 9, ())] * 2, [episode]).episodes[0]["terminated"].dtype == bool
 
 
 NOVELTY = SimpleNamespace(novelty=lambda obs: obs)

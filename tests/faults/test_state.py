@@ -195,3 +195,10 @@ def test_row_63_one_command_line_starts_a_job_and_restarts_it(cli, how, flags, m
     assert_same_run(Path("whole"), folder)
     another = "train", *TINY_PPO, "--seed", 1, "--resume", "--run-dir", folder
     assert "already holds" in cli(*another, code=2).err
+
+
+def test_row_62_what_a_constructor_draws_is_drawn_again():
+    def goals(seed):
+        return make_env(lambda: Drawing(after=random.random()), 6, seed=seed).call("after")
+
+    assert goals(0) == goals(0) and len({*goals(0), *goals(1)}) == 12

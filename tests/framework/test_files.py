@@ -65,8 +65,8 @@ def test_a_batch_comes_back_and_a_view_saves_only_itself(path):
 
 def test_an_object_is_refused_with_its_place(path):
     write_file(path, "thing", 1)
-    with pytest.raises(CheckpointError, match=r"cannot save thing\['a'\]\[1\], a set"):
-        write_file(path, "thing", {"a": [1, {2}]})
+    with pytest.raises(CheckpointError, match=r"cannot save thing\['a'\]\[1\], a range"):
+        write_file(path, "thing", {"a": [1, range(2)]})
     assert read_file(path, "thing") == 1
 
 

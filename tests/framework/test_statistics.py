@@ -73,6 +73,7 @@ def test_a_clean_sweep_of_few_runs_still_leaves_doubt():
     ],
 )
 def test_an_interval_holds_the_truth_about_as_often_as_it_says(measure, shape, runs, tasks):
+    # Few runs get wider intervals on purpose, and 200 trials have a standard error of 1.5 points.
     assert 0.9 <= coverage(measure, shape, runs, tasks, trials=200, resamples=500) <= 0.995
 
 

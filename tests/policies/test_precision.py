@@ -36,5 +36,6 @@ def test_bfloat16_reaches_the_default_cnn(monkeypatch):
     full, half = (make_policy("ppo", task, precision=x, **bare) for x in ("float32", "bfloat16"))
     norms = [policy.learn(batch, learning_rate=0.0).grad_norm for policy in (full, half)]
     assert norms[0] != norms[1]
+    # Three convolutions and a linear layer each round to 8 bits, in both directions.
     assert_close(*norms, rtol=0.05, atol=0)
     assert torch.equal(full.collect(batch.obs)[1].log_prob, half.collect(batch.obs)[1].log_prob)

@@ -96,7 +96,7 @@ def _entry(run: Run, playing: Playing) -> Entry:
 
 def _labelled(found: list[Run], name: str | None, notes: list[str]) -> list[tuple[str, list[Run]]]:
     """Each task's runs by their label. Presets differ between tasks, and that splits no group."""
-    labelled = []
+    labelled: list[tuple[str, list[Run]]] = []
     for env, members in by_environment(found).items():
         parts = grouped(members)
         if name is not None and len(parts) > 1:

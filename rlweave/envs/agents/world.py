@@ -154,7 +154,7 @@ class World(gym.Env):
             shown["state"] = {"obs": shown["obs"], "present": present}
             if self._is_pooled:
                 shown["state"] = {
-                    name: x.pooled(shown["obs"][name], present[[*map(self._rows.get, x.agents)]])
+                    name: x.pooled(shown["obs"][name], present[[self._rows[k] for k in x.agents]])
                     for name, x in self._parts.items()
                 }
         return shown, {str(self._rows[agent]): info for agent, info in own_infos.items()}

@@ -51,7 +51,8 @@ class Simulator:
     ) -> None:
         self._default = default or nullcontext()  # torch's default device, if it has set its own
         self.given, self.base = given, getattr(given, "unwrapped", given)
-        self.name, self.random_state, self.random = name, torch_state(seed), GlobalRandom(1)
+        self.name, self.random_state = name, torch_state(seed)
+        self.random = GlobalRandom(1, with_torch=False)
         self._has_four_values = hasattr(given, "num_actions") and hasattr(given, "get_observations")
         self.can_reset, self.has_begun = hasattr(given, "reset"), False
         self.is_saved = hasattr(given, "state_dict") and hasattr(given, "load_state_dict")

@@ -19,6 +19,8 @@ from rlweave.policies.nn import (
     with_extra,
 )
 
+_NO_CHANGE = 1e-10  # a divergence of 0 but for rounding, as in a rollout's first update
+
 
 @dataclass(frozen=True, kw_only=True)
 class PPOOptions(ActorCriticOptions):
@@ -135,8 +137,8 @@ def adapted_rate(rate: Any, kl: Any, wanted: float) -> Any:
         rate = torch.zeros_like(kl) + rate
         lower = torch.maximum(rate / 1.5, rate.clamp(max=1e-5))
         higher = torch.minimum(rate * 1.5, rate.clamp(min=1e-2))
-        is_low = (kl > 0) & (kl < wanted / 2)
+        is_low = (kl > _NO_CHANGE) & (kl < wanted / 2)
         return torch.where(kl > 2 * wanted, lower, torch.where(is_low, higher, rate))
     if kl > 2 * wanted:
         return max(rate / 1.5, min(rate, 1e-5))
-    return min(rate * 1.5, max(rate, 1e-2)) if 0 < kl < wanted / 2 else rate
+    return min(rate * 1.5, max(rate, 1e-2)) if _NO_CHANGE < kl < wanted / 2 else rate

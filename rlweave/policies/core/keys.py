@@ -15,7 +15,7 @@ _NAMES = ("actor_keys", "critic_keys")
 
 def settled_keys(space: Space, options: Any) -> dict[str, tuple[str, ...]]:
     """The two options, checked and in the space's order. A simulator's groups fill empty ones."""
-    settled = {}
+    settled: dict[str, tuple[str, ...]] = {}
     if getattr(space, "doubtful_keys", ()) and getattr(options, "actor_keys", None) == ():
         warnings.warn(
             f"the actor sees only {', '.join(space.actor_keys)}, and not "  # type: ignore[attr-defined]

@@ -27,7 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 # What may be refused, each by the name of the feature that does not fit.
 REFUSALS = (
     "cannot have several learners",
-    "has no native vector version",
+    "use vector='separate'",
+    "no wrapper may stack",
     "Gymnasium's wrappers work on arrays",
     "requires the observation space to have a shape",
     "compute_reward gives",

@@ -113,7 +113,7 @@ def _factory_name(value: Any, where: str) -> str | None:
 
 
 def _pack(value: Any, where: str) -> Any:
-    if type(value) in _CONTAINERS:
+    if type(value) in _CONTAINERS and not hasattr(value, "_metadata"):  # as a module's state has
         items = _pack_items(value, where) if isinstance(value, dict) else _pack([*value], where)
         more = value.maxlen if type(value) is deque else _factory_name(value, where)
         return {_TAG: type(value).__name__, "data": items, "with": more}

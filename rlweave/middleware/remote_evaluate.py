@@ -46,7 +46,7 @@ def remote_evaluator(
 
     It takes the period itself, in place of `every`, because it must look for a score on each
     call. One evaluation runs at a time, and one that falls due meanwhile starts after it. The
-    end of a run waits for the last. The weights that earned the best score are the best policy.
+    end of a run waits for both. The weights that earned the best score are the best policy.
 
     The other arguments are those of `evaluator` and `remote_collector`.
     """
@@ -75,10 +75,10 @@ def remote_evaluator(
     judge, cadence = _Judge(policy, actors, name, chooses_best), Cadence(unit, period)
 
     def finish(ctx: Any) -> None:
-        if unit != "iterations" and not ctx.is_stopping and cadence.due(ctx):
-            judge.report(None, wait=True)  # the log's last row has room for one score
-            judge.begin(ctx, ctx.iteration)
         judge.report(ctx, wait=True)
+        if unit != "iterations" and not ctx.is_stopping and cadence.due(ctx):
+            judge.begin(ctx, ctx.iteration)
+            judge.report(ctx, wait=True)
 
     @middleware(
         reads=cadence.reads,
@@ -138,10 +138,11 @@ class _Judge:
                 continue
             self._actors.succeeded(0)
             self._snapshot = None
-            if ctx is not None:
-                self._credit(ctx, report, snapshot)
+            self._credit(ctx, report, snapshot)
 
     def _credit(self, ctx: Any, report: dict[str, Any], snapshot: dict[str, Any]) -> None:
+        if unlogged := ctx.metrics.summary().get(f"{self._name or 'eval'}/return"):
+            ctx.metrics.set(f"{self._name or 'eval'}/previous_return", unlogged.mean)
         for metric in report["metrics"]:
             ctx.metrics.set(metric, [])  # two scores must not be logged as their mean
         merge_report(ctx, report)

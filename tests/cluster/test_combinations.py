@@ -49,7 +49,8 @@ def check_score(folder, config, capsys, monkeypatch):
     """A saved policy's score is in the log, and `eval` gives it on the same episodes."""
     has_best = (folder / "policies" / "best.pt").exists()  # T-REX must not choose by the reward
     score = read_snapshot(folder, best=has_best)["eval_value"]
-    assert any(row.get("eval/return_mean") == pytest.approx(score) for row in logged(folder))
+    names = "eval/return_mean", "eval/previous_return"
+    assert pytest.approx(score) in [row.get(name) for row in logged(folder) for name in names]
     if config.env_kwargs.get("package") == "VecEnv":
         return  # it has no reset, so no episode can be played twice
     monkeypatch.setattr(evaluate, "EVAL_SEED_OFFSET", evaluate.EVAL_SEED_OFFSET // 2)

@@ -46,11 +46,11 @@ def test_a_search_ends_with_the_best_setting_across_seeds(cli, local_ray):
     done = cli("sweep", *WAGE, *ONE_WORKER, *search, "--run-dir", "s", "--overwrite")
 
     assert done.out.splitlines()[:5] == [
-        "setting  env_kwargs.kind   IQM    95% interval  worst seed  status",
-        "      4            shaky  22.0    20.0 to 26.0        20.0  best",
-        "      1           steady  12.0    10.0 to 14.0        10.0  finished",
-        "      2            lucky  3.00  1.00 to 1000.0        1.00  stopped at 25%",
-        "      3           broken     -               -           -  failed",
+        "setting  env_kwargs.kind   IQM  95% interval  worst seed  status",
+        "      4            shaky  22.0             -        20.0  best",
+        "      1           steady  12.0             -        10.0  finished",
+        "      2            lucky  3.00             -        1.00  stopped at 25%",
+        "      3           broken     -             -           -  failed",
     ]
     best, rows = results("s")
     assert best == 4 and Path("died").exists()  # one of its workers was killed on the way

@@ -291,7 +291,7 @@ class AgentManager(EnvManager):
     def state_dict(self) -> dict[str, Any]:
         state = {"worlds": self._worlds.state_dict(), "rng": self._rng.bit_generator.state}
         state["agents"] = {name: list(group.agents) for name, group in self.groups.items()}
-        state["waiting"] = self._waiting.state_dict()
+        state |= {"waiting": self._waiting.state_dict()} if self._waiting.is_needed else {}
         running = self._seen and {
             "episodes": {
                 name: getattr(self._episodes, name).copy() for name in _Episodes.__slots__
@@ -309,7 +309,9 @@ class AgentManager(EnvManager):
         self._rng.bit_generator.state = state["rng"]
         self._seen, self._masked, self._episodes_begun = None, state["masked"], state["begun"]
         running = state["running"]
-        self._waiting.load_state_dict(state.get("waiting") or self._waiting.state_dict())
+        self._waiting = WaitingRows(group_rows(self.groups, self.num_envs), self.num_envs)
+        if "waiting" in state:
+            self._waiting.load_state_dict(state["waiting"])
         if running and running["steps_taken"] == self.steps_taken:  # or it has begun new episodes
             self._episodes = _Episodes(**map_leaves(np.copy, running["episodes"]))
             self._info_shapes = dict(running["info_shapes"])

@@ -69,7 +69,7 @@ def main(arguments: Sequence[str]) -> None:
     policy, design = policy_and_design(flags.dir, best=flags.best, trust_code=flags.trust_code)
     config = runs.playing_config(flags)
     config = with_design(config, design)
-    if world_module(config.env) and not (flags.dir / runs.CONFIG).is_file():
+    if world_module(config.env) and not (runs.home_of(flags.dir) / runs.CONFIG).is_file():
         config = config.merged(_agent_settings(policy))
     if (
         (flags.dir / runs.CONFIG).is_file()

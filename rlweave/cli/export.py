@@ -50,8 +50,8 @@ def main(arguments: Sequence[str]) -> None:
         _describe(path)
     if (design := design_of(snapshot)) is not None:
         print(f"its observations include the design, which is {design}")
-    if (flags.dir / runs.CONFIG).is_file():
-        _describe_wrappers(runs.stored_config(flags.dir, trust_code=flags.trust_code))
+    if ((home := runs.home_of(flags.dir)) / runs.CONFIG).is_file():
+        _describe_wrappers(runs.stored_config(home, trust_code=flags.trust_code))
 
 
 def _describe_wrappers(config: RecipeConfig) -> None:
@@ -79,8 +79,8 @@ def _export(flags: ExportFlags, group: str | None, known: Any, *, is_named: bool
     usual = usual.with_stem(f"{usual.stem}-{group}") if is_named else usual
     path = output_file("--output", flags.output or usual, [".onnx"])
     mask_key = known["mask_key"] if known else RecipeConfig.mask_key
-    if (flags.dir / runs.CONFIG).is_file():
-        mask_key = runs.stored_config(flags.dir, trust_code=flags.trust_code).mask_key
+    if ((home := runs.home_of(flags.dir)) / runs.CONFIG).is_file():
+        mask_key = runs.stored_config(home, trust_code=flags.trust_code).mask_key
     export_onnx(policy.policy if isinstance(policy, Frozen) else policy, path, mask_key=mask_key)
     return path
 

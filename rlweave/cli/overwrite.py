@@ -13,7 +13,6 @@ from rlweave.cli.sources import RECORDS
 from rlweave.framework import ConfigError, Task
 from rlweave.framework.checkpoints import (
     NUMBERED,
-    RESCUED,
     SUPERSEDED,
     list_checkpoints,
     list_parts,
@@ -32,7 +31,6 @@ _CONTENTS = (
     *("tensorboard/events.out.tfevents.0", "policy.onnx", "policy-best.onnx"),
     *(REWARD_FILE, DESIGNS),  # what single recipes add
     *(f"{stem}*.{SUPERSEDED}" for stem in ("metrics", "designs", "policies/", "checkpoints/")),
-    f"policies/{RESCUED}.pt",
     *("policies/best.pt", f"policies/{NUMBERED}", "policies/latest.pt", f"checkpoints/{NUMBERED}"),
 )
 

@@ -34,6 +34,7 @@ from rlweave.middleware.checkpoint import main_policies
 from rlweave.middleware.logfiles import METRICS, logged_rows
 from rlweave.policies.core.keys import ALL
 from rlweave.policies.core.loading import read_snapshot
+from rlweave.policies.stock import run_folder_of
 from rlweave.recipes import (
     OffPolicyConfig,
     RecipeConfig,
@@ -237,10 +238,15 @@ def _keys_of_format_2(config: RecipeConfig, folder: Path) -> dict[str, Any]:
     return changes
 
 
+def home_of(path: Path) -> Path:
+    """The run that a policy's file is in, or else the path itself."""
+    return run_folder_of(path) or path
+
+
 def playing_config(flags: Any) -> RecipeConfig:
     """Where `eval` and `demos` play a run's policy: its own environment, as the flags change it."""
-    has_config = (flags.dir / CONFIG).is_file()
-    stored = stored_config(flags.dir, trust_code=flags.trust_code) if has_config else None
+    has_config = (home_of(flags.dir) / CONFIG).is_file()
+    stored = stored_config(home_of(flags.dir), trust_code=flags.trust_code) if has_config else None
     if stored is None and flags.env is None:
         raise ConfigError(f"{flags.dir} has no {CONFIG} to name its environment; add --env ID")
     changes = {name: getattr(flags, name) for name in ("env", "env_kwargs", "wrappers")}

@@ -27,7 +27,7 @@ def policy_and_design(
             raise
         policy = _recipes_policy(folder, trust_code)
         policy = policy if group is None else policy[group]
-    sources.warn_if_changed(run_folder_of(path) or path)
+    sources.warn_if_changed(runs.home_of(path))
     return load_into(policy, snapshot, path), design
 
 

@@ -55,8 +55,8 @@ class GoalRules:
         if rewards.shape != (rows,):
             raise EnvError(
                 f"{self._name}.compute_reward gave shape {rewards.shape} for {rows} goals; it must "
-                "give one reward for each, as np.linalg.norm(…, axis=-1) does, and no wrapper may "
-                "stack or reshape the goals"
+                "give one reward for each, as np.linalg.norm(…, axis=-1) does, and "
+                "no wrapper may stack or reshape the goals"
             )
         if not np.isfinite(rewards).all():
             raise NonFiniteError(f"{self._name}.compute_reward gave a reward that is not finite")

@@ -231,6 +231,7 @@ def _play_on_device(
         _, action, _ = choose(policy, env, {"deterministic": deterministic})
         step = env.step(as_dict(action), info_keys=_SUCCESS_KEYS).transition
         begins, ended = step["episode_step"] == 0, step["terminated"] | step["truncated"]
+        begins &= count > 1 or env.has_new_episodes
         playing, waiting = playing | (waiting & begins), waiting & ~begins
         returns += step["reward"] * playing
         lengths += playing

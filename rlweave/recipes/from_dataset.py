@@ -1,13 +1,17 @@
 """The parts that the recipes which sample a dataset share. Each follows a config."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from gymnasium import Space
 
 from rlweave.data import DatasetBuffer, load_dataset
-from rlweave.framework import Middleware, every, repeat
+from rlweave.envs import Codec
+from rlweave.framework import Middleware, RlweaveWarning, every, repeat
+from rlweave.framework.batch import as_arrays
 from rlweave.framework.options import Count, Fraction
 from rlweave.middleware import data_fetcher, trainer
 from rlweave.middleware.offline import score_normalizer, validator
@@ -46,10 +50,24 @@ class DatasetConfig(OfflineConfig):
             with self.make_env() as env:
                 data.require_fit(env)
             spaces = env.observation_space, env.action_space
+        _warn_of_large_actions(data)
         share = self.held_out
         if share is None and not self.env and len(data.lengths) > 1:
             share = _USUAL_HELD_OUT
         return OfflineData(spaces, *data.split(share)) if share else OfflineData(spaces, data, None)
+
+
+def _warn_of_large_actions(data: DatasetBuffer) -> None:
+    """A policy takes its actions' units from their bounds, so without any it has none."""
+    codec = Codec(data.action_space, is_action=True)
+    actions = codec.from_tree(as_arrays(data[:: len(data) // 1000 + 1])["action"])
+    for leaf, taken in zip(codec.leaves, actions, strict=True):
+        if leaf.is_box and not np.isfinite(leaf.bounds()).all() and abs(taken).max() > 100:
+            message = (
+                f"{leaf.name} is unbounded and reaches {abs(taken).max():.3g}, which a network is "
+                "slow to learn; give the dataset's action space its real bounds"
+            )
+            warnings.warn(message, RlweaveWarning, stacklevel=2)
 
 
 def dataset_updates(config: DatasetConfig, policy: Any, data: OfflineData) -> list[Middleware]:

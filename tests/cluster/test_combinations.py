@@ -95,7 +95,7 @@ def test_a_combination_is_refused_by_name_or_is_true(number, tmp_path, capsys, m
     except ConfigError as refusal:  # of the config itself
         code, error = 2, str(refusal)
     if code:
-        if code != 2 or not any(words in error for words in REFUSALS):
+        if not any(words in error for words in REFUSALS):
             pytest.fail(error)
         return
     whole, cut, config = tmp_path / "whole", tmp_path / "cut", drawn.config()

@@ -158,3 +158,10 @@ def test_row_60_rewards_that_never_vary_leave_a_clone(cli, recipe, reward):
     flags = "--max-train-iters 300 --batch-size 32 --policy.hidden-sizes 16 --run-dir r"
     cli("train", recipe, "--dataset", "data", *flags.split(), "--policy.learning-rate", 0.01)
     assert [load_policy("r").act(x)[0] for x in states[0, :5]] == pytest.approx([0.5] * 5, abs=0.1)
+
+
+def test_large_actions_that_have_no_bounds_are_said(cli):
+    steps = episode(np.zeros((3, 2)), actions=np.full((2, 2), 1000, "f"))
+    save_demonstrations(Demonstrations(LINE, LINE, [steps]), "data")
+    with pytest.warns(RlweaveWarning, match="action is unbounded and reaches 1e.03"):
+        trained_on(cli, "data")

@@ -172,3 +172,8 @@ def test_row_68_a_profile_says_which_path_ran_and_why():
     task = pipeline(lambda ctx: None, profile=True, encoder=torch.nn.Hardshrink())
     task.run(max_iterations=1)
     assert "PPOPolicy, acting: eager, because it has a layer that NumPy" in str(task.profile)
+
+
+def test_row_64_a_policys_file_is_scored_on_its_runs_task(cli):
+    cli("train", *TINY_PPO, "--env-kwargs", "max_episode_steps=3", "--run-dir", "r")
+    assert json.loads(cli("eval", "r/policies/best.pt", "--json").out)["mean_return"] == 3

@@ -290,3 +290,26 @@ def test_row_56_a_simulator_may_set_torchs_default_device(name):
         assert torch.zeros(1).is_cpu
     finally:
         torch.set_default_device(None)
+
+
+def test_row_55_without_a_reset_no_episode_crosses_between_training_and_evaluation():
+    class Latched(packages.VecEnv):
+        """It reads its level when an episode begins."""
+
+        level, latched = 1.0, 1.0
+
+        def step(self, action):
+            obs, reward, ended, extras = super().step(action)
+            reward, self.latched = (
+                reward * self.latched,
+                torch.where(ended, self.level, self.latched),
+            )
+            return obs, reward, ended, extras
+
+    env, scores = manager(Latched, 8), []
+    policy = policy_for(env)
+    task = Task(OnlineRLContext()).use(curriculum(level=5.0), collector(policy, env, steps=7))
+    task.use(evaluator(policy, env, episodes=8), lambda ctx: scores.append(ctx.eval_value))
+    task.run(max_iterations=1).metrics.drain()
+    returns = task.run(max_iterations=4).metrics.summary()["episode/return"]
+    assert (scores, returns.min, returns.max) == ([3] * 4, 15, 15)

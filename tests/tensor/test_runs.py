@@ -73,7 +73,17 @@ def test_evaluating_in_a_simulator_that_can_be_saved_leaves_training_untouched(n
     assert scores[1] == scores[2] == scores[3] < 0
 
 
-@pytest.mark.parametrize("kind", [fakes.Counter, packages.FixedStarts, packages.VecEnv])
+def test_without_a_reset_training_plays_a_whole_episode_between_evaluations_in_place():
+    sim, scores = packages.VecEnv(lengths=(10,)), []
+    sim.max_episode_length = 10
+    run = build("ppo", make_env(sim, vector="tensor"), steps=4)
+    score = evaluator(run.policy, make_env(sim, vector="tensor"), episodes=2)
+    run.task.use(score, lambda ctx: scores.append(ctx.eval_value)).run(max_iterations=8)
+    assert scores == [None, None, 10, None, None, None, None, 10]
+    assert run.ctx.metrics.summary()["episode/return"] == (4, 10, 0, 10, 10)
+
+
+@pytest.mark.parametrize("kind", [fakes.Counter, packages.FixedStarts])
 def test_frequent_evaluations_in_place_still_let_training_finish_its_episodes(kind):
     sim, scores = kind(lengths=(10,)), []
     sim.max_episode_length = 10

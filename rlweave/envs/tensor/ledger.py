@@ -61,6 +61,7 @@ class Ledger:
         self.returns, self.lengths = np.zeros(self._rows), np.zeros(self._rows, np.int64)
         self.has_finished = np.zeros(self._rows, bool)  # an episode, since then
         self.is_cut = np.zeros(self._rows, bool)  # it began at an age above 0
+        self.is_foreign = np.zeros(self._rows, bool)  # an evaluation began it
         self._unread: list[_Entry] = []
         self._ended: list[tuple[np.ndarray, np.ndarray]] = []
         self._figures: dict[str, list[Any]] = defaultdict(list)
@@ -109,9 +110,11 @@ class Ledger:
         self.lengths += 1
         if len(ended := np.flatnonzero(table[-1])):
             whole = ended[~self.is_cut[ended] | (table[-1, ended] == 1)]
+            whole = whole[~self.is_foreign[whole]]
             self._ended.append((self.returns[whole], self.lengths[whole]))
-            self.is_cut[ended] = False
-            self.returns[ended], self.lengths[ended], self.has_finished[ended] = 0, 0, True
+            self.has_finished[whole] = True
+            self.is_cut[ended] = self.is_foreign[ended] = False
+            self.returns[ended], self.lengths[ended] = 0, 0
         figures: dict[str, Any] = dict(entry.plain)
         for name, size in entry.sizes.items():
             figures[name], start = numbers[start : start + size], start + size

@@ -76,7 +76,8 @@ class TensorManager(EnvManager):
         obs, info = simulator.reset(seed)
         self._view = self._viewer.first_view(obs, info)
         self._own_figures.read(info)  # they are of episodes that were dropped
-        if simulator.can_reset or self._is_new:  # if not, its episodes go on
+        self.has_new_episodes = simulator.can_reset or self._is_new  # if not, the old ones go on
+        if self.has_new_episodes:
             self._episode_step, self._is_new = torch.zeros_like(self._episode_step), False
             self._ledger.clear()
             is_whole = self._is_scoring or has_finite_horizon(simulator.base)
@@ -175,7 +176,8 @@ class TensorManager(EnvManager):
     @property
     def may_be_lent(self) -> bool:
         """Not if that would cut short the first episodes, as training would then see no others."""
-        has_waited = self._steps_taken >= (self.step_limit or _ENDLESS) * self.num_envs
+        longest = 2 * self.step_limit if self.step_limit else _ENDLESS  # the first may not be whole
+        has_waited = self._steps_taken >= longest * self.num_envs
         return self.simulator.is_saved or has_waited or bool(self._ledger.has_finished.all())
 
     @contextmanager
@@ -198,6 +200,7 @@ class TensorManager(EnvManager):
                 self.load_state_dict(state if is_saved else state | {"running": None})
                 self._ledger.has_finished[:] = False
             self._current()
+            self._ledger.is_foreign[:] = not (is_saved or self.has_new_episodes)
 
     # Changing
 

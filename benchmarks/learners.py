@@ -22,7 +22,7 @@ from rlweave.framework import tune_process
 from rlweave.middleware import several_learners
 from rlweave.policies import PPOPolicy
 from rlweave.recipes import preset_config
-from rlweave.recipes.common import collecting
+from rlweave.recipes.parts.common import collecting
 from rlweave.recipes.ppo import rollout_updates
 
 # The environment, how it is stepped, and in all: environments, steps in each, a minibatch, epochs.

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from rlweave.framework import bootstrap_interval, interquartile_mean
 from rlweave.recipes import RecipeConfig, load_config, preset_config
-from rlweave.recipes.configs import with_compile_decided
+from rlweave.recipes.config.files import with_compile_decided
 
 EPISODES = 100
 

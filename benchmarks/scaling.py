@@ -19,10 +19,10 @@ from rlweave import OnlineRLContext, Task, tune_process
 from rlweave.cluster.connection import Cluster
 from rlweave.envs import make_env
 from rlweave.middleware import collector
-from rlweave.middleware.remote_collect import remote_collector
+from rlweave.middleware.remote.collect import remote_collector
 from rlweave.policies import PPOPolicy, SACPolicy
 from rlweave.recipes import preset_config
-from rlweave.recipes.common import replay_updates
+from rlweave.recipes.parts.common import replay_updates
 from rlweave.recipes.ppo import rollout_updates
 
 WAIT, WORKERS, STEPS, ROUNDS = 0.005, 8, 128, 7

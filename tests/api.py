@@ -12,7 +12,7 @@ from rlweave.cli import _COMMANDS
 from rlweave.cli.recipe_flags import RecipeFlags
 from rlweave.framework import Options, Record
 from rlweave.recipes import RECIPES
-from rlweave.recipes.configs import presets
+from rlweave.recipes.config.files import presets
 
 LIST = Path(__file__).parent / "stored" / "api.txt"
 PACKAGES = ["", ".framework", ".envs", ".envs.failures", ".data", ".policies", ".middleware"]

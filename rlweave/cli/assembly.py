@@ -13,7 +13,7 @@ from typing import Any
 
 from rlweave.framework import ConfigError
 from rlweave.framework.user_code import is_installed
-from rlweave.recipes.importing import bound_by
+from rlweave.recipes.config.importing import bound_by
 
 _WIDTH = 88  # ruff's default; an import that is wrapped stays so at any width
 

@@ -18,11 +18,11 @@ from rlweave.cli.runs import CONFIG, learners_of
 from rlweave.framework import CheckpointError, ConfigError, RlweaveWarning
 from rlweave.framework.statistics import has_enough_runs, interval, mean_over_tasks
 from rlweave.framework.tree import flatten
-from rlweave.middleware.design import DESIGNS
 from rlweave.middleware.logfiles import METRICS
+from rlweave.middleware.methods.design import DESIGNS
 from rlweave.policies.core.loading import read_snapshot
 from rlweave.recipes import RECIPES, load_config
-from rlweave.recipes.toml_files import plain_floats, read_toml
+from rlweave.recipes.config.toml import plain_floats, read_toml
 
 # Settings that change where a run runs or what it reports, but not how it learns. Its length does
 # change that, since the schedules follow it.
@@ -67,7 +67,7 @@ class Run(NamedTuple):
             if not (is_whole and all(map(_is_number, [*design, record.get("return")]))):
                 raise ConfigError(
                     f"record {number} of {path} needs a return, and a design as long as the "
-                    "others; mend or delete it"
+                    "others; fix or delete it"
                 )
         return records
 
@@ -150,7 +150,7 @@ def _rows(path: Path) -> list[dict[str, Any]]:
         if isinstance(row, dict):
             rows.append(row)
         elif number < len(lines):  # the last one may be being written
-            raise ConfigError(f"line {number} of {path} is not a JSON object; mend or delete it")
+            raise ConfigError(f"line {number} of {path} is not a JSON object; fix or delete it")
     return rows
 
 

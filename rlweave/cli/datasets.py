@@ -25,7 +25,7 @@ from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.framework.origins import received_with
 from rlweave.recipes import RECIPES, OfflineConfig
 from rlweave.recipes.catalog import find_recipe
-from rlweave.recipes.toml_files import read_toml
+from rlweave.recipes.config.toml import read_toml
 
 NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
 _SETTINGS = ("env", "env_kwargs", "wrappers", "dataset")

@@ -19,7 +19,7 @@ from rlweave.data import RolloutStorage
 from rlweave.data.datasets import require_room_for_dataset, save_demonstrations
 from rlweave.data.demonstrations import FIELDS, MASKS, Demonstrations
 from rlweave.envs import EnvManager
-from rlweave.envs.backend import episode_seed
+from rlweave.envs.gym.backend import episode_seed
 from rlweave.envs.make import env_factory
 from rlweave.framework import ConfigError, OnlineRLContext, RlweaveWarning, repeat, tune_process
 from rlweave.framework.checkpoints import list_snapshots

@@ -80,8 +80,8 @@ def main(arguments: Sequence[str]) -> None:
     count = min(episodes, config.eval_envs)
 
     def play(env: EnvManager, episodes: int) -> Any:
-        mend = "use the environment, --env-kwargs and --wrappers that it was trained with"
-        require_fitting_spaces("the policy", policy, env, mend, observation_bounds=True)
+        fix = "use the environment, --env-kwargs and --wrappers that it was trained with"
+        require_fitting_spaces("the policy", policy, env, fix, observation_bounds=True)
         ctx = OnlineRLContext()
         evaluator(policy, env, episodes=episodes, deterministic=not flags.sample)(ctx)
         return ctx.eval_output

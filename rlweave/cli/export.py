@@ -12,7 +12,7 @@ from rlweave.cli.flags import output_file, parse
 from rlweave.cli.saved_policy import policy_and_design
 from rlweave.envs.registry import is_atari
 from rlweave.framework.errors import ConfigError, import_extra
-from rlweave.middleware.design import design_of
+from rlweave.middleware.methods.design import design_of
 from rlweave.policies.core.export import export_onnx
 from rlweave.policies.core.fixed import Frozen
 from rlweave.policies.core.loading import read_snapshot

@@ -20,7 +20,7 @@ from rlweave.framework.errors import suggest
 from rlweave.framework.origins import places
 from rlweave.policies import Learner, Policy, PolicyWrapper
 from rlweave.recipes import RECIPES, Recipe
-from rlweave.recipes.offline import DatasetOptions
+from rlweave.recipes.config.offline import DatasetOptions
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The test file that `rlweave new` writes."""
 
 from rlweave.recipes import Recipe
-from rlweave.recipes.offline import DatasetOptions
+from rlweave.recipes.config.offline import DatasetOptions
 
 _FILE = '''\
 """Quick checks of {name}.py. Run them with: pytest test_{name}.py"""

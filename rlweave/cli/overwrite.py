@@ -20,8 +20,8 @@ from rlweave.framework.checkpoints import (
     policy_path,
 )
 from rlweave.middleware.checkpoint_folder import RUN_ID
-from rlweave.middleware.design import DESIGNS
 from rlweave.middleware.logfiles import METRICS
+from rlweave.middleware.methods.design import DESIGNS
 from rlweave.middleware.sinks import WANDB_ID
 from rlweave.policies.algorithms.reward_ensemble import REWARD_FILE
 

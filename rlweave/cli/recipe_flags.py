@@ -18,7 +18,7 @@ from rlweave.framework.errors import ConfigError
 from rlweave.framework.origins import use_working_directory
 from rlweave.recipes import RecipeConfig, load_config, preset_config
 from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_names, recipe_target
-from rlweave.recipes.configs import lengthened, origin_of, require_own_recipe
+from rlweave.recipes.config.files import lengthened, origin_of, require_own_recipe
 
 _FOR_WORKERS = (
     "workers",

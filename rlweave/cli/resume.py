@@ -13,7 +13,7 @@ import tyro
 from rlweave.cli import runs, sources
 from rlweave.cli.flags import parse
 from rlweave.cli.learners import Learners
-from rlweave.cli.sweep import course
+from rlweave.cli.sweep import stages
 from rlweave.cli.trust import require_trust
 from rlweave.cluster.group import USUAL_TIMEOUT, learner_count
 from rlweave.framework import ConfigError, RlweaveWarning, StateError, Task
@@ -29,8 +29,8 @@ from rlweave.framework.schedules import COUNTERS
 from rlweave.middleware.checkpoint import main_policies
 from rlweave.policies import load_policy
 from rlweave.recipes import RecipeConfig, save_config
-from rlweave.recipes.configs import lengthened
-from rlweave.recipes.offline import OfflineConfig
+from rlweave.recipes.config.files import lengthened
+from rlweave.recipes.config.offline import OfflineConfig
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str]) -> None:
     if (flags.dir / SWEEP).is_file():
         if (flags.max_env_steps, flags.max_train_iters) != (None, None):
             raise ConfigError("a sweep keeps its limits; give a new one to any one of its runs")
-        return course.resume(flags.dir, trust_code=flags.trust_code)
+        return stages.resume(flags.dir, trust_code=flags.trust_code)
     folder, stored = flags.dir, runs.stored_config(flags.dir, trust_code=flags.trust_code)
     require_trust(
         stored, stored, folder, is_trusted=flags.trust_code, uses_ray=runs.uses_ray(stored)

@@ -32,8 +32,8 @@ from rlweave.framework.origins import is_run
 from rlweave.framework.user_code import located
 from rlweave.middleware.checkpoint import main_policies
 from rlweave.middleware.logfiles import METRICS, logged_rows
-from rlweave.policies.core.keys import ALL
 from rlweave.policies.core.loading import read_snapshot
+from rlweave.policies.core.options import ALL
 from rlweave.policies.stock import run_folder_of
 from rlweave.recipes import (
     OffPolicyConfig,
@@ -43,9 +43,9 @@ from rlweave.recipes import (
     preset_config,
 )
 from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_target
-from rlweave.recipes.configs import CONFIG, require_own_recipe, with_compile_decided
-from rlweave.recipes.offline import DatasetOptions
-from rlweave.recipes.toml_files import read_toml
+from rlweave.recipes.config.files import CONFIG, require_own_recipe, with_compile_decided
+from rlweave.recipes.config.offline import DatasetOptions
+from rlweave.recipes.config.toml import read_toml
 from rlweave.runs import diagnose
 
 VERSIONS = "versions.json"

@@ -6,7 +6,7 @@ from typing import Any
 from rlweave.cli import runs, sources
 from rlweave.cli.trust import require_trust
 from rlweave.middleware.checkpoint import main_policies
-from rlweave.middleware.design import design_of
+from rlweave.middleware.methods.design import design_of
 from rlweave.policies.core.loading import group_snapshot, load_into, read_snapshot
 from rlweave.policies.stock import UnbuildableError, rebuilt, run_folder_of
 

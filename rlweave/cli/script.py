@@ -18,7 +18,7 @@ from rlweave.framework import ConfigError
 from rlweave.framework.options import Options
 from rlweave.recipes import RecipeConfig
 from rlweave.recipes.catalog import declared_class, find_recipe, recipe_name
-from rlweave.recipes.configs import with_compile_decided
+from rlweave.recipes.config.files import with_compile_decided
 
 _MAIN = """\
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from rlweave.cluster.group import USUAL_TIMEOUT
 from rlweave.framework import ConfigError
 from rlweave.framework.checkpoints import locked
 from rlweave.recipes import RecipeConfig, save_config
-from rlweave.recipes.configs import config_text
+from rlweave.recipes.config.files import config_text
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from rlweave.framework.errors import ConfigError
-from rlweave.recipes.toml_files import require_plain_count
+from rlweave.recipes.config.toml import require_plain_count
 
 _CONSTANTS = {"true": True, "false": False, "null": None}
 

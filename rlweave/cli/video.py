@@ -90,9 +90,9 @@ def _test_shot(config: RecipeConfig, keywords: dict[str, Any]) -> tuple[tuple[in
         raise MissingExtraError.of("video", f"drawing {config.env}") from error
     except (Exception, SystemExit) as error:
         is_mujoco = "mujoco" in type(error).__module__ or "MUJOCO_GL" in str(error)
-        mend = "give it render_mode='rgb_array', or leave out --video"
-        mend = "without a display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa" if is_mujoco else mend
-        raise ConfigError(f"{config.env} cannot be filmed: {error}; {mend}") from error
+        fix = "give it render_mode='rgb_array', or leave out --video"
+        fix = "without a display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa" if is_mujoco else fix
+        raise ConfigError(f"{config.env} cannot be filmed: {error}; {fix}") from error
 
 
 def _frame(env: gym.Env) -> np.ndarray:

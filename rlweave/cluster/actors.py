@@ -239,10 +239,8 @@ class Actors:
         self._ray.kill(self._actors[index])
         self._losses[index] += 1
         if self._losses[index] >= _MOST_LOSSES:
-            mend = f"Ray says: {cause}" if cause else "Mend it, or raise the workers' timeout"
-            raise ClusterError(
-                f"{self._role} {index} {fate}, {_MOST_LOSSES} times in a row. {mend}"
-            )
+            fix = f"Ray says: {cause}" if cause else "Fix it, or raise the workers' timeout"
+            raise ClusterError(f"{self._role} {index} {fate}, {_MOST_LOSSES} times in a row. {fix}")
         message = f"{self._role} {index} {fate}; a new one starts as soon as a node has room"
         warnings.warn(message, RlweaveWarning, stacklevel=3)
         self.generations[index] += 1

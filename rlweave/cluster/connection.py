@@ -191,7 +191,7 @@ def _check_room(ray: Any, reserved: list[float]) -> None:
     """Ray would leave an actor that does not fit waiting for ever."""
     nodes = [node["Resources"].get("CPU", 0.0) for node in ray.nodes() if node["Alive"]]
     wanted = round(sum(reserved), 4)
-    mend = "ask for fewer workers or fewer CPUs each, or add a node"
+    fix = "ask for fewer workers or fewer CPUs each, or add a node"
     left = list(nodes)
     for cpus in sorted(reserved, reverse=True):
         roomiest = left.index(max(left))
@@ -200,13 +200,13 @@ def _check_room(ray: Any, reserved: list[float]) -> None:
         sizes = " + ".join(f"{cpus:g}" for cpus in nodes)
         raise ClusterError(
             f"{len(reserved)} workers that need {wanted:g} CPUs in all do not fit on the Ray "
-            f"cluster, whose nodes have {sizes}; {mend}"
+            f"cluster, whose nodes have {sizes}; {fix}"
         )
     deadline = time.monotonic() + _RELEASE_SECONDS
     while (free := ray.available_resources().get("CPU", 0.0)) < wanted - 1e-4:
         if time.monotonic() > deadline:
             raise ClusterError(
                 f"the workers need {wanted:g} CPUs, and other work leaves only {free:g} of the "
-                f"Ray cluster's {sum(nodes):g} free; wait for it, or {mend}"
+                f"Ray cluster's {sum(nodes):g} free; wait for it, or {fix}"
             )
         time.sleep(0.1)

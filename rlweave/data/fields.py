@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlweave.framework.batch import as_arrays, as_batch, as_dict
-from rlweave.framework.devices import beside, dtype_of
+from rlweave.framework.devices import dtype_of, to_device_of
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Path
 
@@ -56,7 +56,7 @@ def typed_tensors(data: Any) -> dict[str, Any]:
     wanted = {**dict.fromkeys(_FLAGS, _BOOL), **dict.fromkeys(_COUNTS, _INT), "reward": _FLOAT}
     given = {k: x for k, x in fields.items() if k in wanted and type(x) is not dict}
     odd = typed({name: x for name, x in given.items() if dtype_of(x) != wanted[name]})
-    return fields | {name: beside(x, fields[name]) for name, x in odd.items()}
+    return fields | {name: to_device_of(x, fields[name]) for name, x in odd.items()}
 
 
 def retype(rows: dict[Path, Any], held: Mapping[Path, Any]) -> None:

@@ -8,7 +8,7 @@ import torch
 from rlweave.data.replay import ReplayBuffer
 from rlweave.data.resident import TensorSumTree
 from rlweave.framework.batch import Batch, as_arrays, as_batch
-from rlweave.framework.devices import beside, to_device, torch_generator, widened
+from rlweave.framework.devices import to_device, to_device_of, torch_generator, widened
 from rlweave.framework.errors import ConfigError, NonFiniteError
 from rlweave.framework.options import Fraction, NonNegative, check
 
@@ -79,7 +79,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._highest: Any = 1.0
 
     def _on_write(self, slots: slice) -> None:
-        self._tree.set(beside(np.arange(slots.start, slots.stop), self._tree.masses), self._highest)
+        self._tree.set(
+            to_device_of(np.arange(slots.start, slots.stop), self._tree.masses), self._highest
+        )
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         self._require_data(batch_size)

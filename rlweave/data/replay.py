@@ -20,7 +20,7 @@ from rlweave.data.links import EpisodeIndex, Successors
 from rlweave.data.resident import TensorColumn, TensorSuccessors
 from rlweave.data.rows import real_rows, require_fitting_dtype, require_same_fields, row_bytes
 from rlweave.framework.batch import Batch, as_arrays, as_batch
-from rlweave.framework.devices import beside, dtype_of, to_device, torch_generator
+from rlweave.framework.devices import dtype_of, to_device, to_device_of, torch_generator
 from rlweave.framework.errors import ConfigError, StateError
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Natural, Range, check
@@ -224,7 +224,7 @@ class ReplayBuffer:
         paths, steps = self._successors.follow(slots, self.n_step)
         where = {**dict.fromkeys(_FROM_THE_LAST, paths[:, -1]), "reward": paths}
         batch = unflatten((p, col.read(where.get(p[0], slots))) for p, col in self._columns.items())
-        batch["reward"] *= beside(np.arange(self.n_step), steps) < steps[:, None]
+        batch["reward"] *= to_device_of(np.arange(self.n_step), steps) < steps[:, None]
         batch["steps"] = steps
         return batch
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlweave.data.fields import flags
 from rlweave.framework.batch import as_arrays, as_batch, as_dict
-from rlweave.framework.devices import beside, take
+from rlweave.framework.devices import take, to_device_of
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Path, Tree, flatten, map_leaves
 
@@ -22,7 +22,7 @@ def real_rows(data: Any, *, as_tensors: bool = False) -> dict[Path, Any]:
     columns, real = all_rows(data, as_tensors=as_tensors)
     if real is None:
         return columns
-    real = beside(real, next(iter(columns.values()), real))
+    real = to_device_of(real, next(iter(columns.values()), real))
     return {path: take(x, real) for path, x in columns.items()}
 
 

@@ -7,23 +7,23 @@ from rlweave.framework.errors import ConfigError
 
 
 def require_fitting_spaces(
-    name: str, own: Any, env: Any, mend: str, *, observation_bounds: bool = False
+    name: str, own: Any, env: Any, fix: str, *, observation_bounds: bool = False
 ) -> None:
     """Compare the `observation_space` and the `action_space`, where both sides have them.
 
     The order of a Dict does not count, nor an observation's bounds unless that is asked for.
     """
-    _require_same_groups(name, own, env, mend)
+    _require_same_groups(name, own, env, fix)
     for kind, has_bounds in (("observation", observation_bounds), ("action", True)):
         pair = [getattr(side, f"{kind}_space", None) for side in (own, env)]
         if None not in pair and _form(pair[0], has_bounds) != _form(pair[1], has_bounds):
             ours, theirs = (" ".join(str(space).split()) for space in pair)
             raise ConfigError(
-                f"{name}'s {kind} space is {ours}, but the environment's is {theirs}; {mend}"
+                f"{name}'s {kind} space is {ours}, but the environment's is {theirs}; {fix}"
             )
 
 
-def _require_same_groups(name: str, own: Any, env: Any, mend: str) -> None:
+def _require_same_groups(name: str, own: Any, env: Any, fix: str) -> None:
     ours, theirs = (
         [(key, list(group.agents)) for key, group in getattr(side, "groups", {}).items()]
         for side in (own, env)
@@ -31,7 +31,7 @@ def _require_same_groups(name: str, own: Any, env: Any, mend: str) -> None:
     if max(len(ours), len(theirs)) < 2 or ours == theirs:
         return
     if ours:
-        raise ConfigError(f"{name} is for the groups {dict(ours)}, not {dict(theirs)}; {mend}")
+        raise ConfigError(f"{name} is for the groups {dict(ours)}, not {dict(theirs)}; {fix}")
     if hasattr(own, "observation_space"):
         raise ConfigError(
             f"the environment's agents are in the groups {', '.join(dict(theirs))}, and each "

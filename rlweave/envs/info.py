@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlweave.envs.autoreset import FINAL_OBS_KEYS
-
+FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
 NAMES = "*"  # as a key, it gives the dotted names of all the entries
 _FINAL = (*FINAL_OBS_KEYS, "final_info")
 

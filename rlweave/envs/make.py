@@ -8,7 +8,6 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
-from rlweave.envs import sizes
 from rlweave.envs.agents.groups import Members
 from rlweave.envs.agents.make import (
     USUAL_MOST_AGENTS,
@@ -18,17 +17,19 @@ from rlweave.envs.agents.make import (
     world_module,
 )
 from rlweave.envs.atari.make import game_as_is, separate_game, vector_game
-from rlweave.envs.backend import FAILURES, Backend, failure
+from rlweave.envs.errors import FAILURES, failure
+from rlweave.envs.gym import sizes
+from rlweave.envs.gym.backend import Backend
+from rlweave.envs.gym.local import LocalEnvs
+from rlweave.envs.gym.seeding import require_seeded_task
+from rlweave.envs.gym.timing import deadline, timed
+from rlweave.envs.gym.vector import VectorEnvs
+from rlweave.envs.gym.workers import WorkerEnvs, build_timeout
 from rlweave.envs.keywords import plain_keywords
 from rlweave.envs.layers import is_from
-from rlweave.envs.local import LocalEnvs
 from rlweave.envs.manager import USUAL_MASK_KEY, EnvManager
 from rlweave.envs.pool import make_pool
 from rlweave.envs.registry import find_spec, is_atari, is_atari_spec
-from rlweave.envs.seeding import require_seeded_task
-from rlweave.envs.timing import deadline, timed
-from rlweave.envs.vector import VectorEnvs
-from rlweave.envs.workers import WorkerEnvs, build_timeout
 from rlweave.envs.wrappers import AlwaysBootstrap, parse_wrapper
 from rlweave.framework.errors import ConfigError, RlweaveError
 from rlweave.framework.options import Count, Natural, Positive, check

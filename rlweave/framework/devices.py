@@ -1,5 +1,6 @@
 """What lets one piece of code serve NumPy arrays, and tensors on any device."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlweave.framework.errors import ConfigError
+from rlweave.framework.errors import ConfigError, RlweaveWarning
 
 _MOST_PINNED_BYTES = 1 << 28  # torch keeps pinned memory, and a resume brings whole buffers
 
@@ -31,7 +32,7 @@ def to_device(values: Any, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def beside(values: Any, other: Any) -> Any:
+def to_device_of(values: Any, other: Any) -> Any:
     """`values` where `other` is: as an array, or as a tensor on its device."""
     if isinstance(other, Tensor):
         return to_device(values, other.device)
@@ -39,7 +40,7 @@ def beside(values: Any, other: Any) -> Any:
 
 
 def take(values: Any, rows: Any) -> Any:
-    """A copy of these rows. Their numbers must be `beside` the values."""
+    """A copy of these rows. Their numbers must be on the device of the values."""
     return values.index_select(0, rows) if isinstance(values, Tensor) else values.take(rows, 0)
 
 
@@ -95,3 +96,17 @@ def with_torch_state(
             return function(*inputs), generator.get_state()
     finally:
         generator.set_state(outside)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def may_use_bfloat16(device: torch.device) -> bool:
+    """False, with a notice, where torch would emulate it at many times the cost of float32."""
+    if not (has_it := has_bfloat16(device)):
+        message = f"this {device.type} has no bfloat16, so the updates run in float32"
+        warnings.warn(message, RlweaveWarning, stacklevel=2)
+    return has_it

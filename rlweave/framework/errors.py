@@ -1,4 +1,4 @@
-"""The errors that rlweave raises on purpose. Each message names the cause and the mend."""
+"""The errors that rlweave raises on purpose. Each message names the cause and the fix."""
 
 import difflib
 from collections.abc import Iterable

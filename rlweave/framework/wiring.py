@@ -58,10 +58,10 @@ class _Checker:
         for step in declarations:
             for read in _reads_after(step):
                 if not _is_met(read, written):
-                    mend = self.mend(read, f"into the chain of {step.name}")
+                    fix = self.fix(read, f"into the chain of {step.name}")
                     raise WiringError(
                         f"{step.name} reads {read.replace('|', ' or ')} after its yield, but "
-                        f"nothing in its chain writes it; {mend}"
+                        f"nothing in its chain writes it; {fix}"
                     )
         return written
 
@@ -71,10 +71,10 @@ class _Checker:
             return written | {_ANYTHING}
         for read in step.reads:
             if not _is_met(read, written):
-                mend = self.mend(read, f"before {step.name}")
+                fix = self.fix(read, f"before {step.name}")
                 raise WiringError(
                     f"{step.name} reads {read.replace('|', ' or ')}, which nothing before it "
-                    f"writes; {mend}"
+                    f"writes; {fix}"
                 )
         for target, sources in step.gives.items():
             parts = [write.partition(".") for write in written]
@@ -90,7 +90,7 @@ class _Checker:
         absent = {field for field in _roots_read(step) if not _is_met(field, written)}
         return written | {w for w in step.writes if "." not in w or root(w) not in absent}
 
-    def mend(self, read: str, place: str) -> str:
+    def fix(self, read: str, place: str) -> str:
         leaf = read.partition(".")[2]
         for later in self.unseen:
             passed_on = leaf and any(write.endswith(f".{leaf}") for write in later.writes)

@@ -7,9 +7,16 @@ from typing import Any
 from rlweave.framework.declare import combinator, middleware
 from rlweave.middleware.checkpoint import checkpointer
 from rlweave.middleware.collect import collector, inferencer, rolloutor
-from rlweave.middleware.curiosity import curiosity_rewarder
 from rlweave.middleware.curricula import curriculum, score_curriculum
-from rlweave.middleware.design import (
+from rlweave.middleware.estimate import gae_estimator, monte_carlo_estimator
+from rlweave.middleware.evaluate import evaluator
+from rlweave.middleware.feed import data_fetcher, data_pusher
+from rlweave.middleware.groups import for_each_group, for_group
+from rlweave.middleware.initialize import initializer
+from rlweave.middleware.learners.task import several_learners
+from rlweave.middleware.log import logger
+from rlweave.middleware.methods.curiosity import curiosity_rewarder
+from rlweave.middleware.methods.design import (
     DesignContext,
     design_lister,
     design_optimizer,
@@ -18,31 +25,24 @@ from rlweave.middleware.design import (
     design_setter,
     load_design,
 )
-from rlweave.middleware.estimate import gae_estimator, monte_carlo_estimator
-from rlweave.middleware.evaluate import evaluator
-from rlweave.middleware.failure import failure_detector, failure_info_keys
-from rlweave.middleware.feed import data_fetcher, data_pusher
-from rlweave.middleware.groups import for_each_group, for_group
-from rlweave.middleware.hindsight import goal_relabeler
-from rlweave.middleware.initialize import initializer
-from rlweave.middleware.latent import latent_bounds_fitter, latent_relabeler
-from rlweave.middleware.learned_reward import (
+from rlweave.middleware.methods.failure import failure_detector, failure_info_keys
+from rlweave.middleware.methods.hindsight import goal_relabeler
+from rlweave.middleware.methods.latent import latent_bounds_fitter, latent_relabeler
+from rlweave.middleware.methods.learned_reward import (
     pair_evaluator,
     return_correlator,
     reward_relabeler,
     reward_saver,
 )
-from rlweave.middleware.learners.task import several_learners
-from rlweave.middleware.log import logger
+from rlweave.middleware.methods.shield import action_guard, danger_evaluator, override_counter
 from rlweave.middleware.minibatch import epochs
 from rlweave.middleware.nest import subtask
 from rlweave.middleware.offline import score_normalizer, validator
-from rlweave.middleware.remote_collect import remote_collector
-from rlweave.middleware.remote_evaluate import remote_evaluator
+from rlweave.middleware.remote.collect import remote_collector
+from rlweave.middleware.remote.evaluate import remote_evaluator
 from rlweave.middleware.restart import buffer_clearer, first_state_pusher, policy_restarter
 from rlweave.middleware.reward import reward_clipper, reward_normalizer
 from rlweave.middleware.schedule import collect_schedule, epsilon_greedy, train_schedule
-from rlweave.middleware.shield import action_guard, danger_evaluator, override_counter
 from rlweave.middleware.sinks import wandb_sink
 from rlweave.middleware.train import trainer
 

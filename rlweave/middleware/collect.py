@@ -27,8 +27,7 @@ from rlweave.framework.batch import as_batch
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.options import Natural, check
 from rlweave.framework.schedules import one_unit
-from rlweave.middleware.info import InfoLog
-from rlweave.middleware.rollout_log import rollout_logger
+from rlweave.middleware.rollout_log import InfoLog, rollout_logger
 from rlweave.policies import Policy
 from rlweave.policies.nn import Normalizer
 
@@ -50,8 +49,8 @@ def require_manager(env: Any) -> None:
 def require_same_spaces(policy: Any, env: EnvManager) -> None:
     """For policies that know their spaces. An observation's bounds make no difference to one."""
     require_manager(env)
-    mend = "build the policy from this environment's spaces"
-    require_fitting_spaces("the policy", policy, env, mend)
+    fix = "build the policy from this environment's spaces"
+    require_fitting_spaces("the policy", policy, env, fix)
     if isinstance(env.observation_space, BoxToNormalize) and not normalizers_of(policy):
         raise ConfigError(
             "NormalizeObservation's job goes to the policy, so that its statistics are saved, but "

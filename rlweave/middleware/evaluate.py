@@ -110,8 +110,8 @@ def evaluator(
         ctx.metrics.settle()  # a policy that has diverged is reported as such
         if (training := _borrowed(env, ctx._simulator)) is None:
             rounds = play(env)  # type: ignore[arg-type]
-        elif training.may_be_lent:
-            with training.lent(training.seed + EVAL_SEED_OFFSET):
+        elif training.may_be_borrowed:
+            with training.borrowed_for_evaluation(training.seed + EVAL_SEED_OFFSET):
                 rounds = play(training)
         else:
             return

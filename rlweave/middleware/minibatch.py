@@ -11,7 +11,7 @@ from rlweave.data.rows import all_rows, row_bytes
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, combinator
 from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
 from rlweave.framework.declare import declaration_of
-from rlweave.framework.devices import beside, take
+from rlweave.framework.devices import take, to_device_of
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Epochs, Natural, check
@@ -118,26 +118,26 @@ def _minibatches(columns: _Columns, groups: np.ndarray, size: int) -> _Minibatch
     shape = (size // groups.shape[1], groups.shape[1]) if groups.ndim > 1 else (size,)
     size, order = int(np.prod(shape)), groups.ravel()
     first = next(iter(columns.values()))
-    sources = beside(order.clip(0), first)
+    sources = to_device_of(order.clip(0), first)
     table = unflatten((path, take(column, sources)) for path, column in columns.items())
     if "weight" in table:
-        table["weight"] = beside(as_batch(table["weight"]).float(), first)
+        table["weight"] = to_device_of(as_batch(table["weight"]).float(), first)
     else:
-        table["weight"] = beside(np.ones(len(order), np.float32), first)
+        table["weight"] = to_device_of(np.ones(len(order), np.float32), first)
     for start in range(0, len(order), size):
         is_real = order[start : start + size] >= 0
         is_unbroken = is_real.all()
         rows = (
             slice(start, start + size)
             if is_unbroken
-            else beside(start + np.flatnonzero(is_real), first)
+            else to_device_of(start + np.flatnonzero(is_real), first)
         )
         batch = map_leaves(itemgetter(rows), table)
         if groups.ndim > 1 and is_unbroken:
-            batch["sequences"] = beside(np.arange(len(is_real)).reshape(-1, shape[-1]), first)
+            batch["sequences"] = to_device_of(np.arange(len(is_real)).reshape(-1, shape[-1]), first)
         elif groups.ndim > 1:
             places = np.where(is_real, is_real.cumsum() - 1, -1)
-            batch["gapped_sequences"] = beside(places.reshape(-1, shape[-1]), first)
+            batch["gapped_sequences"] = to_device_of(places.reshape(-1, shape[-1]), first)
         is_full = is_unbroken and len(is_real) == size
         yield as_batch(batch), None if is_full else _padding(is_real, shape, first)
 
@@ -155,11 +155,11 @@ def _padding(is_real: np.ndarray, shape: tuple[int, ...], example: Any) -> _Padd
         require_room(size * row_bytes(rows), "a minibatch", {"batch_size": size})
         is_kept = np.concatenate([is_real, np.zeros(size - len(is_real), bool)])
         sources = (is_kept.cumsum() - 1).clip(0)  # a gap repeats a real row, which is finite
-        sources = beside(sources, example)
+        sources = to_device_of(sources, example)
         padded = leaves | {path: take(leaf, sources) for path, leaf in rows.items()}
-        padded["weight",] *= beside(is_kept, example)
+        padded["weight",] *= to_device_of(is_kept, example)
         if len(shape) > 1:
-            padded["sequences",] = beside(np.arange(size).reshape(shape), example)
+            padded["sequences",] = to_device_of(np.arange(size).reshape(shape), example)
         return as_batch(unflatten(padded.items()))
 
     return pad

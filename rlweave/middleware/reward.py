@@ -8,7 +8,7 @@ import numpy as np
 from rlweave.data.fields import typed, typed_tensors
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, WiringError, middleware
 from rlweave.framework.batch import as_batch
-from rlweave.framework.devices import beside, widened
+from rlweave.framework.devices import to_device_of, widened
 from rlweave.framework.options import Fraction, Positive, check
 from rlweave.framework.state import Record
 from rlweave.policies.nn.moments import Moments
@@ -41,7 +41,7 @@ class ReturnScale:
     def add(self, reward: Any, episode_step: Any, valid: Any) -> None:
         """Count the next steps [time, env], or a whole episode [time], as arrays or tensors."""
         returns, carry = widened(reward), self._gamma * widened(episode_step > 0)
-        before = beside(self.running.returns, returns) if returns.ndim > 1 else 0.0
+        before = to_device_of(self.running.returns, returns) if returns.ndim > 1 else 0.0
         for t in range(len(returns)):
             returns[t] += carry[t] * (returns[t - 1] if t else before)
         if returns.ndim > 1:

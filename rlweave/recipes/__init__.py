@@ -3,7 +3,16 @@
 from rlweave.recipes.bc import BCConfig
 from rlweave.recipes.catalog import RECIPES
 from rlweave.recipes.coadapt import CoadaptConfig
-from rlweave.recipes.common import (
+from rlweave.recipes.config.files import load_config, preset_config, save_config
+from rlweave.recipes.config.offline import OfflineConfig
+from rlweave.recipes.config.recipe import Recipe
+from rlweave.recipes.config.run import OffPolicyConfig, RecipeConfig, RunConfig, SomeUpdates
+from rlweave.recipes.crossq import CrossQConfig
+from rlweave.recipes.dqn import DQNConfig
+from rlweave.recipes.hyar import HyARConfig
+from rlweave.recipes.iql import IQLConfig
+from rlweave.recipes.mappo import MAPPOConfig
+from rlweave.recipes.parts.common import (
     collecting,
     replay_buffer,
     replay_fetcher,
@@ -11,28 +20,19 @@ from rlweave.recipes.common import (
     reporting,
     saving,
 )
-from rlweave.recipes.configs import load_config, preset_config, save_config
-from rlweave.recipes.crossq import CrossQConfig
-from rlweave.recipes.dqn import DQNConfig
-from rlweave.recipes.from_dataset import (
+from rlweave.recipes.parts.dataset import (
     DatasetConfig,
     OfflineData,
     dataset_reporting,
     dataset_updates,
 )
-from rlweave.recipes.hyar import HyARConfig
-from rlweave.recipes.iql import IQLConfig
-from rlweave.recipes.latent import LatentConfig
-from rlweave.recipes.mappo import MAPPOConfig
-from rlweave.recipes.offline import OfflineConfig
+from rlweave.recipes.parts.latent import LatentConfig
+from rlweave.recipes.parts.ranking import RankingConfig
 from rlweave.recipes.pg import PGConfig
 from rlweave.recipes.ppo import PPOConfig, rollout_updates
 from rlweave.recipes.ppo_rnd import PPORNDConfig
 from rlweave.recipes.pqn import PQNConfig
 from rlweave.recipes.rainbow import RainbowConfig
-from rlweave.recipes.ranking import RankingConfig
-from rlweave.recipes.recipe import Recipe
-from rlweave.recipes.run_options import OffPolicyConfig, RecipeConfig, RunConfig, SomeUpdates
 from rlweave.recipes.sac import SACConfig
 from rlweave.recipes.sac_her import SACHERConfig
 from rlweave.recipes.safe_sac import SafeSACConfig

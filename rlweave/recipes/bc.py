@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlweave import OfflineRLContext, Task
 from rlweave.policies import BCOptions, BCPolicy
-from rlweave.recipes.from_dataset import DatasetConfig, dataset_reporting, dataset_updates
+from rlweave.recipes.parts.dataset import DatasetConfig, dataset_reporting, dataset_updates
 
 
 @dataclass(frozen=True, kw_only=True)

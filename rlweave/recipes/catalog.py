@@ -35,16 +35,16 @@ from rlweave.recipes import (
     trex,
     trex_sac,
 )
-from rlweave.recipes.importing import import_recipe, recipes_in
-from rlweave.recipes.recipe import Recipe
-from rlweave.recipes.run_options import RecipeConfig
+from rlweave.recipes.config.importing import import_recipe, recipes_in
+from rlweave.recipes.config.recipe import Recipe
+from rlweave.recipes.config.run import RecipeConfig
 
 ENTRY_POINTS = "rlweave.recipes"
 
 
 def _with_presets(recipes: Mapping[str, Recipe]) -> Mapping[str, Recipe]:
     def read(name: str) -> dict[str, Any]:
-        file = resources.files("rlweave.recipes") / "presets" / f"{name}.toml"
+        file = resources.files("rlweave.recipes.config") / "presets" / f"{name}.toml"
         return tomllib.loads(file.read_text(encoding="utf-8"))
 
     return MappingProxyType(

@@ -29,8 +29,8 @@ from rlweave.middleware import (
     trainer,
 )
 from rlweave.policies import SACOptions, SACPolicy, SwarmOptions
-from rlweave.recipes.common import saving
-from rlweave.recipes.run_options import RunConfig
+from rlweave.recipes.config.run import RunConfig
+from rlweave.recipes.parts.common import saving
 
 _PAPERS_SAC = SACOptions(
     hidden_sizes=(200, 200, 200),

@@ -8,8 +8,8 @@ from rlweave.framework.options import Count, Fraction
 from rlweave.middleware import epsilon_greedy, for_each_group
 from rlweave.middleware.schedule import EXPLORING_SHARE
 from rlweave.policies import DQNOptions, DQNPolicy, policy_for
-from rlweave.recipes.common import collecting, replay_updates, reporting
-from rlweave.recipes.run_options import OffPolicyConfig, SomeUpdates
+from rlweave.recipes.config.run import OffPolicyConfig, SomeUpdates
+from rlweave.recipes.parts.common import collecting, replay_updates, reporting
 
 
 @dataclass(frozen=True, kw_only=True)

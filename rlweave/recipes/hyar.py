@@ -6,8 +6,9 @@ from pathlib import Path
 from rlweave import OnlineRLContext, Task, chain, every, linear, phase, phases
 from rlweave.framework.options import Count, Natural, NonNegative, Size
 from rlweave.middleware import collect_schedule, data_pusher
-from rlweave.recipes.common import collecting, reporting
-from rlweave.recipes.latent import (
+from rlweave.recipes.config.run import SomeUpdates
+from rlweave.recipes.parts.common import collecting, reporting
+from rlweave.recipes.parts.latent import (
     LatentConfig,
     latent_buffers,
     latent_td3,
@@ -16,7 +17,6 @@ from rlweave.recipes.latent import (
     vae_updates,
     vae_warm_up,
 )
-from rlweave.recipes.run_options import SomeUpdates
 
 
 @dataclass(frozen=True, kw_only=True)

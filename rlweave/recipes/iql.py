@@ -10,7 +10,7 @@ from rlweave import OfflineRLContext, Task
 from rlweave.data import DatasetBuffer
 from rlweave.framework.options import Count, Natural
 from rlweave.policies import IQLOptions, IQLPolicy
-from rlweave.recipes.from_dataset import DatasetConfig, dataset_reporting, dataset_updates
+from rlweave.recipes.parts.dataset import DatasetConfig, dataset_reporting, dataset_updates
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from rlweave import OnlineRLContext, Task
 from rlweave.middleware import for_each_group
 from rlweave.policies import PPOPolicy, policy_for
-from rlweave.recipes.common import collecting, reporting
+from rlweave.recipes.parts.common import collecting, reporting
 from rlweave.recipes.ppo import PPOConfig, rollout_updates
 
 

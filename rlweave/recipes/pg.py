@@ -7,8 +7,8 @@ from rlweave import OnlineRLContext, Task
 from rlweave.framework.options import Count, Size
 from rlweave.middleware import epochs, monte_carlo_estimator, trainer
 from rlweave.policies import PGOptions, PGPolicy
-from rlweave.recipes.common import collecting, reporting
-from rlweave.recipes.run_options import RunConfig
+from rlweave.recipes.config.run import RunConfig
+from rlweave.recipes.parts.common import collecting, reporting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ from rlweave.framework import Middleware
 from rlweave.framework.options import Count, Epochs, Fraction
 from rlweave.middleware import epochs, for_each_group, gae_estimator, reward_normalizer, trainer
 from rlweave.policies import PPOOptions, PPOPolicy, policy_for
-from rlweave.recipes.common import collecting, reporting
-from rlweave.recipes.run_options import RunConfig
+from rlweave.recipes.config.run import RunConfig
+from rlweave.recipes.parts.common import collecting, reporting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from rlweave import OnlineRLContext, Task, linear
 from rlweave.framework.options import Count, Epochs, NonNegative
 from rlweave.middleware import curiosity_rewarder, epochs, trainer
 from rlweave.policies import PPOPolicy, RNDModel, RNDOptions
-from rlweave.recipes.common import collecting, reporting
+from rlweave.recipes.parts.common import collecting, reporting
 from rlweave.recipes.ppo import PPOConfig, rollout_updates
 
 

@@ -9,8 +9,8 @@ from rlweave.framework.options import Count, Epochs, Fraction, Natural
 from rlweave.middleware import epochs, epsilon_greedy, for_each_group, gae_estimator, trainer
 from rlweave.middleware.schedule import EXPLORING_SHARE
 from rlweave.policies import PQNOptions, PQNPolicy, policy_for
-from rlweave.recipes.common import collecting, reporting
-from rlweave.recipes.run_options import RunConfig
+from rlweave.recipes.config.run import RunConfig
+from rlweave.recipes.parts.common import collecting, reporting
 
 
 @dataclass(frozen=True, kw_only=True)

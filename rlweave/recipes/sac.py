@@ -6,8 +6,8 @@ from pathlib import Path
 from rlweave import OnlineRLContext, Task
 from rlweave.middleware import for_each_group
 from rlweave.policies import SACOptions, SACPolicy, policy_for
-from rlweave.recipes.common import collecting, replay_updates, reporting
-from rlweave.recipes.run_options import OffPolicyConfig
+from rlweave.recipes.config.run import OffPolicyConfig
+from rlweave.recipes.parts.common import collecting, replay_updates, reporting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,9 @@ from rlweave.envs import env_factory
 from rlweave.framework import ConfigError
 from rlweave.framework.options import Fraction
 from rlweave.middleware import data_pusher, goal_relabeler, trainer
-from rlweave.middleware.hindsight import GoalStrategy
+from rlweave.middleware.methods.hindsight import GoalStrategy
 from rlweave.policies import SACPolicy
-from rlweave.recipes.common import collecting, replay_buffer, replay_fetcher, reporting
+from rlweave.recipes.parts.common import collecting, replay_buffer, replay_fetcher, reporting
 from rlweave.recipes.sac import SACConfig
 
 

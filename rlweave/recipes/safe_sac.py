@@ -19,8 +19,8 @@ from rlweave.middleware import (
     trainer,
 )
 from rlweave.policies import SACOptions, SACPolicy, ShieldedPolicy, ShieldOptions
-from rlweave.recipes.common import collecting, replay_updates, reporting
-from rlweave.recipes.run_options import OffPolicyConfig
+from rlweave.recipes.config.run import OffPolicyConfig
+from rlweave.recipes.parts.common import collecting, replay_updates, reporting
 
 
 @dataclass(frozen=True, kw_only=True)

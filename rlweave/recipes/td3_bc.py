@@ -6,7 +6,7 @@ from pathlib import Path
 from rlweave import OfflineRLContext, Task
 from rlweave.framework.options import Count, Natural
 from rlweave.policies import TD3BCOptions, TD3BCPolicy
-from rlweave.recipes.from_dataset import DatasetConfig, dataset_reporting, dataset_updates
+from rlweave.recipes.parts.dataset import DatasetConfig, dataset_reporting, dataset_updates
 
 
 @dataclass(frozen=True, kw_only=True)

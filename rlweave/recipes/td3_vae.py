@@ -8,8 +8,9 @@ from rlweave.data import ReplayBuffer, WeightedMix
 from rlweave.framework.options import Count, Size
 from rlweave.middleware import data_pusher
 from rlweave.policies import LatentActionOptions, TD3Options
-from rlweave.recipes.common import collecting, reporting
-from rlweave.recipes.latent import (
+from rlweave.recipes.config.run import SomeUpdates
+from rlweave.recipes.parts.common import collecting, reporting
+from rlweave.recipes.parts.latent import (
     LatentConfig,
     latent_buffers,
     latent_td3,
@@ -18,7 +19,6 @@ from rlweave.recipes.latent import (
     vae_updates,
     vae_warm_up,
 )
-from rlweave.recipes.run_options import SomeUpdates
 
 _TD3 = TD3Options(target_noise=0.1, exploration_noise=0.0)
 _VAE = LatentActionOptions(

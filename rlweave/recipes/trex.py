@@ -6,9 +6,9 @@ from pathlib import Path
 from rlweave import OnlineRLContext, Task, phase, phases
 from rlweave.middleware import reward_relabeler
 from rlweave.policies import PPOPolicy
-from rlweave.recipes.common import collecting
+from rlweave.recipes.parts.common import collecting
+from rlweave.recipes.parts.ranking import RankingConfig, blind_reporting, reward_learning
 from rlweave.recipes.ppo import PPOConfig, rollout_updates
-from rlweave.recipes.ranking import RankingConfig, blind_reporting, reward_learning
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 from rlweave import OnlineRLContext, Task, phase, phases
 from rlweave.middleware import reward_relabeler
 from rlweave.policies import SACPolicy
-from rlweave.recipes.common import collecting, replay_updates
-from rlweave.recipes.ranking import RankingConfig, blind_reporting, reward_learning
+from rlweave.recipes.parts.common import collecting, replay_updates
+from rlweave.recipes.parts.ranking import RankingConfig, blind_reporting, reward_learning
 from rlweave.recipes.sac import SACConfig
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from rlweave.framework import CheckpointError, ConfigError
 from rlweave.middleware.logfiles import METRICS, logged_rows
 from rlweave.policies.core.loading import read_snapshot
-from rlweave.recipes.configs import CONFIG
-from rlweave.recipes.toml_files import read_toml
+from rlweave.recipes.config.files import CONFIG
+from rlweave.recipes.config.toml import read_toml
 from rlweave.runs.log import Level, Log, pooled
 
 LEAST_ROWS = 10  # of the log, with updates between them. A shorter run shows no trend.

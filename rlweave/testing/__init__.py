@@ -1,6 +1,6 @@
 """Fakes and checks for testing middleware and policies, ours and yours."""
 
-from rlweave.testing.check_declarations import check_middleware
+from rlweave.testing.check_declarations import check_middleware, run_middleware
 from rlweave.testing.check_learning import check_policy
 from rlweave.testing.fakes import FakePolicy, ScriptedEnv
 from rlweave.testing.probes import (
@@ -15,7 +15,6 @@ from rlweave.testing.probes import (
     TimeLimit,
 )
 from rlweave.testing.reports import CheckError, PolicyReport, ProbeResult
-from rlweave.testing.running import run_middleware
 from rlweave.testing.worlds import (
     WORLD_PROBES,
     Credit,

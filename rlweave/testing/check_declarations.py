@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from rlweave.framework import Context, Middleware, OnlineRLContext
+from rlweave.framework import Context, Middleware, OnlineRLContext, Task
 from rlweave.framework.context import transient_fields
 from rlweave.framework.declare import Declaration, require_callables
 from rlweave.testing.recording import Access, Recorder
 from rlweave.testing.reports import CheckError
-from rlweave.testing.running import run_middleware
 
 
 def check_middleware(
@@ -64,8 +63,8 @@ def _fault(access: Access, may_be_missing: set[str]) -> str | None:
     if any(f"{name}.".startswith(f"{write.removesuffix('.*')}.") for write in writes):
         return None
     # The keys of a dictionary need no names of their own.
-    mend = ".".join(name.split(".")[:2]) if field in may_be_missing else field
-    return f"{verb} {name}{' in place' * (verb == 'changes')}; add {mend!r} to writes"
+    fix = ".".join(name.split(".")[:2]) if field in may_be_missing else field
+    return f"{verb} {name}{' in place' * (verb == 'changes')}; add {fix!r} to writes"
 
 
 def _answerable(path: tuple[Declaration, ...]) -> list[Declaration]:
@@ -80,3 +79,24 @@ def _answerable(path: tuple[Declaration, ...]) -> list[Declaration]:
 
 def _fields(names: Iterable[str]) -> set[str]:
     return {choice.partition(".")[0] for name in names for choice in name.split("|")}
+
+
+def run_middleware(
+    step: Middleware,
+    /,
+    ctx: Context | None = None,
+    *,
+    then: Middleware | None = None,
+    **fields: Any,
+) -> Any:
+    """Set `fields` on `ctx` (a new `OnlineRLContext` by default), run one iteration, return it.
+
+    Nothing is checked or closed. Both halves of a generator run, with `then` between them, and
+    so do the middleware's start and finish hooks.
+    """
+    ctx = OnlineRLContext() if ctx is None else ctx
+    for name, value in fields.items():
+        setattr(ctx, name, value)
+    # An undeclared first step may have written anything, so no read is refused.
+    task = Task(ctx).use(lambda ctx: None, step, *([then] if then else []))
+    return task.run(max_iterations=ctx.iteration + 1)

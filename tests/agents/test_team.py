@@ -10,7 +10,7 @@ from torch import nn
 
 from rlweave import OnlineRLContext, Task, chain, load_policy
 from rlweave.envs import make_env
-from rlweave.envs.backend import episode_seed
+from rlweave.envs.gym.backend import episode_seed
 from rlweave.framework import CheckpointError, ConfigError, StateError, WiringError
 from rlweave.middleware import (
     checkpointer,

@@ -167,7 +167,7 @@ def test_a_hand_built_run_needs_only_its_environment(cli, report):
 
 
 @pytest.mark.parametrize(
-    ("words", "mend"),
+    ("words", "fix"),
     [
         ("", "no folder is given"),
         ("nowhere", "there is no folder"),
@@ -179,9 +179,9 @@ def test_a_hand_built_run_needs_only_its_environment(cli, report):
         ("runs --episodes 0", "at least 1"),
     ],
 )
-def test_a_mistake_is_refused_before_any_episode(cli, report, words, mend):
+def test_a_mistake_is_refused_before_any_episode(cli, report, words, fix):
     error = cli("compare", *words.split(), code=2).err
-    assert mend in error and "scoring" not in error
+    assert fix in error and "scoring" not in error
 
 
 def test_a_received_run_runs_no_code(cli, report):

@@ -63,7 +63,7 @@ def test_a_searched_keyword_joins_the_environments_others():
 
 
 @pytest.mark.parametrize(
-    ("words", "mend"),
+    ("words", "fix"),
     [
         ("epochs", "KEY=A,B,C"),
         ("epochs=1, 2", "without spaces"),
@@ -85,14 +85,14 @@ def test_a_searched_keyword_joins_the_environments_others():
         ("max-env-steps=10,20", "same budget"),
     ],
 )
-def test_a_mistake_in_the_space_is_named_with_its_mend(words, mend):
+def test_a_mistake_in_the_space_is_named_with_its_fix(words, fix):
     with pytest.raises(ConfigError, match=f"^--search {re.escape(words.split()[0])}") as caught:
         read_space(words.split(), PPO)
-    assert mend in str(caught.value)
+    assert fix in str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("words", "mend"),
+    ("words", "fix"),
     [
         ("--search learning-rate=1,2", "did you mean 'policy.learning_rate'"),
         ("--search epochs=1,2 --search epochs=3,4", "searched twice"),
@@ -111,8 +111,8 @@ def test_a_mistake_in_the_space_is_named_with_its_mend(words, mend):
         ("--ray-address ray://127.0.0.1:1", "--ray-address auto"),
     ],
 )
-def test_a_mistake_is_refused_with_its_mend_before_ray_starts(cli, words, mend):
-    assert mend in cli("sweep", *TINY_PPO, *words.split(), code=2).err
+def test_a_mistake_is_refused_with_its_fix_before_ray_starts(cli, words, fix):
+    assert fix in cli("sweep", *TINY_PPO, *words.split(), code=2).err
     assert not list(Path().iterdir())
 
 

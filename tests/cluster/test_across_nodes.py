@@ -14,7 +14,7 @@ from rlweave.framework import RlweaveWarning
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.errors import ClusterError
 from rlweave.middleware import data_pusher
-from rlweave.middleware.remote_collect import remote_collector
+from rlweave.middleware.remote.collect import remote_collector
 from rlweave.testing import FakePolicy
 from tests.cluster.test_remote_collect import FAKE
 from tests.cluster.toys import pids, steered, wait_until

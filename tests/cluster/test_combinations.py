@@ -13,7 +13,7 @@ from rlweave.envs.agents.groups import by_group
 from rlweave.framework import ConfigError
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.tree import flatten, map_leaves
-from rlweave.middleware.design import design_of
+from rlweave.middleware.methods.design import design_of
 from rlweave.policies import Team
 from rlweave.policies.core.loading import read_snapshot
 from tests.cluster import combinations

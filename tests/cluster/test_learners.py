@@ -90,7 +90,7 @@ def networks(state):
     return {
         path: value
         for path, value in flatten(state["objects"]).items()
-        if not re.search("progress|_players", str(path[-1]))
+        if not re.search("progress|_acting", str(path[-1]))
         and "saved_progress._extra_state" in leaf_at(state["objects"], path[:-1])
     }
 

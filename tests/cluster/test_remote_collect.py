@@ -15,7 +15,7 @@ from rlweave.framework.batch import as_arrays
 from rlweave.framework.errors import ClusterError
 from rlweave.framework.files import read_file, write_file
 from rlweave.middleware import collector, data_pusher
-from rlweave.middleware.remote_collect import remote_collector, worker_seed
+from rlweave.middleware.remote.collect import remote_collector, worker_seed
 from rlweave.policies import PPOPolicy
 from rlweave.recipes import RECIPES, save_config
 from rlweave.testing import FakePolicy, check_middleware, run_middleware

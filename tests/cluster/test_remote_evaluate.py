@@ -3,7 +3,7 @@ import torch
 from rlweave import OnlineRLContext, Task, load_policy
 from rlweave.framework.files import read_file
 from rlweave.middleware import checkpointer, logger
-from rlweave.middleware.remote_evaluate import remote_evaluator
+from rlweave.middleware.remote.evaluate import remote_evaluator
 from rlweave.policies import DQNPolicy
 from rlweave.testing import check_middleware
 from tests.cluster.toys import Steered, steered, wait_until

@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-from rlweave.envs.backend import episode_seed
+from rlweave.envs.gym.backend import episode_seed
 from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
 
 WAGES = {

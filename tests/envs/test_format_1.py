@@ -10,7 +10,7 @@ import pytest
 
 from rlweave.data import Demonstrations, save_demonstrations
 from rlweave.envs import make_env
-from rlweave.envs.backend import episode_seed
+from rlweave.envs.gym.backend import episode_seed
 from rlweave.recipes import load_config
 from tests.envs.samples import play
 

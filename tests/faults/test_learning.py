@@ -111,7 +111,7 @@ def test_row_18_a_bad_number_from_an_environment_is_traced(algorithm, field, tmp
 
 @on(*ALL)
 def test_row_18_divergence_stops_the_run_and_spares_the_checkpoint(algorithm, tmp_path):
-    """Try: a learning rate of 1e30. Right: an error that says what and when, and how to mend it."""
+    """Try: a learning rate of 1e30. Right: an error that says what and when, and how to fix it."""
     huge = when(lambda ctx: ctx.iteration > 0, train_schedule(learning_rate=1e30))
     # Under such a rate a tanh network's logits saturate but stay finite; a deviation overflows.
     env, _ = toys(algorithm, actions=Box(-1, 1, (2,)) if algorithm == "pg" else None)

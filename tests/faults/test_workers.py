@@ -16,7 +16,8 @@ from gymnasium.wrappers import TransformAction
 
 from rlweave import OnlineRLContext, Task
 from rlweave.data import ReplayBuffer
-from rlweave.envs import make_env, workers
+from rlweave.envs import make_env
+from rlweave.envs.gym import workers
 from rlweave.framework.errors import EnvError, RlweaveWarning
 from rlweave.middleware import collector
 from rlweave.testing import FakePolicy

@@ -70,7 +70,7 @@ def test_a_refusal_comes_before_the_first_step():
     assert env.steps_taken == 0
 
 
-MENDS = {
+FIXES = {
     "move data_fetcher before trainer": lambda: [repeat(learn(), fetch(), times=2)],
     "move collector before data_pusher": lambda: [data_pusher(ReplayBuffer(8)), collect(steps=1)],
     "add gae_estimator or monte_carlo_estimator before epochs": lambda: [
@@ -101,9 +101,9 @@ MENDS = {
 }
 
 
-@pytest.mark.parametrize("mend", MENDS)
-def test_the_message_names_the_mend(mend):
-    assert refusal(*MENDS[mend]()).endswith(f"; {mend}")
+@pytest.mark.parametrize("fix", FIXES)
+def test_the_message_names_the_fix(fix):
+    assert refusal(*FIXES[fix]()).endswith(f"; {fix}")
 
 
 SOUND = {

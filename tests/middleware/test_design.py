@@ -12,7 +12,7 @@ from rlweave.envs import make_env
 from rlweave.envs.design import WithDesign
 from rlweave.framework import CheckpointError, ConfigError, WiringError
 from rlweave.middleware import checkpointer
-from rlweave.middleware.design import (
+from rlweave.middleware.methods.design import (
     DesignContext,
     design_lister,
     design_optimizer,

@@ -6,7 +6,7 @@ from rlweave.envs import make_env
 from rlweave.envs.failures import terminated
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.middleware import collector
-from rlweave.middleware.failure import failure_detector, failure_info_keys
+from rlweave.middleware.methods.failure import failure_detector, failure_info_keys
 from rlweave.testing import FakePolicy, ScriptedEnv, check_middleware
 
 

@@ -4,7 +4,7 @@ import torch
 
 from rlweave import OnlineRLContext, Task
 from rlweave.framework import WiringError, as_batch
-from rlweave.middleware.latent import latent_bounds_fitter, latent_relabeler
+from rlweave.middleware.methods.latent import latent_bounds_fitter, latent_relabeler
 from rlweave.testing import check_middleware
 from tests.policies.test_latent import FORCE, known, transitions
 

@@ -8,7 +8,7 @@ from rlweave.data.pairs import SnippetPairs
 from rlweave.envs import make_env
 from rlweave.framework import ConfigError, NonFiniteError, WiringError, as_batch, chain
 from rlweave.middleware import collector, data_fetcher, data_pusher, gae_estimator
-from rlweave.middleware.learned_reward import (
+from rlweave.middleware.methods.learned_reward import (
     pair_evaluator,
     return_correlator,
     reward_relabeler,

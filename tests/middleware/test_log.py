@@ -121,8 +121,8 @@ def test_a_resume_rewinds_the_logs_to_the_checkpoint(tmp_path):
     assert curve(tmp_path)[-1] == (20, 4.5)  # from after the checkpoint
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"iteration": 6, "env_')
-    mended = [checkpointer(tmp_path, iterations=4), every(iterations=6)]
-    build(tmp_path, after=mended).resume(tmp_path).run(max_iterations=9)
+    fixed = [checkpointer(tmp_path, iterations=4), every(iterations=6)]
+    build(tmp_path, after=fixed).resume(tmp_path).run(max_iterations=9)
     assert curve(tmp_path) == board(tmp_path) == NINE_ITERATIONS
 
 

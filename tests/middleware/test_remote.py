@@ -17,9 +17,9 @@ from rlweave.envs import make_env
 from rlweave.framework import ConfigError, Metrics, StateError
 from rlweave.framework.declare import declaration_of
 from rlweave.middleware import collector, reward_normalizer
-from rlweave.middleware.remote_collect import may_go_next, remote_collector, worker_seed
-from rlweave.middleware.remote_evaluate import remote_evaluator
-from rlweave.middleware.replica import factories
+from rlweave.middleware.remote.collect import may_go_next, remote_collector, worker_seed
+from rlweave.middleware.remote.evaluate import remote_evaluator
+from rlweave.middleware.remote.replica import factories
 from rlweave.policies import PPOPolicy
 from rlweave.policies.nn.moments import Moments
 from rlweave.recipes import RECIPES, preset_config

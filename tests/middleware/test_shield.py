@@ -9,7 +9,12 @@ from rlweave.envs import make_env
 from rlweave.framework import ConfigError
 from rlweave.framework.batch import as_batch
 from rlweave.middleware import collector
-from rlweave.middleware.shield import action_guard, danger_evaluator, override_counter, roc_auc
+from rlweave.middleware.methods.shield import (
+    action_guard,
+    danger_evaluator,
+    override_counter,
+    roc_auc,
+)
 from rlweave.testing import FakePolicy, ScriptedEnv, check_middleware
 from tests.data.test_danger import episode
 from tests.policies.test_shield import ACTIONS, EXPECTED, OBS, ROWS, linear, wire

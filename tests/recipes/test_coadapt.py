@@ -10,11 +10,11 @@ import pytest
 
 from rlweave import load_policy
 from rlweave.cli import main
-from rlweave.envs.backend import episode_seed
 from rlweave.envs.design import WithDesign
+from rlweave.envs.gym.backend import episode_seed
 from rlweave.framework import ConfigError
 from rlweave.framework.checkpoints import list_checkpoints, read_last_checkpoint
-from rlweave.middleware.design import load_design
+from rlweave.middleware.methods.design import load_design
 from rlweave.recipes import preset_config
 from rlweave.recipes.coadapt import build
 from tests.runs import assert_same_run, differences, tiny_config, train

@@ -6,7 +6,7 @@ import pytest
 from rlweave.cli import main
 from rlweave.framework import ConfigError
 from rlweave.recipes import RECIPES, RunConfig, load_config, preset_config, save_config
-from rlweave.recipes.configs import presets, with_compile_decided
+from rlweave.recipes.config.files import presets, with_compile_decided
 from tests.policies.cases import HAS_ACCEL
 from tests.runs import logged
 
@@ -100,7 +100,7 @@ def test_it_reads_like_a_clean_file(load, name):
         ("[policy]", '[env_kwargs]\npath = "C:\\Users"', "backslashes in single quotes"),
     ],
 )
-def test_a_mistake_is_named_with_its_mend(load, old, new, message):
+def test_a_mistake_is_named_with_its_fix(load, old, new, message):
     with pytest.raises(ConfigError, match=r"config\.toml: ") as caught:
         load(CLEAN.replace(old, new, 1))
     assert message in str(caught.value)

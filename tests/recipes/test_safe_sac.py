@@ -16,7 +16,7 @@ from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.middleware import checkpointer
 from rlweave.policies import SACPolicy, TD3Policy
 from rlweave.recipes import RECIPES, preset_config
-from rlweave.recipes.configs import presets
+from rlweave.recipes.config.files import presets
 from tests.policies.test_export import session_of
 from tests.policies.test_shield import linear, wire
 from tests.runs import differences, logged, tiny_config, train, train_arguments

@@ -13,7 +13,7 @@ from rlweave.envs import make_env
 from rlweave.framework import RlweaveWarning
 from rlweave.middleware import evaluator
 from rlweave.recipes import preset_config
-from rlweave.recipes.configs import presets
+from rlweave.recipes.config.files import presets
 from tests.runs import assert_same_run, differences, logged, tiny_config, train, train_arguments
 from tests.tensor import fakes, packages
 from tests.tensor.pipelines import build

@@ -70,7 +70,7 @@ READ = {"reads": "trajectories"}
 
 
 @pytest.mark.parametrize(
-    ("function", "given", "fault", "keyword", "mend"),
+    ("function", "given", "fault", "keyword", "fix"),
     [
         (reads, {}, "reads trajectories", "reads", "trajectories"),
         (assigns, {}, "assigns eval_value", "writes", "eval_value"),
@@ -95,10 +95,10 @@ READ = {"reads": "trajectories"}
         ),
     ],
 )
-def test_a_fault_is_named_and_its_mend_works(function, given, fault, keyword, mend):
+def test_a_fault_is_named_and_its_fix_works(function, given, fault, keyword, fix):
     found = faults(declared(function, **given), trajectories=rollout())
-    assert found == [f"mine {fault}; add {mend!r} to {keyword}"]
-    assert faults(declared(function, **given, **{keyword: mend}), trajectories=rollout()) == []
+    assert found == [f"mine {fault}; add {fix!r} to {keyword}"]
+    assert faults(declared(function, **given, **{keyword: fix}), trajectories=rollout()) == []
 
 
 @pytest.mark.parametrize(
@@ -148,8 +148,8 @@ def test_a_second_half_answers_for_its_own_reads_only():
     assert faults(declared(wraps, writes="train_output"), then=then) == [
         "mine reads train_output after its yield; add 'train_output' to reads_after"
     ]
-    mended = declared(wraps, writes="train_output", reads_after="train_output")
-    assert check_middleware(mended, then=then).metrics.summary()["loss"].mean == 2
+    fixed = declared(wraps, writes="train_output", reads_after="train_output")
+    assert check_middleware(fixed, then=then).metrics.summary()["loss"].mean == 2
 
 
 def test_reads_after_does_not_cover_the_first_half():

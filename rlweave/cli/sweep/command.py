@@ -13,10 +13,10 @@ from rlweave.cli import runs
 from rlweave.cli.flags import flag_of
 from rlweave.cli.overwrite import ASIDE, is_saved, require_idle, run_files, set_aside
 from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
-from rlweave.cli.sweep.course import Course
 from rlweave.cli.sweep.plan import Plan
 from rlweave.cli.sweep.results import ERROR, SCORES
 from rlweave.cli.sweep.space import Space, try_out
+from rlweave.cli.sweep.stages import Course
 from rlweave.cli.sweep.study import BEST, PLOT, RESULTS, SETTING
 from rlweave.framework import ConfigError
 from rlweave.framework.checkpoints import locked

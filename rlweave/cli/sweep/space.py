@@ -14,7 +14,7 @@ from rlweave.cli.values import literal
 from rlweave.framework import ConfigError
 from rlweave.framework.tree import leaf_at, unflatten
 from rlweave.recipes import RecipeConfig
-from rlweave.recipes.toml_files import require_plain_count
+from rlweave.recipes.config.toml import require_plain_count
 
 _FORMS = "write KEY=A,B,C or KEY=LOW..HIGH or KEY=LOW..HIGH:log, without spaces"
 _RANGE = re.compile(r"([-+.\d][^,]*?)\s*\.\.\s*([^,:]*?)\s*(?::\s*(.*))?")

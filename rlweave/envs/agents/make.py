@@ -12,8 +12,9 @@ from typing import Any, Literal
 
 from rlweave.envs.agents.manager import AgentManager
 from rlweave.envs.agents.world import SavingWorld, World, WorldSpace
-from rlweave.envs.arrays import ArrayManager
-from rlweave.envs.backend import Backend, close_env
+from rlweave.envs.errors import close_env
+from rlweave.envs.gym.backend import Backend
+from rlweave.envs.gym.manager import ArrayManager
 from rlweave.envs.keywords import plain_keywords
 from rlweave.envs.layers import is_from, saves_itself
 from rlweave.envs.manager import EnvManager

@@ -19,8 +19,8 @@ from rlweave.envs.agents.groups import (
 )
 from rlweave.envs.agents.waiting import WaitingRows
 from rlweave.envs.agents.world import MASKED, PRESENT, REWARD, TERMINATED, TRUNCATED
-from rlweave.envs.backend import View, unsteady_mask
-from rlweave.envs.checks import Checks
+from rlweave.envs.gym.backend import View, unsteady_mask
+from rlweave.envs.gym.checks import Checks
 from rlweave.envs.manager import USUAL_MASK_KEY, EnvManager, Step
 from rlweave.envs.spaces import Codec
 from rlweave.envs.values import stack_info

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from rlweave.envs.agents.groups import Group, Members, grouped
-from rlweave.envs.backend import unsteady_mask
+from rlweave.envs.gym.backend import unsteady_mask
 from rlweave.envs.spaces import Codec, Leaf
 from rlweave.envs.values import as_flag, as_number
 from rlweave.framework.errors import ConfigError

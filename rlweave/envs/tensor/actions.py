@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from rlweave.envs.spaces import Codec, Leaf
-from rlweave.envs.tensor.checks import Forms
-from rlweave.envs.tensor.ledger import Check, finite, holds
+from rlweave.envs.tensor.checks import TensorChecks
+from rlweave.envs.tensor.episode_log import Check, finite, holds
 from rlweave.framework.devices import to_device, torch_dtype, torch_generator
 from rlweave.framework.tree import Tree
 
 
 class Actions:
-    def __init__(self, codec: Codec, forms: Forms) -> None:
-        self._codec, self._forms = codec, forms
-        self._limits = [_limits(leaf, forms.device) for leaf in codec.leaves]
+    def __init__(self, codec: Codec, checks: TensorChecks) -> None:
+        self._codec, self._checks = codec, checks
+        self._limits = [_limits(leaf, checks.device) for leaf in codec.leaves]
         self._dtypes = [torch_dtype(leaf.space.dtype) for leaf in codec.leaves]
         self.choice_sizes: list[int] = codec.choice_sizes.tolist()
 
@@ -24,8 +24,8 @@ class Actions:
         """The leaves as they will run, and what to check when the step is read."""
         leaves, checks = [], []
         for leaf, (low, high) in zip(self._codec.leaves, self._limits, strict=True):
-            part = self._forms.part(leaf.name, action, leaf.path)
-            given = self._forms.cast(leaf.name, part, leaf.shape, low.dtype)
+            part = self._checks.part(leaf.name, action, leaf.path)
+            given = self._checks.cast(leaf.name, part, leaf.shape, low.dtype)
             if leaf.is_box:
                 checks.append(finite(leaf.name, given, "the policy has diverged; lower its rate"))
                 given = given if np.dtype(leaf.space.dtype).kind == "f" else given.round()
@@ -42,7 +42,7 @@ class Actions:
 
     def sample(self, rng: np.random.Generator, mask: Tensor | None) -> Tree:
         """Uniformly random, and legal under the mask. Unbounded elements are normal."""
-        rows, device = self._forms.rows, self._forms.device
+        rows, device = self._checks.rows, self._checks.device
         how: Any = {"generator": torch_generator(rng, device), "device": device}
         scores = torch.rand(rows, sum(self.choice_sizes), **how)
         scores = scores if mask is None else scores.masked_fill(~mask, -1)
@@ -63,11 +63,11 @@ class Actions:
 
     def flat_mask(self, field: str, parts: list[Any]) -> Tensor:
         """A copy, with one flag for each discrete value."""
-        forms = self._forms
-        flat = torch.cat([forms.tensor(field, x, None).reshape(forms.rows, -1) for x in parts], 1)
+        checks = self._checks
+        flat = torch.cat([checks.tensor(field, x, None).reshape(checks.rows, -1) for x in parts], 1)
         if flat.dtype.is_signed:  # a mask to add to logits would mean the opposite
-            forms.require(field, flat >= 0, "must give 1 or True for each legal value, and else 0")
-        return forms.tensor(field, flat, (sum(self.choice_sizes),)).bool()
+            checks.require(field, flat >= 0, "must give 1 or True for each legal value, and else 0")
+        return checks.tensor(field, flat, (sum(self.choice_sizes),)).bool()
 
     def has_legal(self, mask: Tensor) -> Tensor:
         return torch.stack([x.any(1) for x in mask.split(self.choice_sizes, 1)]).all(0)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from rlweave.envs.spaces import Codec
-from rlweave.envs.tensor.ledger import Check, holds
+from rlweave.envs.tensor.episode_log import Check, holds
 from rlweave.framework.devices import torch_dtype
 from rlweave.framework.errors import EnvError
 from rlweave.framework.tree import leaf_at
 
 
-class Forms:
+class TensorChecks:
     """Refuses a wrong kind, shape, dtype or device. Each method gives copies."""
 
     def __init__(self, name: str, rows: int, device: torch.device) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlweave.envs.tensor.checks import Forms
+from rlweave.envs.tensor.checks import TensorChecks
 from rlweave.framework.devices import to_device
 
 ENDED = "_ended"  # the key of figures that describe the episodes which a step has ended
@@ -23,27 +23,29 @@ def entries(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
-def column(found: Mapping[str, Any], key: str, ended: Tensor, forms: Forms) -> Tensor | None:
+def column(
+    found: Mapping[str, Any], key: str, ended: Tensor, checks: TensorChecks
+) -> Tensor | None:
     """One of the `entries` in float32: where an episode has ended, its own. NaN if not given."""
-    now, last = (_column(found, name, forms) for name in (key, f"final_info.{key}"))
+    now, last = (_column(found, name, checks) for name in (key, f"final_info.{key}"))
     if last is None:
         return now
     return where_rows(ended, last, torch.full_like(last, torch.nan) if now is None else now)
 
 
-def _column(found: Mapping[str, Any], key: str, forms: Forms) -> Tensor | None:
+def _column(found: Mapping[str, Any], key: str, checks: TensorChecks) -> Tensor | None:
     if (value := found.get(key)) is None:
         return None
     if not isinstance(value, Tensor) and np.asarray(value).dtype.kind not in "biuf":
-        raise forms.wrong(f"info[{key!r}]", "holds no numbers; name only entries that do")
-    tensor = to_device(value, forms.device).to(torch.float32, copy=True)
-    tensor = forms.tensor(
-        f"info[{key!r}]", tensor if tensor.dim() else tensor.expand(forms.rows), None
+        raise checks.wrong(f"info[{key!r}]", "holds no numbers; name only entries that do")
+    tensor = to_device(value, checks.device).to(torch.float32, copy=True)
+    tensor = checks.tensor(
+        f"info[{key!r}]", tensor if tensor.dim() else tensor.expand(checks.rows), None
     )
     head, dot, name = key.rpartition(".")
     if (is_given := found.get(f"{head}{dot}_{name}")) is None:
         return tensor
-    return where_rows(to_device(is_given, forms.device).bool(), tensor, torch.nan)
+    return where_rows(to_device(is_given, checks.device).bool(), tensor, torch.nan)
 
 
 def where_rows(flags: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:

@@ -3,15 +3,13 @@
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from rlweave.envs.backend import FAILURES, failure
+from rlweave.envs.errors import FAILURES, failure
 from rlweave.envs.global_random import GlobalRandom
 from rlweave.envs.keywords import plain_keywords
-from rlweave.envs.tasks.classic_tensors import Acrobot, CartPole, Pendulum
 from rlweave.envs.tensor.manager import TensorManager
 from rlweave.envs.tensor.simulator import Simulator, takes
 from rlweave.framework.devices import usable_device
@@ -21,7 +19,7 @@ from rlweave.framework.options import Positive, check
 from rlweave.framework.process import learner_rank, learner_seed
 from rlweave.framework.user_code import import_users, is_target
 
-_BUNDLED = MappingProxyType({kind.id: kind for kind in (CartPole, Pendulum, Acrobot)})
+_BUNDLED = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1")
 
 
 def tensor_manager(
@@ -71,7 +69,7 @@ def tensor_manager(
 
 def _factory(env: Any) -> Any:
     if isinstance(env, str) and env in _BUNDLED:
-        return _BUNDLED[env]
+        env = f"rlweave.envs.tasks.classic_tensors:{env.removesuffix('-v1')}"
     if isinstance(env, str):
         if not is_target(env):
             raise ConfigError(

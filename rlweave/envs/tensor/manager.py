@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlweave.envs.backend import close_env
+from rlweave.envs.errors import close_env
 from rlweave.envs.info import NAMES
 from rlweave.envs.manager import EnvManager, Step
 from rlweave.envs.parameters import changed, checked_parameters
 from rlweave.envs.tensor.actions import Actions
 from rlweave.envs.tensor.conventions import curriculum_paused, has_finite_horizon
+from rlweave.envs.tensor.episode_log import EpisodeLog, Report, finite
 from rlweave.envs.tensor.info import OwnFigures, column, entries, where_rows
-from rlweave.envs.tensor.ledger import Ledger, Report, finite
 from rlweave.envs.tensor.simulator import Simulator
-from rlweave.envs.tensor.stepping import View, Viewer
+from rlweave.envs.tensor.transitions import TransitionBuilder, View
 from rlweave.framework.devices import to_device
 from rlweave.framework.errors import ConfigError, RlweaveWarning, StateError, suggest
 from rlweave.framework.tree import Tree
@@ -35,9 +35,9 @@ class TensorManager(EnvManager):
         self.num_envs, self.step_limit = simulator.num_envs, simulator.step_limit
         self.observation_space = simulator.observations.space
         self.action_space = simulator.actions.space
-        self._actions = Actions(simulator.actions, simulator.forms)
-        self._viewer = Viewer(simulator, self._actions, mask_key)
-        self._ledger = Ledger(simulator.name, self.num_envs)
+        self._actions = Actions(simulator.actions, simulator.checks)
+        self._transitions = TransitionBuilder(simulator, self._actions, mask_key)
+        self._episodes = EpisodeLog(simulator.name, self.num_envs)
         self._own_figures, self._is_scoring = OwnFigures(self.device), False
         self._rng = np.random.default_rng([seed, 1])
         self._view: View | None = None
@@ -74,15 +74,15 @@ class TensorManager(EnvManager):
         seed = int(np.random.SeedSequence([self.seed, episode]).generate_state(1)[0] >> 1)
         simulator = self.simulator
         obs, info = simulator.reset(seed)
-        self._view = self._viewer.first_view(obs, info)
+        self._view = self._transitions.first_view(obs, info)
         self._own_figures.read(info)  # they are of episodes that were dropped
         self.has_new_episodes = simulator.can_reset or self._is_new  # if not, the old ones go on
         if self.has_new_episodes:
             self._episode_step, self._is_new = torch.zeros_like(self._episode_step), False
-            self._ledger.clear()
+            self._episodes.clear()
             is_whole = self._is_scoring or has_finite_horizon(simulator.base)
             ages = simulator.set_ages(None if is_whole else np.random.default_rng(seed))
-            self._ledger.is_cut[:] = ages is not None and ages.numpy(force=True) > 0
+            self._episodes.is_cut[:] = ages is not None and ages.numpy(force=True) > 0
         # The seed is part of the id, so that two managers can fill one buffer.
         first = (self.seed % 2**23 << 40) + self._ids_used
         self._episode_id = torch.arange(first, first + self.num_envs, device=self.device)
@@ -107,7 +107,7 @@ class TensorManager(EnvManager):
         self._view = None  # after a failure, the next use resets
         outcome = simulator.step(self._actions.for_simulator(leaves))
         ended = outcome.terminated | outcome.truncated
-        reached, current, valid = self._viewer.advance(before, outcome, ended)
+        reached, current, valid = self._transitions.advance(before, outcome, ended)
         transition = {
             "action": simulator.actions.to_tree(leaves),
             "next_obs": simulator.observations.to_tree(reached.obs),
@@ -125,11 +125,11 @@ class TensorManager(EnvManager):
             found = dict(entries(outcome.info))
             figures |= self._info_figures(found, raw_keys, ended)
             transition |= {"info": self._info(found, info_keys, ended)} if info_keys else {}
-        checks = [*simulator.forms.take_checks(), *self._viewer.checks("obs", before)]
+        checks = [*simulator.checks.take_checks(), *self._transitions.checks("obs", before)]
         checks += action_checks
-        checks += [*self._viewer.checks("next_obs", reached), finite("reward", outcome.reward)]
+        checks += [*self._transitions.checks("next_obs", reached), finite("reward", outcome.reward)]
         ends = torch.where(outcome.terminated, 1.0, 2.0 * ended)
-        self._ledger.add(checks, outcome.reward, ends, figures, of_episodes, self._steps_taken)
+        self._episodes.add(checks, outcome.reward, ends, figures, of_episodes, self._steps_taken)
         self._episode_id = self._episode_id.add(ended, alpha=self.num_envs)
         self._episode_step = (self._episode_step + 1).masked_fill_(ended, 0)
         self._view, self._steps_taken = current, self._steps_taken + self.num_envs
@@ -139,7 +139,7 @@ class TensorManager(EnvManager):
     def _info(self, found: dict[str, Any], keys: Sequence[str], ended: Tensor) -> Tree:
         columns = {}
         for key in keys:
-            values = column(found, key, ended, self.simulator.forms)
+            values = column(found, key, ended, self.simulator.checks)
             if values is None:
                 shape = self._info_shapes.get(key, (self.num_envs,))
                 values = torch.full(shape, torch.nan, device=self.device)
@@ -152,14 +152,14 @@ class TensorManager(EnvManager):
         self._info_names |= names if NAMES in keys else set()
         figures = {}
         for name in (x for x in names if any(f"{x}.".startswith(f"{key}.") for key in keys)):
-            if (values := column(found, name, ended, self.simulator.forms)) is not None:
+            if (values := column(found, name, ended, self.simulator.checks)) is not None:
                 figures[f"info/{name}"] = values
                 figures[f"final_info/{name}"] = where_rows(ended, values, torch.nan)
         return figures
 
     def report(self) -> Report:
         """The episodes and figures since the last call, in one host read. It raises any fault."""
-        report = self._ledger.report()
+        report = self._episodes.report()
         report.info_names, self._info_names = self._info_names, set()
         return report
 
@@ -174,14 +174,14 @@ class TensorManager(EnvManager):
             self._is_scoring = before
 
     @property
-    def may_be_lent(self) -> bool:
+    def may_be_borrowed(self) -> bool:
         """Not if that would cut short the first episodes, as training would then see no others."""
         longest = 2 * self.step_limit if self.step_limit else _ENDLESS  # the first may not be whole
         has_waited = self._steps_taken >= longest * self.num_envs
-        return self.simulator.is_saved or has_waited or bool(self._ledger.has_finished.all())
+        return self.simulator.is_saved or has_waited or bool(self._episodes.has_finished.all())
 
     @contextmanager
-    def lent(self, seed: int) -> Iterator[None]:
+    def borrowed_for_evaluation(self, seed: int) -> Iterator[None]:
         """For an evaluation, which plays the task as it was built, with no curriculum.
 
         After it the episodes go on, if they can be saved, or else start afresh.
@@ -198,9 +198,9 @@ class TensorManager(EnvManager):
             finally:
                 is_saved = self.simulator.is_saved
                 self.load_state_dict(state if is_saved else state | {"running": None})
-                self._ledger.has_finished[:] = False
+                self._episodes.has_finished[:] = False
             self._current()
-            self._ledger.is_foreign[:] = not (is_saved or self.has_new_episodes)
+            self._episodes.is_foreign[:] = not (is_saved or self.has_new_episodes)
 
     # Changing
 
@@ -247,7 +247,7 @@ class TensorManager(EnvManager):
 
     def _running(self, view: View) -> dict[str, Any]:
         self._require_open()
-        self._ledger.read()
+        self._episodes.read()
         if not self.simulator.is_saved:
             return {}
         return {
@@ -255,8 +255,8 @@ class TensorManager(EnvManager):
             "mask": view.mask,
             "episode_id": self._episode_id,
             "episode_step": self._episode_step,
-            "returns": self._ledger.returns.copy(),
-            "is_cut": self._ledger.is_cut.copy(),
+            "returns": self._episodes.returns.copy(),
+            "is_cut": self._episodes.is_cut.copy(),
             "global_streams": self.simulator.random.save(0),
             "steps_taken": self._steps_taken,
             "info_shapes": dict(self._info_shapes),
@@ -295,10 +295,10 @@ class TensorManager(EnvManager):
         self._episode_id = to_device(running["episode_id"], self.device)
         self._episode_step = to_device(running["episode_step"], self.device)
         self._steps_taken, self._info_shapes = running["steps_taken"], running["info_shapes"]
-        self._ledger.clear()
-        self._ledger.returns[:] = running["returns"]
-        self._ledger.is_cut[:] = running.get("is_cut", False)
-        self._ledger.lengths[:] = running["episode_step"].numpy(force=True)
+        self._episodes.clear()
+        self._episodes.returns[:] = running["returns"]
+        self._episodes.is_cut[:] = running.get("is_cut", False)
+        self._episodes.lengths[:] = running["episode_step"].numpy(force=True)
 
     def close(self) -> None:
         if not self._closed:

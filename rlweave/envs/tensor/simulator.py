@@ -11,11 +11,11 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
-from rlweave.envs.backend import FAILURES, failure
+from rlweave.envs.errors import FAILURES, failure
 from rlweave.envs.global_random import GlobalRandom
 from rlweave.envs.layers import is_from
 from rlweave.envs.spaces import Codec
-from rlweave.envs.tensor.checks import Forms
+from rlweave.envs.tensor.checks import TensorChecks
 from rlweave.envs.tensor.conventions import assigned_groups, meant_flags, seed_keys
 from rlweave.envs.tensor.info import ENDED
 from rlweave.envs.tensor.spaces import as_space, bounded, space_of, with_groups
@@ -68,7 +68,7 @@ class Simulator:
         self.observations = Codec(with_groups(observations, assigned_groups(given, self.base)))
         actions = actions if action_bound is None else bounded(actions, action_bound)
         self.actions = Codec(actions, is_action=True)
-        self.forms = Forms(name, self.num_envs, self.device)
+        self.checks = TensorChecks(name, self.num_envs, self.device)
         limit = self.attribute("max_episode_length")
         self.step_limit = None if limit is None else int(torch.as_tensor(limit).max())
 
@@ -153,10 +153,10 @@ class Simulator:
 
     def reset(self, seed: int) -> tuple[list[Tensor], Mapping[str, Any]]:
         obs, info = self._begin(seed)
-        return self.forms.leaves("obs", self.observations, obs), info
+        return self.checks.leaves("obs", self.observations, obs), info
 
     def step(self, action: Any) -> Outcome:
-        result, forms = self.random.watch(self.run, self.given.step, action), self.forms
+        result, checks = self.random.watch(self.run, self.given.step, action), self.checks
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
             raise EnvError(
                 f"step of {self.name} must return obs, reward, terminated, truncated and info, or "
@@ -164,24 +164,24 @@ class Simulator:
             )
         obs, reward, *flags, info = result
         if not isinstance(info, Mapping):
-            raise forms.wrong("info", f"is a {type(info).__name__}; give a dict")
+            raise checks.wrong("info", f"is a {type(info).__name__}; give a dict")
         if len(flags) == 2:
-            terminated, truncated = map(forms.flags, ("terminated", "truncated"), flags)
+            terminated, truncated = map(checks.flags, ("terminated", "truncated"), flags)
         else:
-            done = forms.flags("done", flags[0])
-            truncated = done & forms.flags("time_outs", info.get("time_outs", ~done))
+            done = checks.flags("done", flags[0])
+            truncated = done & checks.flags("time_outs", info.get("time_outs", ~done))
             terminated = done & ~truncated
             info = _with_episode_figures(info)
         terminated, truncated = meant_flags(self.base, terminated, truncated)
-        reward = forms.cast("reward", forms.numbers("reward", reward), (), torch.float32)
-        obs = forms.leaves("obs", self.observations, obs)
+        reward = checks.cast("reward", checks.numbers("reward", reward), (), torch.float32)
+        obs = checks.leaves("obs", self.observations, obs)
         outcome = Outcome(obs, reward, terminated, truncated, info)
         if self._resets_by_id:
             return self._reset_finished(outcome)
         if (key := next((key for key in _LAST_KEYS if info.get(key) is not None), None)) is None:
             return outcome
-        last, given = forms.leaves(key, self.observations, info[key]), info.get(f"_{key}")
-        has_last = None if given is None else forms.flags(f"_{key}", given)
+        last, given = checks.leaves(key, self.observations, info[key]), info.get(f"_{key}")
+        has_last = None if given is None else checks.flags(f"_{key}", given)
         return outcome._replace(last=last, has_last=has_last)
 
     def _reset_finished(self, outcome: Outcome) -> Outcome:
@@ -191,7 +191,7 @@ class Simulator:
         before = {**outcome.info, "log": dict(outcome.info.get("log", {}))}
         obs, info = self.run(lambda: self.given.reset(env_ids=ended))
         info = {**before, "log": {**before["log"], **info.get("log", {})}}
-        fresh = self.forms.leaves("obs", self.observations, obs)
+        fresh = self.checks.leaves("obs", self.observations, obs)
         # Only those rows: observing again may draw other noise for the rest.
         obs = [x.index_copy(0, ended, y[ended]) for x, y in zip(outcome.obs, fresh, strict=True)]
         return outcome._replace(obs=obs, info=info, last=outcome.obs)

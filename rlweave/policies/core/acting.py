@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlweave.framework.batch import as_arrays
-from rlweave.framework.devices import beside, to_device, torch_state, with_torch_state
+from rlweave.framework.devices import to_device, to_device_of, torch_state, with_torch_state
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Tree, first_leaf, flatten, map_leaves, unflatten
 from rlweave.policies.core import speed
@@ -17,7 +17,7 @@ from rlweave.policies.core import speed
 _INPUTS = ("obs", "noise", "mask", "state")
 
 
-class Player:
+class ActingState:
     """Training, evaluation and `act` each have their own, so none disturbs another."""
 
     keeps_tensors = False  # it plays a tensor simulator
@@ -31,7 +31,7 @@ class Player:
         self._manager: int | None = None  # the id of the one whose episodes `state` is of
 
     def run(self, device: torch.device, function: Callable[..., Any], *inputs: Any) -> Any:
-        """Call the function with this player's random state in place of torch's global one."""
+        """Call the function with this acting's random state in place of torch's global one."""
         result, self.layer_rng = with_torch_state(self.layer_rng, device, function, *inputs)
         return result
 
@@ -61,11 +61,11 @@ class Player:
             if finished.all():
                 self.state = None
                 return
-        self.state = self.state * ~beside(finished, self.state)[:, None]
+        self.state = self.state * ~to_device_of(finished, self.state)[:, None]
 
 
-class Progress(Player):
-    """The training player, with the policy's counters. Not a Module: those are slow to touch."""
+class Progress(ActingState):
+    """The training acting, with the policy's counters. Not a Module: those are slow to touch."""
 
     updates = 0
     refreshed_at = -1  # the value of `updates` when the normaliser last changed
@@ -85,35 +85,35 @@ class Progress(Player):
 class SavedProgress(nn.Module):
     """Puts a `Progress` into the policy's `state_dict`, as one tensor."""
 
-    def __init__(self, player: Progress) -> None:
+    def __init__(self, acting: Progress) -> None:
         super().__init__()
-        self.player = player
+        self.acting = acting
 
     def get_extra_state(self) -> Tensor:
-        rng: Any = self.player.rng.bit_generator.state
+        rng: Any = self.acting.rng.bit_generator.state
         wide = b"".join(rng["state"][word].to_bytes(16, "little") for word in ("state", "inc"))
-        state = np.zeros((0, 0), np.float32) if self.player.state is None else self.player.state
+        state = np.zeros((0, 0), np.float32) if self.acting.state is None else self.acting.state
         state = as_arrays(state)
-        counters = self.player.updates, self.player.refreshed_at
+        counters = self.acting.updates, self.acting.refreshed_at
         counts = [*counters, rng["has_uint32"], rng["uinteger"], len(state)]
         parts = counts, np.frombuffer(wide, "<i8"), state.ravel().view(np.int32)
         return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
 
     def set_extra_state(self, state: Tensor) -> None:
         counts, wide, bits = np.split(state.numpy(force=True), [5, 9])
-        self.player.updates, self.player.refreshed_at, has_uint32, uinteger, rows = counts.tolist()
+        self.acting.updates, self.acting.refreshed_at, has_uint32, uinteger, rows = counts.tolist()
         words = [int.from_bytes(w.astype("<i8").tobytes(), "little") for w in np.split(wide, 2)]
-        self.player.rng.bit_generator.state = {
+        self.acting.rng.bit_generator.state = {
             "bit_generator": "PCG64",
             "state": {"state": words[0], "inc": words[1]},
             "has_uint32": has_uint32,
             "uinteger": uinteger,
         }
         recurrent = bits.astype(np.int32).view(np.float32)
-        self.player.state = recurrent.reshape(rows, -1) if rows else None
+        self.acting.state = recurrent.reshape(rows, -1) if rows else None
 
 
-class Chooser:
+class ActionRunner:
     """Calls a policy's `choose`: recorded for arrays, and compiled for a device, where it can."""
 
     def __init__(self, policy: Any) -> None:
@@ -132,7 +132,7 @@ class Chooser:
             return "eager, because it has a layer that NumPy lacks, or reads state that changes"
         return "eager, as it has not run on arrays"
 
-    def __call__(self, player: Player, signature: Any, *inputs: Tree) -> Any:
+    def __call__(self, acting: ActingState, signature: Any, *inputs: Tree) -> Any:
         """On arrays. Inputs with the same `signature` must have the same shapes and dtypes."""
         recording = self._recordings.get(signature)
         if recording and recording.is_current():
@@ -140,34 +140,34 @@ class Chooser:
         policy, structure = self._policy, self._policy._structure
         structure.refresh()
         if policy.device.type != "cpu":
-            results = self._on_device(player, inputs)
+            results = self._on_device(acting, inputs)
         elif self._refused.get(signature) == structure.version:
             with torch.no_grad():
-                results = player.run(policy.device, policy.choose, *_moved(inputs, policy.device))
+                results = acting.run(policy.device, policy.choose, *_moved(inputs, policy.device))
         else:
             tensors = _moved(inputs, policy.device)
             with torch.no_grad():
-                results, recording = player.run(policy.device, speed.record, policy.choose, tensors)
+                results, recording = acting.run(policy.device, speed.record, policy.choose, tensors)
             self._recordings[signature] = recording
             if recording:  # the first call too, or a resumed run would round differently
                 return recording.run(*inputs)
             self._refused[signature] = structure.version
         return [x if x is None else as_arrays(x) for x in results]
 
-    def on_tensors(self, player: Player, *inputs: Tree) -> Any:
+    def on_tensors(self, acting: ActingState, *inputs: Tree) -> Any:
         """The results are on the device of the observations."""
         self._policy._structure.refresh()
-        return _moved(self._on_device(player, inputs), first_leaf(inputs[0]).device)
+        return _moved(self._on_device(acting, inputs), first_leaf(inputs[0]).device)
 
     @torch.no_grad()
-    def _on_device(self, player: Player, inputs: Any) -> Any:
+    def _on_device(self, acting: ActingState, inputs: Any) -> Any:
         policy = self._policy
         tensors = _moved(inputs, policy.device)
         # Only in training: other players have other sizes, and too few steps to repay a graph.
-        if not policy._compiles or type(player) is not Progress:
-            return player.run(policy.device, policy.choose, *tensors)
+        if not policy._compiles or type(acting) is not Progress:
+            return acting.run(policy.device, policy.choose, *tensors)
         if self._compiled is None:
-            around = functools.partial(player.run, policy.device)
+            around = functools.partial(acting.run, policy.device)
             self._compiled = speed.compiled(functools.partial(_flat, policy), policy.device, around)
             self._compiled.what = "acting"
         given = {name: x for name, x in zip(_INPUTS, tensors, strict=True) if x is not None}

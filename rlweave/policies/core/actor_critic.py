@@ -152,8 +152,8 @@ class ActorCritic(Policy[Opts]):
             return None
         self._structure.refresh()
         with torch.no_grad():
-            player, device = self._players["collect"], as_dict(transitions)["reward"].device
-            value, next_value = player.run(self.device, self._both_values, transitions)
+            acting, device = self._acting["collect"], as_dict(transitions)["reward"].device
+            value, next_value = acting.run(self.device, self._both_values, transitions)
             return value.to(device), next_value.to(device)
 
     def _both_values(self, transitions: Any) -> tuple[Tensor, Tensor]:
@@ -163,7 +163,7 @@ class ActorCritic(Policy[Opts]):
         obs, next_obs = (_as_rows(data[name], reward.dim()) for name in ("obs", "next_obs"))
         value, next_state = self._values(obs, None if state is None else state.flatten(0, -2))
         # Finding the rows that need no second look would be a host read.
-        if next_state is not None or self._players["collect"].keeps_tensors:
+        if next_state is not None or self._acting["collect"].keeps_tensors:
             return value.view(shape), self._values(next_obs, next_state)[0].view(shape)
         # Most next observations are the observations of the following step, valued already.
         stride = shape[1:].numel()

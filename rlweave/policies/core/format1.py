@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlweave.envs.spaces import Leaf, space_from_data
 from rlweave.framework.errors import StateError
-from rlweave.policies.core.held import flattened
+from rlweave.policies.core.extra_state import flattened
 from rlweave.policies.core.meaning import as_entries, basic_facts, reading_facts
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.torch_optimizers import kind_of, parameters_of

@@ -13,19 +13,17 @@ from torch import Tensor, nn
 
 from rlweave.envs.spaces import BoxToNormalize, Codec
 from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
-from rlweave.framework.devices import to_device, usable_device
+from rlweave.framework.devices import may_use_bfloat16, to_device, usable_device
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Natural, Options, check
 from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
 from rlweave.policies.core import saving, speed
 from rlweave.policies.core.acting import Progress, SavedProgress
-from rlweave.policies.core.device import may_use_bfloat16
 from rlweave.policies.core.dial import Dial
-from rlweave.policies.core.held import reset
-from rlweave.policies.core.keys import settled_keys
+from rlweave.policies.core.extra_state import reset
 from rlweave.policies.core.marks import ignores_padding
 from rlweave.policies.core.optimizer import Optimizer
-from rlweave.policies.core.options import NetworkOptions
+from rlweave.policies.core.options import NetworkOptions, settled_keys
 from rlweave.policies.core.peers import Peers
 from rlweave.policies.core.structure import EXTRA_LOSSES, Structure
 from rlweave.policies.core.updating import Updater

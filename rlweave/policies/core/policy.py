@@ -16,11 +16,11 @@ from rlweave.envs.spaces import Codec, space_to_data
 from rlweave.framework.batch import as_arrays, as_batch, as_dict
 from rlweave.framework.errors import ConfigError, RlweaveWarning
 from rlweave.framework.tree import Tree, first_leaf, leaf_at
-from rlweave.policies.core.acting import Chooser, Player, Progress
-from rlweave.policies.core.keys import part_of
+from rlweave.policies.core.acting import ActingState, ActionRunner, Progress
 from rlweave.policies.core.learner import Learner, Opts
 from rlweave.policies.core.loading import class_path
 from rlweave.policies.core.marks import takes_arrays
+from rlweave.policies.core.options import part_of
 from rlweave.policies.nn.actions import ActionLayout
 from rlweave.policies.nn.noise import DeviceGenerator
 
@@ -56,8 +56,11 @@ class Policy(Learner[Opts]):
         self._act_on(getattr(self.options, "actor_keys", ()))
         self.register_buffer("masked", torch.tensor(False))  # whether it has been given masks
         self._explores_by = set(inspect.signature(self.draw_noise).parameters)
-        self._players: dict[str, Player] = {"collect": self.progress, "act": Player(seed, stream=4)}
-        self._choose = Chooser(self)
+        self._acting: dict[str, ActingState] = {
+            "collect": self.progress,
+            "act": ActingState(seed, stream=4),
+        }
+        self._choose = ActionRunner(self)
 
     def _act_on(self, keys: tuple[str, ...]) -> None:
         """Acting reads only these keys of a Dict observation, or all of it if there are none."""
@@ -97,9 +100,9 @@ class Policy(Learner[Opts]):
 
         Given arrays, as by the inferencer, it returns arrays. Given tensors, it returns tensors.
         """
-        player = self._players["collect"]
+        acting = self._acting["collect"]
         if type(obs) is not np.ndarray and type(first_leaf(obs)) is not np.ndarray:
-            if player.keeps_tensors:
+            if acting.keeps_tensors:
                 return self._collect_tensors(as_dict(obs), action_mask, deterministic, exploration)
             chosen = Policy.collect(
                 self,
@@ -112,31 +115,31 @@ class Policy(Learner[Opts]):
         if action_mask is not None:
             action_mask = as_arrays(action_mask)
             self.masked.fill_(True)
-        if self._normalizers and type(player) is Progress and not deterministic:
+        if self._normalizers and type(acting) is Progress and not deterministic:
             self._refresh_normalizers(obs)
-        return self._play(player, obs, action_mask, deterministic, exploration)
+        return self._play(acting, obs, action_mask, deterministic, exploration)
 
     def _collect_tensors(
         self, obs: Tree, mask: Any, deterministic: bool, exploration: dict[str, Any]
     ) -> tuple[Any, Any]:
-        player = self._players["collect"]
+        acting = self._acting["collect"]
         if mask is not None:
             self.masked.fill_(True)
-        if self._normalizers and type(player) is Progress and not deterministic:
+        if self._normalizers and type(acting) is Progress and not deterministic:
             self._refresh_normalizers(obs)
         obs = {key: obs[key] for key in self.acting_keys} or obs
         rows = len(first_leaf(obs))
         if deterministic:
             noise = torch.zeros(rows, self.noise_size, device=self.device)
         else:
-            noise = self._noise(DeviceGenerator(player.rng, self.device), rows, exploration)
-        state = player.state_for(rows, self.state_size) if self.state_size else None
-        action, output, player.state = self._choose.on_tensors(player, obs, noise, mask, state)
+            noise = self._noise(DeviceGenerator(acting.rng, self.device), rows, exploration)
+        state = acting.state_for(rows, self.state_size) if self.state_size else None
+        action, output, acting.state = self._choose.on_tensors(acting, obs, noise, mask, state)
         return as_batch(action), as_batch(output)
 
     def keep_on(self, device: torch.device) -> None:
         """`collect` will get a simulator's tensors. They, and the noise, then stay off the host."""
-        self._players["collect"].keeps_tensors = True
+        self._acting["collect"].keeps_tensors = True
 
     def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
         """The action for one raw observation, as the environment takes it.
@@ -153,11 +156,16 @@ class Policy(Learner[Opts]):
             message = "this policy learned with masks; pass the current one, act(…, action_mask=…)"
             warnings.warn(message, RlweaveWarning, stacklevel=2)
         rows = self.acts_on.to_tree([leaf[None] for leaf in self.acts_on.read(obs)])
-        action, _ = self._play(self._players["act"], rows, action_mask, deterministic, {})
+        action, _ = self._play(self._acting["act"], rows, action_mask, deterministic, {})
         return self.actions.to_values(self.actions.from_tree(action))[0]
 
     def _play(
-        self, player: Player, obs: Tree, mask: Any, deterministic: bool, exploration: dict[str, Any]
+        self,
+        acting: ActingState,
+        obs: Tree,
+        mask: Any,
+        deterministic: bool,
+        exploration: dict[str, Any],
     ) -> tuple[Tree, dict[str, Any]]:
         if self.acting_keys:
             obs = {key: obs[key] for key in self.acting_keys}
@@ -166,10 +174,10 @@ class Policy(Learner[Opts]):
         if deterministic:
             noise = np.zeros((rows, self.noise_size), np.float32)
         else:
-            noise = self._noise(player.rng, rows, exploration)
-        state = as_arrays(player.state_for(rows, self.state_size)) if self.state_size else None
+            noise = self._noise(acting.rng, rows, exploration)
+        state = as_arrays(acting.state_for(rows, self.state_size)) if self.state_size else None
         signature = first.shape, first.dtype, mask is None
-        action, output, player.state = self._choose(player, signature, obs, noise, mask, state)
+        action, output, acting.state = self._choose(acting, signature, obs, noise, mask, state)
         return action, output
 
     def _noise(self, rng: np.random.Generator, rows: int, exploration: dict[str, Any]) -> Any:
@@ -183,17 +191,17 @@ class Policy(Learner[Opts]):
     def reset(self, finished: Any = None) -> None:
         """Clear the recurrent state of `act`, or of the environments flagged in `finished`."""
         if finished is None:
-            self._players["act"].state = None
+            self._acting["act"].state = None
         else:
-            self._players["collect"].clear(finished)
+            self._acting["collect"].clear(finished)
 
     def bind_env(self, env: object, *, is_new: bool) -> None:
         """Say whose episodes the recurrent state is of, so that two managers cannot mix it up."""
-        self._players["collect"].bind_env(env, is_new=is_new)
+        self._acting["collect"].bind_env(env, is_new=is_new)
 
     def observe(self, obs: Tree, valid: np.ndarray | None = None) -> None:
         """Count training observations towards the normaliser's next statistics."""
-        self._players["collect"].counts_batches = False  # type: ignore[attr-defined]
+        self._acting["collect"].counts_batches = False  # type: ignore[attr-defined]
         for path, normalizer in self._normalizers:
             self._refresh_normalizers(obs)  # in case they were collected deterministically
             # Weights from before format 3, which have an epsilon, counted each leaf alone.
@@ -223,11 +231,11 @@ class Policy(Learner[Opts]):
     @contextmanager
     def evaluating(self, seed: int) -> Iterator[None]:
         """Inside this block `collect` changes nothing that training depends on."""
-        before, self._players["collect"] = self._players["collect"], Player(seed, stream=5)
+        before, self._acting["collect"] = self._acting["collect"], ActingState(seed, stream=5)
         try:
             yield
         finally:
-            self._players["collect"] = before
+            self._acting["collect"] = before
 
     # Learning and saving
 

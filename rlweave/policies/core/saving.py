@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlweave.framework.errors import StateError
 from rlweave.policies.core import format1
-from rlweave.policies.core.held import OUTLINE, load_state, saved_state
+from rlweave.policies.core.extra_state import OUTLINE, load_state, saved_state
 from rlweave.policies.core.meaning import as_entries, facts_of, is_fact, match, stored_facts, undoer
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.structure import is_extra

@@ -23,7 +23,7 @@ from rlweave.framework.batch import as_arrays, as_batch
 from rlweave.framework.errors import ConfigError, StateError
 from rlweave.framework.state import require_same_names
 from rlweave.framework.tree import Tree, is_arrays
-from rlweave.policies.core.acting import Player
+from rlweave.policies.core.acting import ActingState
 from rlweave.policies.core.fixed import Frozen, Scripted
 from rlweave.policies.core.loading import load_into, take_snapshot
 from rlweave.policies.core.marks import takes_arrays
@@ -58,7 +58,7 @@ class Team:
             for k, (name, group) in enumerate(self.groups.items())
         }
         self.state_size = sum(getattr(each, "state_size", 0) for each in self.policies.values())
-        self._actors: dict[str, Player] = {}  # by agent, for `act`
+        self._actors: dict[str, ActingState] = {}  # by agent, for `act`
         _keep_apart([_inner(each) for each in self.policies.values()])
 
     def __getitem__(self, group: str) -> Any:
@@ -131,12 +131,12 @@ class Team:
             yield
             return
         if agent not in self._actors:
-            self._actors[agent] = Player(_seed_of(policy.seed, number), stream=4)
-        before, policy._players["act"] = policy._players["act"], self._actors[agent]
+            self._actors[agent] = ActingState(_seed_of(policy.seed, number), stream=4)
+        before, policy._acting["act"] = policy._acting["act"], self._actors[agent]
         try:
             yield
         finally:
-            policy._players["act"] = before
+            policy._acting["act"] = before
 
     def reset(self, finished: Any = None) -> None:
         """Clear the recurrent states of `act`, or of the rows flagged in `finished`."""
@@ -233,8 +233,8 @@ def _member(name: str, group: Group, policy: Any, seed: int) -> Any:
         )
     if not hasattr(policy, "collect"):
         return Scripted(policy, group, seed=seed)
-    mend = f"build it from env.groups[{name!r}].observation_space and action_space"
-    require_fitting_spaces(f"{name}'s policy", policy, group, mend)
+    fix = f"build it from env.groups[{name!r}].observation_space and action_space"
+    require_fitting_spaces(f"{name}'s policy", policy, group, fix)
     inner = _inner(policy)
     if group.state_space is not None and isinstance(inner, Policy):  # noqa: SIM102
         if STATE in (inner.acting_keys or [STATE]) or not hasattr(inner.options, "critic_keys"):

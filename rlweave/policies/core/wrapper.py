@@ -56,7 +56,7 @@ class PolicyWrapper(Policy[Opts]):
             keys = own and keys and tuple(dict.fromkeys([*keys, *own]))
         self._act_on(keys)
         self._explores_by |= inner._explores_by
-        self._players = inner._players  # so a wrapper that changes nothing explores as `inner` does
+        self._acting = inner._acting  # so a wrapper that changes nothing explores as `inner` does
         # For its own updates. With one seed, the two would otherwise draw the same noise.
         self.rng.bit_generator.state = inner.rng.bit_generator.jumped().state  # type: ignore[attr-defined]
         if not self._learns_itself():

@@ -1,7 +1,7 @@
 """Networks, distributions, losses and returns. They hold no state but weights."""
 
 from rlweave.policies.nn.action_vae import ActionVAE, ChoiceTable, kl_from_standard_normal
-from rlweave.policies.nn.actions import require_bounded_boxes, require_one_discrete
+from rlweave.policies.nn.actions import best_legal, require_bounded_boxes, require_one_discrete
 from rlweave.policies.nn.distributional import (
     expectile_loss,
     n_step_atoms,
@@ -10,7 +10,6 @@ from rlweave.policies.nn.distributional import (
     without_highest,
 )
 from rlweave.policies.nn.distributions import ActionDistribution, squashed_normal
-from rlweave.policies.nn.greedy import best_legal
 from rlweave.policies.nn.losses import (
     ExtraLoss,
     policy_gradient_loss,

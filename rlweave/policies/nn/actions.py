@@ -114,3 +114,8 @@ def require_bounded_boxes(codec: Codec, algorithm: str) -> None:
                 f"({leaf.space}); give the space its real bounds (for a tensor simulator, with "
                 "action_bound), or use ppo"
             )
+
+
+def best_legal(q: Tensor, mask: Tensor | None) -> Tensor:
+    """[batch, 1]: where each row of `q` [batch, actions] is highest, among its legal actions."""
+    return (q if mask is None else torch.where(mask, q, -torch.inf)).argmax(1, keepdim=True)

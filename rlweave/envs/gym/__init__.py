@@ -1,0 +1,1 @@
+"""Gymnasium's environments, single or vector, in this process or in workers."""

@@ -1,0 +1,1 @@
+"""Middleware that belong to one method, such as curiosity, hindsight or a shield."""

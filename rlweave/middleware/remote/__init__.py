@@ -1,0 +1,1 @@
+"""Collecting and evaluating on Ray workers."""

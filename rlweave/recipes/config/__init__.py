@@ -1,0 +1,1 @@
+"""The settings of a run: option groups, presets and TOML files."""

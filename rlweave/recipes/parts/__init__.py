@@ -1,0 +1,1 @@
+"""The parts of pipelines that several recipes share."""

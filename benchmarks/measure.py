@@ -49,7 +49,7 @@ def run_rlweave(file: Path, variant: str, threads: int, device: str, turns: Turn
 
     def take_turns(ctx: Any) -> None:
         if ctx.env_step >= turns.goal:
-            ctx.metrics.settle()  # it waits for a GPU
+            ctx.metrics.summary()  # it waits for a GPU
             turns.end(ctx.env_step, ctx.train_iter)
 
     variant, _, change = variant.partition("+")
@@ -115,6 +115,36 @@ def peer_trainer(settings: dict[str, Any], library: str, threads: int, device: s
     return train
 
 
+def rejax_trainer(settings: dict[str, Any], threads: int) -> Trainer:
+    """A whole turn is one XLA program, with gymnax's version of the task."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    import jax
+    from rejax import PPO
+
+    rows = settings["num_envs"] * settings["collect_steps"]
+    minibatches, policy = rows // settings["batch_size"], settings["policy"]
+    algorithm = PPO.create(
+        env=settings["env"],
+        num_envs=settings["num_envs"],
+        num_steps=settings["collect_steps"],
+        num_epochs=settings["epochs"],
+        num_minibatches=minibatches,
+        learning_rate=policy["learning_rate"],
+        agent_kwargs={"hidden_layer_sizes": tuple(policy["hidden_sizes"]), "activation": "tanh"},
+    )
+    state, done = algorithm.init_state(jax.random.PRNGKey(0)), 0
+    run = jax.jit(
+        lambda x, n: jax.lax.fori_loop(0, n, lambda _, y: algorithm.train_iteration(y), x)
+    )
+
+    def train(total: int) -> tuple[int, int]:
+        nonlocal state, done
+        state, done = jax.block_until_ready(run(state, (total - done) // rows)), total
+        return total, total // rows * settings["epochs"] * minibatches
+
+    return train
+
+
 def environment_trainer(settings: dict[str, Any]) -> Trainer:
     """The ceiling: bare environments, given random actions that were drawn beforehand."""
     import gymnasium as gym
@@ -148,7 +178,11 @@ def main() -> None:
     parser.add_argument("device")
     parser.add_argument("warm_up", type=int)
     given = parser.parse_args()
-    file, turns = WORKLOADS / f"{given.workload}.toml", Turns(given.warm_up)
+    folder, turns = WORKLOADS, Turns(given.warm_up)
+    if given.contender.startswith("old-"):  # another commit's library and workloads
+        sys.path.insert(0, os.environ["OLD_RLWEAVE"])
+        folder, given.contender = Path(sys.path[0], "benchmarks/workloads"), given.contender[4:]
+    file = folder / f"{given.workload}.toml"
     if given.contender == "env":
         train = environment_trainer(settings_of(file))
     elif given.contender.startswith("rsl"):
@@ -157,6 +191,8 @@ def main() -> None:
 
         torch.set_num_threads(given.threads)
         return run_rsl_rl(settings_of(file), given.contender != "rsl", given.device, turns.end)
+    elif given.contender == "rejax":
+        train = rejax_trainer(settings_of(file), given.threads)
     elif given.contender in ("sb3", "sbx"):
         train = peer_trainer(settings_of(file), given.contender, given.threads, given.device)
     else:

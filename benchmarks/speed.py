@@ -2,8 +2,8 @@
 
 Needs Linux, the `bench` extra and a quiet machine. Each library trains in a process of its own, and
 they take short turns, so that a change in the machine's speed falls on all of them. The first
-rounds are not counted: they find each one's best thread count. The tensor workloads, which run
-beside rsl_rl, use every core.
+rounds are not counted: they find each one's best thread count. The workloads that run beside
+rsl_rl use every core, and the one beside rejax uses one.
 """
 
 import argparse
@@ -23,6 +23,7 @@ STEPS = {
     "ppo-cheetah": (2_048, 2_048),
     "dqn-cartpole": (2_000, 2_000),
     "sac-pendulum": (300, 100),
+    "tensor-cartpole": (2_048, 16_384),
     "tensor-small": (98_304, 98_304),
     "tensor-large": (98_304, 98_304),
 }
@@ -33,11 +34,14 @@ NAMES = {
     "eager": "rlweave, eager",
     "compiled": "rlweave, compiled",
     "bf16": "rlweave, compiled, bfloat16",
+    "old-eager": "the older commit, eager",
+    "old-compiled": "the older commit, compiled",
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
     "env": "environment alone",
     "rsl": "rsl_rl",
     "rsl-compiled": "rsl_rl, compiled",
+    "rejax": "rejax",
 }
 PEERS, TENSOR_PEERS = ("sb3", "sbx"), ("rsl", "rsl-compiled")
 
@@ -94,7 +98,10 @@ def compare(workload: str, rounds: int, bf16: bool, device: str) -> dict[str, Co
     counts = sorted({1, min(2, cores), min(4, cores), cores}) if device == "cpu" else [1]
     has_bf16 = bf16 and workload == "sac-pendulum"  # at width 64 it gains nothing
     names = ["eager", "compiled", *["bf16"] * has_bf16, *PEERS, "env"]
-    if workload.startswith("tensor"):
+    names += ["old-eager", "old-compiled"] * ("OLD_RLWEAVE" in os.environ)
+    if workload == "tensor-cartpole":
+        names, counts = ["eager", "compiled", "rejax"], [1]
+    elif workload.startswith("tensor"):
         names, counts = ["eager", "compiled", *TENSOR_PEERS], counts[-1:]
     with ExitStack() as stack:
         trials = [
@@ -117,7 +124,8 @@ def table(workload: str, results: dict[str, Contender]) -> str:
         """The median over the rounds of the ratio within a round."""
         return median(a / b for a, b in zip(one.speeds, other.speeds, strict=True))
 
-    first, second = (results[name] for name in (*PEERS, *TENSOR_PEERS) if name in results)
+    peers = [results[name] for name in (*PEERS, *TENSOR_PEERS, "rejax") if name in results]
+    first, second = peers[0], peers[-1]
     faster_peer = first if ratio(first, second) > 1 else second
     short = "SB3" if first.name == "sb3" else NAMES[first.name]
     lines = [
@@ -141,12 +149,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--bf16", action="store_true", help="add bfloat16 to sac-pendulum")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--beside", metavar="COMMIT", help="add an older rlweave, such as 88e3b96")
     given = parser.parse_args()
     if unknown := set(given.workloads) - set(STEPS):
         parser.error(f"unknown workload {unknown.pop()!r}; choose from {', '.join(STEPS)}")
-    for workload in given.workloads or STEPS:
-        results = compare(workload, given.rounds, given.bf16, given.device)
-        print(table(workload, results), end="\n\n", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        if given.beside:
+            command = ["git", "archive", given.beside, "rlweave", "benchmarks"]
+            files = subprocess.check_output(command, cwd=Path(__file__).parent.parent)
+            subprocess.run(["tar", "x", "-C", folder], input=files, check=True)
+            os.environ["OLD_RLWEAVE"] = folder
+        for workload in given.workloads or STEPS:
+            results = compare(workload, given.rounds, given.bf16, given.device)
+            print(table(workload, results), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

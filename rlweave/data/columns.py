@@ -1,28 +1,34 @@
-"""How a replay buffer keeps one field: as a plain array, or as frames that are stored once."""
+"""How a replay buffer keeps one field: as it comes, or as frames that are stored once."""
 
 import math
 from typing import Any
 
 import numpy as np
+import torch
+
+from rlweave.framework.devices import dtype_of, take, to_device, zeros
 
 _LEAST_FRAME_BYTES = 256  # smaller frames cost more to point at than to repeat
 _RECENT_FRAMES = 4096  # enough to see a frame again with several hundred environments
 
 
-class ArrayColumn:
-    def __init__(self, capacity: int, example: np.ndarray) -> None:
-        dtype = np.float32 if example.dtype == np.float64 else example.dtype
-        self._array = np.zeros((capacity, *example.shape[1:]), dtype)
-        self.shape, self.dtype = example.shape[1:], self._array.dtype
+class Column:
+    """An array or, given a device, a tensor there."""
 
-    def write(self, slots: Any, rows: np.ndarray) -> None:
-        self._array[slots] = rows
+    def __init__(self, capacity: int, example: Any, device: torch.device | None) -> None:
+        given = dtype_of(example)
+        self.dtype = np.dtype(np.float32) if given == np.float64 else given
+        self.shape = tuple(example.shape[1:])
+        self._values, self._device = zeros((capacity, *self.shape), self.dtype, device), device
 
-    def read(self, slots: np.ndarray) -> np.ndarray:
-        return self._array.take(slots, 0)
+    def write(self, slots: slice, rows: Any) -> None:
+        self._values[slots] = to_device(rows, self._device).detach() if self._device else rows
 
-    def save(self, size: int) -> np.ndarray:
-        return self._array[:size]
+    def read(self, slots: Any) -> Any:
+        return take(self._values, slots)
+
+    def save(self, size: int) -> Any:
+        return self._values[:size]
 
 
 class FramePool:

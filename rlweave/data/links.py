@@ -4,13 +4,16 @@ import warnings
 from array import array
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from rlweave.framework.devices import to_device
 from rlweave.framework.errors import ConfigError, RlweaveWarning
-from rlweave.framework.tree import map_leaves
+from rlweave.framework.tree import Path, map_leaves
 
 _NONE = -1
 LeadsTo = Callable[[int, int], bool | None]  # do these slots' observations join up, if it has any
@@ -87,6 +90,53 @@ class Successors:
     def load(self, saved: dict[str, Any]) -> None:
         self._next[: len(saved["next"])] = saved["next"]
         self._tails = map_leaves(list, saved["tails"])
+
+
+class TensorSuccessors:
+    """Links by sorting, which needs no read from the device. A slot with none leads to itself."""
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self._capacity = capacity
+        self._next = torch.arange(capacity + 1, device=device)  # the last takes unwanted writes
+        # Of each unfinished episode's newest transition: id, step, number, and 0 for "not ended".
+        self._tails = self._next.new_zeros(4, 0)
+
+    def add(self, first: int, rows: Mapping[Path, Any], columns: Mapping[Path, Any]) -> None:
+        """Link the `rows`, numbered from `first`, that have just been written to the `columns`."""
+        names, capacity = ("episode_id", "episode_step", "terminated", "truncated"), self._capacity
+        ids, steps, terminated, truncated = (to_device(rows[x,], self._next.device) for x in names)
+        total = first + len(ids)
+        numbers = torch.arange(first, total, device=ids.device)
+        self._next[numbers % capacity] = numbers % capacity
+        new = torch.stack([ids, steps, numbers, terminated.logical_or(truncated)])
+        table = torch.cat([self._tails, new], 1)
+        table = table[:, table[0].argsort(stable=True)]  # each episode's steps become neighbours
+        ids, steps, numbers, ended = table
+        slots, is_open = numbers % capacity, (ended == 0) & (numbers >= total - capacity)
+        before, after = slots[:-1], slots[1:]
+        joins = is_open[:-1] & (ids[1:] == ids[:-1]) & (steps[1:] == steps[:-1] + 1)
+        for path, column in columns.items():  # managers with one seed give the same ids
+            if path[0] == "obs" and (reached := columns.get(("next_obs", *path[1:]))):
+                is_same = (reached.read(before) == column.read(after)).unsqueeze(-1).flatten(1)
+                joins &= is_same.all(1) | (numbers[:-1] >= first)
+        self._next[torch.where(joins, before, capacity)] = after
+        is_open[:-1] &= ~joins
+        self._tails = table[:, is_open]
+
+    def follow(self, slots: Tensor, n: int) -> tuple[Tensor, Tensor]:
+        """Paths [batch, n] from `slots`, which stay on their last slot, and their true lengths."""
+        path = [slots]
+        for _ in range(n - 1):
+            path.append(self._next[path[-1]])
+        paths = torch.stack(path, 1)
+        return paths, 1 + (paths[:, 1:] != paths[:, :-1]).sum(1)
+
+    def save(self, size: int) -> dict[str, Any]:
+        return {"next": self._next[:size], "tails": self._tails}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self._next[: len(saved["next"])] = to_device(saved["next"], self._next.device)
+        self._tails = to_device(saved["tails"], self._next.device)
 
 
 class EpisodeIndex:

@@ -6,9 +6,16 @@ import numpy as np
 import torch
 
 from rlweave.data.replay import ReplayBuffer
-from rlweave.data.resident import TensorSumTree
 from rlweave.framework.batch import Batch, as_arrays, as_batch
-from rlweave.framework.devices import to_device, to_device_of, torch_generator, widened
+from rlweave.framework.devices import (
+    dtype_of,
+    take,
+    to_device,
+    to_device_of,
+    torch_generator,
+    widened,
+    zeros,
+)
 from rlweave.framework.errors import ConfigError, NonFiniteError
 from rlweave.framework.options import Fraction, NonNegative, check
 
@@ -19,37 +26,38 @@ _FAN_OUT = 16  # a wide tree has few levels, and each level costs a few NumPy ca
 class SumTree:
     """Finds slots in proportion to their masses, in O(log n) and a whole batch at once."""
 
-    def __init__(self, capacity: int) -> None:
-        self._levels: list[np.ndarray] = []  # leaves first; one row for each parent
+    def __init__(self, capacity: int, device: torch.device | None = None) -> None:
+        self._levels: list[Any] = []  # leaves first; one row for each parent
         while not self._levels or capacity > 1:
             capacity = -(-capacity // _FAN_OUT)
-            self._levels.append(np.zeros((capacity, _FAN_OUT)))
+            self._levels.append(zeros((capacity, _FAN_OUT), np.float64, device))
         self.masses = self._levels[0].reshape(-1)
+        self._nearly_one = 1 - float(np.finfo(dtype_of(self.masses)).eps)
 
-    def set(self, slots: np.ndarray, masses: Any) -> None:
+    def set(self, slots: Any, masses: Any) -> None:
         for level in self._levels:
             level.reshape(-1)[slots] = masses
             slots = slots // _FAN_OUT
-            masses = level[slots].sum(axis=1)  # summed afresh, so rounding never builds up
+            masses = take(level, slots).sum(1)  # summed afresh, so rounding never builds up
 
-    def fill(self, masses: np.ndarray) -> None:
+    def fill(self, masses: Any) -> None:
         """Set the first slots. `set` would sum each parent again for every leaf below it."""
+        masses = to_device_of(masses, self.masses)
         for level in self._levels:
             level.reshape(-1)[: len(masses)] = masses
-            masses = level[: -(-len(masses) // _FAN_OUT)].sum(axis=1)
+            masses = level[: -(-len(masses) // _FAN_OUT)].sum(1)
 
-    def find(self, fractions: np.ndarray) -> np.ndarray:
+    def find(self, fractions: Any) -> Any:
         """The slots at these fractions, in [0, 1), of the total mass."""
-        nodes, rows = np.zeros(len(fractions), np.int64), np.arange(len(fractions))
-        targets = fractions * self._levels[-1].sum()
+        nodes, targets = (fractions < 0) * 0, fractions * self._levels[-1].sum()
         for level in reversed(self._levels):
-            children = level[nodes]
-            ends = children.cumsum(axis=1)
+            children = take(level, nodes)
+            ends = children.cumsum(1)
             # Rounding must not carry a target past the last child that has any mass.
-            targets = np.minimum(targets, np.nextafter(ends[:, -1], 0))
-            child = (ends > targets[:, None]).argmax(axis=1)
-            targets = np.maximum(targets - ends[rows, child] + children[rows, child], 0)
-            nodes = nodes * _FAN_OUT + child
+            targets = targets.clip(max=ends[:, -1] * self._nearly_one)
+            is_before = ends <= targets[:, None]
+            targets = (targets - (children * is_before).sum(1)).clip(min=0)
+            nodes = nodes * _FAN_OUT + is_before.sum(1).clip(max=_FAN_OUT - 1)
         return nodes
 
 
@@ -74,8 +82,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def clear(self) -> None:
         super().clear()
-        size, device = self.capacity, self.device
-        self._tree: Any = SumTree(size) if device is None else TensorSumTree(size, device)
+        self._tree = SumTree(self.capacity, self.device)
         self._highest: Any = 1.0
 
     def _on_write(self, slots: slice) -> None:
@@ -99,25 +106,20 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return (torch.arange(count, **how) + draws) / count
 
     def update_priorities(self, slots: Any, priorities: Any) -> None:
-        if (device := self.device) is not None:
-            self._update_on_device(to_device(slots, device), to_device(priorities, device).detach())
-            return
-        slots, priorities = as_arrays(slots), as_arrays(priorities).astype(np.float64)
-        if priorities.shape != slots.shape or not 0 <= slots.min() <= slots.max() < len(self):
+        """On a device, one that is not finite spoils the next weights, and `trainer` says so."""
+        slots, priorities = (
+            to_device(x, self.device).detach() if self.device else as_arrays(x)
+            for x in (slots, priorities)
+        )
+        if priorities.shape != slots.shape or not (
+            self.device or 0 <= slots.min() <= slots.max() < len(self)
+        ):
             raise ConfigError("update_priorities takes a sample's `slot` and a priority for each")
-        if not np.isfinite(priorities).all():
+        if not (self.device or np.isfinite(priorities).all()):
             raise NonFiniteError("a priority is not finite; the learner has diverged")
-        masses = (np.abs(priorities) + _FLOOR) ** self.alpha
+        masses = (abs(widened(priorities)) + _FLOOR) ** self.alpha
         self._tree.set(slots, masses)
-        self._highest = max(self._highest, float(masses.max()))
-
-    def _update_on_device(self, slots: torch.Tensor, priorities: torch.Tensor) -> None:
-        """A priority that is not finite spoils the next weights, and `trainer` then says so."""
-        if priorities.shape != slots.shape:
-            raise ConfigError("update_priorities takes a sample's `slot` and a priority for each")
-        masses = (widened(priorities).abs() + _FLOOR) ** self.alpha
-        self._tree.set(slots, masses)
-        self._highest = masses.max().clamp(min=self._highest)
+        self._highest = masses.max().clip(min=self._highest)
 
     def state_dict(self) -> dict[str, Any]:
         masses = self._tree.masses[: len(self)]

@@ -7,7 +7,7 @@ import torch
 
 from rlweave.data import numbering
 from rlweave.data.columns import (
-    ArrayColumn,
+    Column,
     FrameColumn,
     FramePool,
     frame_axis,
@@ -16,8 +16,7 @@ from rlweave.data.columns import (
     save_frames,
 )
 from rlweave.data.fields import retype
-from rlweave.data.links import EpisodeIndex, Successors
-from rlweave.data.resident import TensorColumn, TensorSuccessors
+from rlweave.data.links import EpisodeIndex, Successors, TensorSuccessors
 from rlweave.data.rows import real_rows, require_fitting_dtype, require_same_fields, row_bytes
 from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.devices import dtype_of, to_device, to_device_of, torch_generator
@@ -148,14 +147,9 @@ class ReplayBuffer:
         axes = {path: None if self.device else frame_axis(x) for path, x in rows.items()}
         self._require_room(sum(_slot_bytes(path, rows[path], axis) for path, axis in axes.items()))
         self._sample_bytes = row_bytes(rows) + 32 * self.n_step  # with the slots that it walks
-        if (device := self.device) is not None:
-            self._columns = {
-                path: TensorColumn(self.capacity, x, device) for path, x in rows.items()
-            }
-            return
         pool = FramePool()
         self._columns = {
-            path: ArrayColumn(self.capacity, rows[path])
+            path: Column(self.capacity, rows[path], self.device)
             if axis is None
             else FrameColumn(self.capacity, rows[path].shape[1:], axis, pool)
             for path, axis in axes.items()

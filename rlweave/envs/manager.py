@@ -43,9 +43,8 @@ class EnvManager(ABC):
     step_limit: int | None  # no episode is longer; None if that is not known
     device: Any = None  # where a simulator's tensors are; None for NumPy arrays
     groups: Mapping[str, Any] = MappingProxyType({})  # with several agents, each `Group` by name
-    sources: Sequence[
-        int
-    ] = ()  # the identities of the objects that it steps, which it cannot share
+    sources: Sequence[int] = ()  # the ids of the objects that it steps, which it cannot share
+    is_pure = False  # whether it offers `pure_step`, so that several steps can be one graph
     _closed = False
 
     @property
@@ -113,6 +112,22 @@ class EnvManager(ABC):
             info_keys: Entries of `info` for the transition, as float32. "a.b" is a nested one.
             raw_keys: Entries for the step's own `info`, as the environments gave them.
         """
+
+    def place(self, user: Any) -> None:
+        """Tell a policy or a storage where the data will be, if they are no arrays."""
+        if self.device is not None and hasattr(user, "keep_on"):
+            user.keep_on(self.device)
+
+    def filled(self, value: int) -> Any:
+        """A column of a transition, with this value in every row."""
+        return np.array([value]).repeat(self.num_envs)
+
+    def restarted(self, step: Step) -> Any:
+        """Flags for the rows that must keep no memory of this step, or `None` if none is so."""
+        if step.ended is None and step.count == self.num_envs:
+            return None
+        fields = step.transition  # an autoreset step belongs to no episode
+        return fields["terminated"] | fields["truncated"] | ~fields["valid"]
 
     def completed(
         self, transition: dict[str, Tree], gammas: Mapping[str, float]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rlweave.framework.combinators import Phase, chain, every, once, phase, phases, repeat, when
 from rlweave.framework.context import Context, OfflineRLContext, OnlineRLContext, transient
 from rlweave.framework.declare import Middleware, combinator, middleware
+from rlweave.framework.edits import makes_no_edits
 from rlweave.framework.errors import (
     CheckpointError,
     ClusterError,
@@ -90,6 +91,7 @@ __all__ = [
     "interquartile_mean",
     "leaf_at",
     "linear",
+    "makes_no_edits",
     "map_leaves",
     "middleware",
     "once",

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlweave.framework.declare import Middleware, Passes, combinator, declaration_of, run_children
 from rlweave.framework.dispatch import Chain
+from rlweave.framework.edits import Stretch
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Updates, check, check_flag
 from rlweave.framework.schedules import COUNTERS, Cadence, one_unit
@@ -19,7 +20,7 @@ def _require_test(name: str, test: Any) -> None:
 
 def chain(*steps: Middleware) -> Middleware:
     """Run `steps` in order, then their second halves."""
-    return combinator(*steps, name="chain", passes="one")(run_children)
+    return combinator(*steps, name="chain", passes="one", may_edit=False)(run_children)
 
 
 def repeat(
@@ -37,12 +38,15 @@ def repeat(
     if fixed in (0, 1):
         passes = "one" if fixed else "chosen"
 
-    @combinator(*steps, passes=passes, detail="" if fixed is None else f"times={fixed}")
+    detail = "" if fixed is None else f"times={fixed}"
+
+    @combinator(*steps, passes=passes, detail=detail, may_edit=fixed is None)
     def repeat(ctx: Any, run: Chain) -> None:
         if until is None:
             count: Any = check("times(ctx)", times(ctx), Updates) if callable(times) else fixed
-            for _ in range(count):
-                run(ctx)
+            with Stretch(run.unedited if count > 1 else ()):
+                for _ in range(count):
+                    run(ctx)
             return
         while True:
             run(ctx)
@@ -79,6 +83,7 @@ def every(
         reads=cadence.reads,
         uses={"cadence": cadence},
         detail=f"{unit}={period}",
+        may_edit=False,
     )
     def every(ctx: Any, run: Chain) -> None:
         if cadence.due(ctx):

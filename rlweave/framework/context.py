@@ -42,7 +42,7 @@ class Context:
     _stopping: bool = field(default=False, init=False, repr=False)
     _deferred: list[Callable[[Any], None]] = field(default_factory=list, init=False, repr=False)
     _padding: Any = field(default=None, init=False, repr=False)  # from `epochs`, for `trainer`
-    _simulator: Any = field(default=None, init=False, repr=False)  # the tensor manager in use
+    _env: Any = field(default=None, init=False, repr=False)  # the manager that last collected
     _limits: dict[str, int] = field(default_factory=dict, init=False, repr=False)  # of `Task.run`
 
     # What the wiring check tells a user to add when a field is missing.
@@ -62,7 +62,7 @@ class Context:
     @property
     def data_device(self) -> Any:
         """Where collected data stay, if they come from a tensor simulator; if not, `None`."""
-        return None if self._simulator is None else self._simulator.device
+        return self._env and self._env.device
 
     def defer(self, action: Callable[[Any], None]) -> None:
         """Ask the Task to call `action(task)` after this iteration, when its state is whole."""
@@ -146,7 +146,7 @@ class OnlineRLContext(_LearningContext):
 
     def plain(self, name: str) -> Any:
         """The same as `arrays`, but a simulator's data stay tensors on their device."""
-        if self._simulator is None:
+        if self._env is None or self._env.device is None:
             return self.arrays(name)
         from rlweave.framework.batch import as_dict  # loads torch
 
@@ -180,7 +180,7 @@ for _name, _alias in ARRAY_FIELDS.items():
 def field_names(cls: type[Context]) -> list[str]:
     if inspect.get_annotations(cls).keys() - {"_", *cls.__dataclass_fields__}:
         raise WiringError(f"{cls.__name__} adds fields; decorate it with @dataclass(slots=True)")
-    private = ("_stopping", "_deferred", "_padding", "_simulator", "_limits")
+    private = ("_stopping", "_deferred", "_padding", "_env", "_limits")
     return [f.name for f in dataclasses.fields(cls) if f.name not in private]
 
 

@@ -30,6 +30,7 @@ class Declaration:
     on_finish: Callable[[Any], None] | None = None
     during: Callable[[Any], AbstractContextManager[Any]] | None = None
     declared: bool = True
+    may_edit: bool = True  # a policy's layers, hooks or attributes
     # The rest describes a combinator.
     body: Body | None = None
     children: tuple[Middleware, ...] = ()
@@ -51,6 +52,7 @@ def middleware(
     during: Callable[[Any], AbstractContextManager[Any]] | None = None,
     name: str | None = None,
     detail: str = "",
+    may_edit: bool = True,
 ) -> Callable[[M], M]:
     """Declare a middleware, for the wiring check, `describe()` and checkpoints.
 
@@ -69,6 +71,8 @@ def middleware(
         during: Given the context, returns a context manager that is held for each run.
         name: Its name in messages; by default the function's.
         detail: A few words that `describe()` shows beside the name.
+        may_edit: False promises that it changes no policy's layers, hooks or attributes, so that
+            a loop around it need not look for such edits after each pass.
     """
     if not isinstance(uses, Mapping | None):
         raise WiringError('uses takes names and objects, such as uses={"buffer": buffer}')
@@ -90,6 +94,7 @@ def middleware(
             uses={key: used for key, used in (uses or {}).items() if used is not None},
             on_finish=on_finish,
             during=during,
+            may_edit=may_edit,
         )
         inner = declaration_of(function)
         if inner.declared:  # keep what it has already declared, as a child
@@ -141,7 +146,7 @@ def _delegate(ctx: Any, run: Chain) -> Any:
 
 
 def _assemble(declaration: Declaration) -> Middleware:
-    body, run = declaration.body, Chain(declaration.children)
+    body, run = declaration.body, Chain(declaration.children, _unedited(declaration.children))
     assert body is not None
 
     def combined(ctx: Any) -> Any:
@@ -150,6 +155,14 @@ def _assemble(declaration: Declaration) -> Middleware:
     combined.__name__ = combined.__qualname__ = declaration.name
     combined.declaration = declaration  # type: ignore[attr-defined]
     return combined
+
+
+def _unedited(steps: Iterable[Middleware]) -> list[Any]:
+    declarations = list(walk(steps))
+    if any(each.may_edit for each in declarations):
+        return []
+    used = {id(x): x for each in declarations for x in each.uses.values()}
+    return [x for x in used.values() if hasattr(type(x), "begin_stretch")]
 
 
 def with_children(step: Middleware, children: Iterable[Middleware]) -> Middleware:

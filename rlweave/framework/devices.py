@@ -41,7 +41,19 @@ def to_device_of(values: Any, other: Any) -> Any:
 
 def take(values: Any, rows: Any) -> Any:
     """A copy of these rows. Their numbers must be on the device of the values."""
-    return values.index_select(0, rows) if isinstance(values, Tensor) else values.take(rows, 0)
+    if type(values) is np.ndarray:
+        return values.take(rows, 0)
+    return values.index_select(0, rows) if rows.dim() == 1 else values[rows]
+
+
+def zeros(shape: tuple[int, ...], dtype: Any, device: torch.device | None) -> Any:
+    """An array or, given a device, a tensor there. float64 stands for the `widest` dtype."""
+    if device is None:
+        return np.zeros(shape, dtype)
+    if device.type == "cpu":  # NumPy's take no memory until they are written
+        return torch.from_numpy(np.zeros(shape, dtype))
+    own = widest(device) if dtype == np.float64 else torch_dtype(dtype)
+    return torch.zeros(shape, dtype=own, device=device)
 
 
 def dtype_of(values: Any) -> np.dtype:

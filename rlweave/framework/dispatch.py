@@ -12,12 +12,12 @@ Middleware: TypeAlias = Callable[[Any], Any]
 
 
 class Chain:
-    """A callable list of middleware."""
+    """A callable list of middleware. `unedited` has the learners they use, if none makes edits."""
 
-    __slots__ = ("steps",)
+    __slots__ = ("steps", "unedited")
 
-    def __init__(self, steps: Iterable[Middleware]) -> None:
-        self.steps = tuple(steps)
+    def __init__(self, steps: Iterable[Middleware], unedited: Iterable[Any] = ()) -> None:
+        self.steps, self.unedited = tuple(steps), tuple(unedited)
 
     def __call__(self, ctx: Any) -> None:
         waiting: list[Generator[Any, None, Any]] = []

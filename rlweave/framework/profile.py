@@ -76,4 +76,5 @@ def _timed(step: Middleware, timing: Timing) -> Middleware:
         timing.seconds += perf_counter() - start
         return around_halves(result, timing.half)
 
+    timed.declaration = declaration_of(step)  # type: ignore[attr-defined]
     return timed

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 
 from rlweave.data.rollout import EpisodeStorage, RolloutStorage
 from rlweave.envs import EnvManager
@@ -25,9 +24,11 @@ from rlweave.framework import (
 )
 from rlweave.framework.batch import as_batch
 from rlweave.framework.dispatch import Chain
+from rlweave.framework.edits import Stretch, may_edit
 from rlweave.framework.options import Natural, check
 from rlweave.framework.schedules import one_unit
-from rlweave.middleware.rollout_log import InfoLog, rollout_logger
+from rlweave.middleware.fused import fused_collector
+from rlweave.middleware.rollout_log import InfoLog, rollout_logger, step_logger
 from rlweave.policies import Policy
 from rlweave.policies.nn import Normalizer
 
@@ -69,16 +70,10 @@ def forget_collection(ctx: OnlineRLContext) -> None:
         object.__setattr__(ctx, name, None)  # it gives nothing, so it is no declared write
 
 
-def follow_device(user: Any, env: EnvManager) -> None:
-    """Tell a policy or a storage that it will be given a simulator's tensors, if it can be told."""
-    if env.device is not None and hasattr(user, "keep_on"):
-        user.keep_on(env.device)
-
-
 def choose(policy: Any, env: EnvManager, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
     """The current observations, and the policy's action and output for them."""
     obs, mask, collect = env.obs, env.action_mask, policy.collect
-    if env.device is not None or not getattr(collect, "takes_arrays", False):
+    if not getattr(collect, "takes_arrays", False):
         obs, mask = as_batch(obs), None if mask is None else as_batch(mask)
     if mask is not None:
         keywords = {**keywords, "action_mask": mask}
@@ -100,7 +95,7 @@ def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middle
             "what the random ones earn; if it trains on them, leave out random_steps"
         )
         warnings.warn(message, RlweaveWarning, stacklevel=2)
-    follow_device(policy, env)
+    env.place(policy)
     reset = getattr(policy, "reset", None)
     bind_env = getattr(policy, "bind_env", None) if getattr(policy, "state_size", 0) else None
 
@@ -108,6 +103,7 @@ def inferencer(policy: Any, env: EnvManager, *, random_steps: int = 0) -> Middle
         reads="collect_kwargs",
         writes=("obs.*", "action.*", "inference_output.*"),
         uses={"policy": policy, "env": env},
+        may_edit=may_edit(policy.collect, reset),
     )
     def inferencer(ctx: OnlineRLContext) -> None:
         if reset and not env.steps_taken:  # the manager has just begun new episodes
@@ -133,22 +129,10 @@ def rolloutor(
     info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     log = log_info if isinstance(log_info, InfoLog) else InfoLog(log_info) if log_info else None
     reset, observe = getattr(policy, "reset", None), getattr(policy, "observe", None)
-    filled = functools.lru_cache(1)(lambda value: np.array([value]).repeat(env.num_envs))
-    follow_device(transitions, env)
-    simulator: Any = None if env.device is None else env
+    train_iters, log_step = functools.lru_cache(1)(env.filled), step_logger(env, log)
     sources, members = {*env.sources}, getattr(policy, "policies", {})
     gammas = {name: getattr(members.get(name, policy), "gamma", 1.0) for name in env.groups}
-
-    def report(contexts: list[OnlineRLContext]) -> None:
-        """A simulator's episodes, figures and faults are read once for many steps."""
-        ctx, found = contexts[-1], simulator.report()
-        ctx.env_episode += len(found.returns)
-        episodes = {"episode/return": found.returns, "episode/length": found.lengths}
-        for name, values in (episodes | found.figures).items():
-            ctx.metrics.add(name, values)
-        if log is not None:
-            keys = {k for k in log.keys for x in found.figures if f"{x}.".startswith(f"info/{k}.")}
-            log.see(keys, found.info_names, episodes=len(found.returns))
+    env.place(transitions)
 
     def require_unshared(task: Task[Any]) -> None:
         for name, other in task.objects.items():
@@ -160,8 +144,7 @@ def rolloutor(
 
     @contextmanager
     def during(ctx: OnlineRLContext) -> Iterator[None]:
-        if simulator is not None:
-            ctx._simulator = simulator  # for what runs before the first step, as after a resume
+        ctx._env = env  # for what runs before the first step, as after a resume
         ctx.defer(require_unshared)
         yield
 
@@ -172,42 +155,25 @@ def rolloutor(
         uses={"policy": policy, "env": env, "transitions": transitions, "info_log": log},
         on_finish=log.report if log else None,
         during=during,
+        may_edit=may_edit(reset, observe, transitions.append),
     )
     def rolloutor(ctx: OnlineRLContext) -> None:
-        ctx._simulator = simulator
-        given = ctx.arrays if simulator is None else ctx.plain
-        obs, action = given("obs"), given("action")
+        ctx._env = env
+        obs, action, output = ctx.plain("obs"), ctx.plain("action"), ctx.plain("inference_output")
         if action is None:
             return
-        if log is None:
-            step = env.step(action, info_keys=info_keys)
-        else:
-            step = env.step(action, info_keys=info_keys, raw_keys=log.wanted)
-            if simulator is None:
-                log.add(ctx.metrics, step)
-        transition, count, ended = step.transition, step.count, step.ended
-        transition["obs"] = obs
-        if simulator is None:
-            transition["train_iter"] = filled(ctx.train_iter)
-        else:
-            transition["train_iter"] = torch.full_like(transition["episode_step"], ctx.train_iter)
-            ctx.metrics.later(report, ctx)
-        if (output := given("inference_output")) is not None and len(output):
+        step = env.step(action, info_keys=info_keys, raw_keys=log.wanted if log else ())
+        transition = step.transition
+        transition["obs"], transition["train_iter"] = obs, train_iters(ctx.train_iter)
+        if output is not None and len(output):
             transition["inference_output"] = output
+        log_step(ctx, step)
         transitions.append(env.completed(transition, gammas))
-        ctx.env_step += count
-        all_real = count == env.num_envs
+        ctx.env_step += step.count
         if observe:
-            observe(obs, None if all_real else transition["valid"])
-        if ended is not None:
-            ctx.env_episode += len(ended)
-            ctx.metrics.add("episode/return", step.returns)
-            ctx.metrics.add("episode/length", step.lengths)
-            for group, returns in (step.group_returns or {}).items():
-                ctx.metrics.add(f"{group}/episode/return", returns)
-        if reset and (ended is not None or not all_real or simulator is not None):
-            # An autoreset step belongs to no episode, so it must leave no memory either.
-            reset(transition["terminated"] | transition["truncated"] | ~transition["valid"])
+            observe(obs, None if step.count == env.num_envs else transition["valid"])
+        if reset and (restarted := env.restarted(step)) is not None:
+            reset(restarted)
 
     return rolloutor
 
@@ -254,6 +220,16 @@ def collector(
         *([after_step] if callable(after_step) else after_step),
     )
     whole, log_rollout = EpisodeStorage() if episodes else None, rollout_logger(policy, env)
+    keeps_more = transitions is not None or info_keys or log_info
+    fused: Any = None if keeps_more else fused_collector(policy, env)
+
+    def stepped(ctx: OnlineRLContext, run: Chain) -> Any:
+        for _ in range(count):
+            run(ctx)
+        steps = storage.arrays()
+        if transitions is None:
+            storage.clear()  # its memory is untouched, and checkpoints need not hold it
+        return steps
 
     @combinator(
         *one_step,
@@ -267,23 +243,22 @@ def collector(
         forget_collection(ctx)
         if ctx.env_parameters:
             env.set_parameters(**ctx.env_parameters)
-        if whole is None:
-            for _ in range(count):
-                run(ctx)
-            ctx.trajectories = steps = storage.arrays()
-            log_rollout(ctx.metrics, steps)
-            ctx.metrics.settle()
-            if transitions is None:
-                storage.clear()  # its memory is untouched, and checkpoints need not hold it
-            return
-        while len(whole) < count:
-            enough = ctx.env_episode + count - len(whole)
-            while ctx.env_episode < enough:
-                run(ctx)
+        with Stretch(run.unedited) as stretch:
+            if whole is None:
+                is_bare = fused and stretch.is_open and ctx.env_step >= random_steps
+                is_bare = is_bare and env.is_pure and len(run.steps) == 2
+                ctx.trajectories = steps = fused(ctx, count) if is_bare else stepped(ctx, run)
+                log_rollout(ctx.metrics, steps)
                 ctx.metrics.settle()
-            whole.add(steps := storage.arrays())
-            log_rollout(ctx.metrics, steps)
-            storage.clear()
+                return
+            while len(whole) < count:
+                enough = ctx.env_episode + count - len(whole)
+                while ctx.env_episode < enough:
+                    run(ctx)
+                    ctx.metrics.settle()
+                whole.add(steps := storage.arrays())
+                log_rollout(ctx.metrics, steps)
+                storage.clear()
         ctx.episodes = whole.take(count)
 
     return collector

@@ -34,7 +34,7 @@ class Display:
 
     @contextmanager
     def shown(self, ctx: Context) -> Iterator[None]:
-        from ditk.logging import LoggingFileHandler
+        from ditk.logging import LoggingFileHandler, LoggingTerminalHandler
 
         # A logger of its own, outside the process's tree of loggers, so that runs stay apart.
         self._text = logging.Logger("rlweave")
@@ -50,7 +50,7 @@ class Display:
             if self._console and sys.stderr.isatty():
                 self._bar = stack.enter_context(_progress_bar())
             elif self._console:
-                self._text.addHandler(logging.StreamHandler(sys.stderr))
+                self._text.addHandler(LoggingTerminalHandler())
             try:
                 yield
                 self._next_mark = self._next_line = 0.0

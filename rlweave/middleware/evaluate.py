@@ -16,7 +16,7 @@ from rlweave.framework.devices import widened
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Fraction, check
 from rlweave.framework.tree import flatten
-from rlweave.middleware.collect import choose, follow_device, require_same_spaces
+from rlweave.middleware.collect import choose, require_same_spaces
 from rlweave.policies.core.loading import take_snapshot
 
 EVAL_SEED_OFFSET = 1_000_000  # far from the seeds that people train with
@@ -89,7 +89,7 @@ def evaluator(
         rounds, is_repeat = [], _repeat_finder()
         try:
             with evaluating(env.seed), env.scoring():
-                follow_device(policy, env)
+                env.place(policy)
                 for number, first in enumerate(range(0, episodes, env.num_worlds)):
                     env.reset(episode=number)
                     start = env.obs
@@ -108,7 +108,7 @@ def evaluator(
     )
     def evaluator(ctx: Any) -> None:
         ctx.metrics.settle()  # a policy that has diverged is reported as such
-        if (training := _borrowed(env, ctx._simulator)) is None:
+        if (training := _borrowed(env, ctx._env if ctx.data_device else None)) is None:
             rounds = play(env)  # type: ignore[arg-type]
         elif training.may_be_borrowed:
             with training.borrowed_for_evaluation(training.seed + EVAL_SEED_OFFSET):

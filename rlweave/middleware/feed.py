@@ -15,6 +15,7 @@ from rlweave.framework import (
     middleware,
 )
 from rlweave.framework.batch import as_arrays, as_dict
+from rlweave.framework.edits import may_edit
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Fraction, check
 from rlweave.framework.schedules import Schedule, values_now
@@ -89,6 +90,7 @@ def data_fetcher(
         reads_after="train_output.priority" if has_priorities else (),
         uses=buffers,
         detail=f"batch_size={batch_size}",
+        may_edit=may_edit(buffer.sample, beta),
     )
     def data_fetcher(ctx: Any) -> Iterator[None]:
         if not is_ready(least):

@@ -14,9 +14,9 @@ from rlweave.framework.declare import middleware
 from rlweave.framework.state import Record
 from rlweave.middleware.checkpoint import main_policies
 from rlweave.policies import Policy
-from rlweave.policies.core import format1
+from rlweave.policies.core import format1, format2
 from rlweave.policies.core.loading import load_into, read_snapshot
-from rlweave.policies.core.meaning import is_fact
+from rlweave.policies.core.meaning import as_entries, is_fact, stored_facts
 
 _INNER = "inner."
 _NETWORK = re.compile(r"(?:inner\.)*[^.]+")
@@ -69,7 +69,7 @@ def _load(policy: Any, snapshot: dict[str, Any], source: Path) -> list[str]:
         load_into(policy, snapshot, source)
         return []
     policy, snapshot, notes = _without_lone_wrappers(policy, snapshot)
-    given, own = dict(snapshot["weights"]), policy.weights()
+    given, own = format2.upgraded(dict(snapshot["weights"])), policy.weights()
     if not any(map(is_fact, given)):
         given |= format1.file_facts(snapshot, policy)
     notes += _allow_other_bounds(given, own)
@@ -121,11 +121,11 @@ def _keeps_actions(snapshot: dict[str, Any]) -> bool:
 def _allow_other_bounds(given: dict[str, Any], own: dict[str, Any]) -> list[str]:
     """Networks work in [-1, 1], so their actions stretch to whatever the bounds are."""
     notes = []
-    facts = {_BOUNDS.sub(r"\1", key): key for key in own if is_fact(key) and "action_space" in key}
-    for key in list(given):
-        if (ours := facts.get(_BOUNDS.sub(r"\1", key), key)) != key:
-            given[ours] = given.pop(key)
-            then, now = (fact.partition(" = ")[2] for fact in (key, ours))
+    for prefix in (key.removesuffix("meaning.outline") for key in own if is_fact(key)):
+        facts = stored_facts(given, prefix)
+        then, now = (x.get("action_space", "") for x in (facts, stored_facts(own, prefix)))
+        if then != now and _BOUNDS.sub(r"\1", then) == _BOUNDS.sub(r"\1", now):
+            given |= as_entries(facts | {"action_space": now}, prefix)
             notes.append(f"its actions are rescaled to the new bounds ({then}, and now {now})")
     return notes
 

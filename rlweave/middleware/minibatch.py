@@ -1,7 +1,7 @@
 """Feeds collected data to a learner in shuffled minibatches."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,14 @@ from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
 from rlweave.framework.declare import declaration_of
 from rlweave.framework.devices import take, to_device_of
 from rlweave.framework.dispatch import Chain
+from rlweave.framework.edits import Stretch
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Epochs, Natural, check
-from rlweave.framework.tree import Path, flatten, map_leaves, unflatten
+from rlweave.framework.tree import Path, flatten, unflatten
+from rlweave.policies import Learner
 
 _Columns = dict[Path, Any]  # arrays, or a simulator's tensors; row numbers are always arrays
 _Padding = Callable[[Any], Any]  # from a minibatch of real rows to one of the full size
-_Minibatches = Iterator[tuple[Batch, _Padding | None]]
 _TABLES = ("sequences", "gapped_sequences")
 
 
@@ -47,7 +48,6 @@ def epochs(
         raise ConfigError(f"batch_size {batch_size} must be a multiple of sequence_length {length}")
     require_room(64 * batch_size, "a minibatch", {"batch_size": batch_size})
     shuffler = np.random.default_rng([check("seed", seed, Natural), 6])
-    askers = list(_padding_askers(steps))
 
     @combinator(
         *steps,
@@ -65,18 +65,26 @@ def epochs(
         columns, real = all_rows(data, as_tensors=ctx.data_device is not None)
         groups = _sequences(data, length) if length else real
         groups = np.arange(len(next(iter(columns.values())))) if groups is None else groups
-        for _ in range(times):
-            shuffled = groups[shuffler.permutation(len(groups))]
-            # Without padding, only runs of one length can share a minibatch.
-            is_regrouped = length and not any(ask() for ask in askers)
-            for part in _runs_by_length(shuffled) if is_regrouped else [shuffled]:
-                try:
-                    for ctx.train_data, ctx._padding in _minibatches(columns, part, batch_size):
-                        run(ctx)
-                        if _asks_to_stop(ctx):
-                            return
-                finally:
-                    ctx._padding = None
+        if not len(groups):
+            return
+        learners = list(_learners(run.steps))
+        are_trainers = all(declaration_of(step).name == "trainer" for step in run.steps)
+        read = _read_by(learners, columns) if are_trainers else columns
+        # Without padding, only runs of one length can share a minibatch.
+        is_regrouped = length and not any(getattr(x, "takes_padding", False) for x in learners)
+        parts = (groups[shuffler.permutation(len(groups))] for _ in range(times))
+        parts = (y for x in parts for y in _runs_by_length(x)) if is_regrouped else parts
+        with Stretch(run.unedited):
+            try:
+                for rows in (rows for part in parts for rows in _split(part, batch_size)):
+                    ctx.train_data, ctx._padding = _minibatch(read, rows, batch_size)
+                    run(ctx)
+                    if _asks_to_stop(ctx):
+                        break
+            finally:
+                ctx._padding = None
+        if read is not columns:  # for whatever reads it later
+            ctx.train_data, _ = _minibatch(columns, rows, batch_size)
 
     return epochs
 
@@ -86,12 +94,18 @@ def _asks_to_stop(ctx: OnlineRLContext) -> bool:
     return output is not None and bool(output.get("stop_epochs", False))
 
 
-def _padding_askers(steps: Iterable[Middleware]) -> Iterator[Callable[[], bool]]:
-    """For each trainer among these, a function that says whether its learner takes padding now."""
-    for step in steps:
-        if hasattr(step, "takes_padding"):
-            yield step.takes_padding
-        yield from _padding_askers(declaration_of(step).children)
+def _learners(steps: Iterable[Middleware]) -> Iterator[Any]:
+    """Those of the trainers among these."""
+    for step in map(declaration_of, steps):
+        if step.name == "trainer":
+            yield from step.uses.values()
+        yield from _learners(step.children)
+
+
+def _read_by(learners: list[Any], columns: _Columns) -> _Columns:
+    unread = [x.unread_fields if isinstance(x, Learner) else () for x in learners]
+    read = {p: x for p, x in columns.items() if not all(p[0] in each for each in unread)}
+    return read if unread and len(read) < len(columns) else columns
 
 
 def _sequences(trajectories: Any, length: int) -> np.ndarray:
@@ -113,33 +127,24 @@ def _runs_by_length(groups: np.ndarray) -> Iterator[np.ndarray]:
         yield flat[starts[stops - starts == length, None] + np.arange(length)]
 
 
-def _minibatches(columns: _Columns, groups: np.ndarray, size: int) -> _Minibatches:
+def _split(groups: np.ndarray, size: int) -> Iterator[np.ndarray]:
     """`groups` are shuffled row numbers: [row], or [sequence, time]."""
-    shape = (size // groups.shape[1], groups.shape[1]) if groups.ndim > 1 else (size,)
-    size, order = int(np.prod(shape)), groups.ravel()
-    first = next(iter(columns.values()))
-    sources = to_device_of(order.clip(0), first)
-    table = unflatten((path, take(column, sources)) for path, column in columns.items())
-    if "weight" in table:
-        table["weight"] = to_device_of(as_batch(table["weight"]).float(), first)
-    else:
-        table["weight"] = to_device_of(np.ones(len(order), np.float32), first)
-    for start in range(0, len(order), size):
-        is_real = order[start : start + size] >= 0
-        is_unbroken = is_real.all()
-        rows = (
-            slice(start, start + size)
-            if is_unbroken
-            else to_device_of(start + np.flatnonzero(is_real), first)
-        )
-        batch = map_leaves(itemgetter(rows), table)
-        if groups.ndim > 1 and is_unbroken:
-            batch["sequences"] = to_device_of(np.arange(len(is_real)).reshape(-1, shape[-1]), first)
-        elif groups.ndim > 1:
-            places = np.where(is_real, is_real.cumsum() - 1, -1)
-            batch["gapped_sequences"] = to_device_of(places.reshape(-1, shape[-1]), first)
-        is_full = is_unbroken and len(is_real) == size
-        yield as_batch(batch), None if is_full else _padding(is_real, shape, first)
+    count = size // groups[0].size
+    return (groups[start : start + count] for start in range(0, len(groups), count))
+
+
+def _minibatch(columns: _Columns, groups: np.ndarray, size: int) -> tuple[Batch, _Padding | None]:
+    first, is_real = next(iter(columns.values())), groups.ravel() >= 0
+    rows = to_device_of(real := groups.ravel()[is_real], first)
+    batch = unflatten([(path, take(column, rows)) for path, column in columns.items()])
+    weight = as_batch(batch["weight"]).float() if "weight" in batch else np.ones(len(real), "f")
+    batch["weight"] = to_device_of(weight, first)
+    if groups.ndim > 1:
+        places = np.where(is_real, is_real.cumsum() - 1, -1).reshape(groups.shape)
+        batch["sequences" if is_real.all() else "gapped_sequences"] = to_device_of(places, first)
+    shape = (size // groups[0].size, *groups.shape[1:])
+    is_full = len(real) == math.prod(shape)
+    return as_batch(batch), None if is_full else _padding(is_real, shape, first)
 
 
 def _padding(is_real: np.ndarray, shape: tuple[int, ...], example: Any) -> _Padding:

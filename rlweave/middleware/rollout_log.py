@@ -1,4 +1,4 @@
-"""What a collector logs of its steps, so that `rlweave diagnose` can say why a run fails."""
+"""What a collector logs: episodes, entries of `info`, and what `rlweave diagnose` goes by."""
 
 import functools
 import warnings
@@ -10,12 +10,38 @@ import torch
 
 from rlweave.envs import Codec, EnvManager, Step
 from rlweave.envs.info import NAMES
-from rlweave.framework import ConfigError, Metrics, RlweaveWarning
+from rlweave.framework import ConfigError, Metrics, OnlineRLContext, RlweaveWarning
 from rlweave.framework.devices import to_device_of
 from rlweave.framework.tree import leaf_at
 
 _MARGIN = 0.01  # of an action's range. Within it, the action is at its bound.
 _MOST_ELEMENTS = 32  # of an action, that are logged
+
+
+def step_logger(env: Any, log: "InfoLog | None") -> Callable[[OnlineRLContext, Step], None]:
+    """Counts and logs finished episodes, and `info`. A simulator's are read once for many steps."""
+
+    def log_now(ctx: OnlineRLContext, step: Step) -> None:
+        if log is not None:
+            log.add(ctx.metrics, step)
+        if step.ended is not None:
+            ctx.env_episode += len(step.ended)
+            ctx.metrics.add("episode/return", step.returns)
+            ctx.metrics.add("episode/length", step.lengths)
+            for group, returns in (step.group_returns or {}).items():
+                ctx.metrics.add(f"{group}/episode/return", returns)
+
+    def read(contexts: list[OnlineRLContext]) -> None:
+        ctx, found = contexts[-1], env.report()
+        ctx.env_episode += len(found.returns)
+        episodes = {"episode/return": found.returns, "episode/length": found.lengths}
+        for name, values in (episodes | found.figures).items():
+            ctx.metrics.add(name, values)
+        if log is not None:
+            keys = {k for k in log.keys for x in found.figures if f"{x}.".startswith(f"info/{k}.")}
+            log.see(keys, found.info_names, episodes=len(found.returns))
+
+    return log_now if env.device is None else lambda ctx, step: ctx.metrics.later(read, ctx)
 
 
 def rollout_logger(policy: Any, env: EnvManager) -> Callable[[Metrics, Any], None]:

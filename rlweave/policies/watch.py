@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from rlweave.framework.edits import Stretch
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Where any module keeps its children, weights and hooks.
@@ -31,6 +33,8 @@ class Watch:
         readings: `(function, objects)` pairs, whose results must stay equal too.
     """
 
+    _held_in: Stretch | None = None
+
     def __init__(
         self,
         containers: Iterable[Any] = (),
@@ -54,6 +58,12 @@ class Watch:
                     arguments = tuple(zip(*chosen, strict=True))
                     checks.append((read, arguments, [*map(read, *arguments)]))
         self._equal += [(read, (each,), [*map(read, each)]) for read, each in readings if each]
+
+    def holds_in(self, stretch: Stretch) -> bool:
+        """The same as `holds`, but it looks only once while the stretch is open."""
+        if self._held_in is not stretch or not stretch.is_open:
+            self._held_in = stretch if self.holds() else None
+        return self._held_in is stretch
 
     def covers(self) -> set[int]:
         """The ids of its containers."""

@@ -4,18 +4,17 @@ import math
 from typing import Any, ClassVar
 
 import gymnasium as gym
-import numpy as np
 import torch
 from torch import Tensor
 
-from rlweave.framework.devices import to_device, torch_generator, usable_device
-from rlweave.framework.options import Count, check
+from rlweave.envs.tensor import PureSimulator
+from rlweave.framework.options import check
 
 Dynamics = tuple[Tensor, Tensor, Tensor]  # the next state, the reward, and whether it terminated
 
 
-class _Task:
-    """`state` is [variable, env], and each variable starts uniformly within ± its `spread`."""
+class _Task(PureSimulator):
+    """Each variable of the state starts uniformly within ± its `spread`."""
 
     id: ClassVar[str]
     spread: ClassVar[tuple[float, ...]]
@@ -23,49 +22,20 @@ class _Task:
     def __init__(
         self, num_envs: int = 1, device: str = "cpu", max_episode_steps: int | None = None
     ) -> None:
-        self.num_envs, self.device = num_envs, usable_device(device)
+        usual: Any = gym.spec(self.id).max_episode_steps
+        super().__init__(
+            num_envs, device, usual if max_episode_steps is None else max_episode_steps
+        )
         with gym.make(self.id) as single:
             self.single_observation_space = single.observation_space
             self.single_action_space = single.action_space
-        limit = (
-            gym.spec(self.id).max_episode_steps if max_episode_steps is None else max_episode_steps
+        self.noise_size, self._spread = (
+            len(self.spread),
+            torch.tensor(self.spread, device=self.device),
         )
-        self.max_episode_length = check("max_episode_steps", limit, Count)
-        self._spread = torch.tensor(self.spread, device=self.device)[:, None]
-        self._rng = np.random.default_rng(0)
 
-    def advance(self, state: Tensor, action: Tensor) -> Dynamics:
-        raise NotImplementedError
-
-    def observe(self, state: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _starts(self) -> Tensor:
-        starts = torch.empty(len(self.spread), self.num_envs, device=self.device)
-        generator = torch_generator(self._rng, self.device)
-        return starts.uniform_(-1, 1, generator=generator) * self._spread
-
-    def reset(self, *, seed: int | None = None) -> tuple[Tensor, dict[str, Any]]:
-        self._rng = self._rng if seed is None else np.random.default_rng(seed)
-        self.state = self._starts()
-        self.steps = torch.zeros(self.num_envs, dtype=torch.int64, device=self.device)
-        return self.observe(self.state), {}
-
-    def step(self, action: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Any]]:
-        reached, reward, terminated = self.advance(self.state, action)
-        truncated = self.steps >= self.max_episode_length - 1
-        ended = terminated | truncated
-        self.state = torch.where(ended, self._starts(), reached)
-        self.steps = (self.steps + 1).masked_fill_(ended, 0)
-        info = {"final_obs": self.observe(reached)}
-        return self.observe(self.state), reward, terminated, truncated, info
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"state": self.state, "steps": self.steps, "rng": self._rng.bit_generator.state}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.state, self.steps = (to_device(saved[x], self.device) for x in ("state", "steps"))
-        self._rng.bit_generator.state = saved["rng"]
+    def start(self, noise: Tensor) -> Tensor:
+        return (2 * noise - 1) * self._spread
 
 
 class CartPole(_Task):
@@ -75,18 +45,16 @@ class CartPole(_Task):
     gravity, masscart, masspole, force_mag, tau = 9.8, 1.0, 0.1, 10.0, 0.02
     length = 0.5  # from the hinge to the pole's centre
 
-    def advance(self, state: Tensor, action: Tensor) -> Dynamics:
-        _, speed, angle, spin = state
+    def advance(self, state: Tensor, action: Tensor, noise: Tensor) -> Dynamics:
+        _, speed, angle, spin = state.unbind(1)
         sin, cos, mass = angle.sin(), angle.cos(), self.masscart + self.masspole
         lever = self.masspole * self.length / mass
         push = (2 * action - 1) * (self.force_mag / mass) + lever * spin * spin * sin
         turning = (self.gravity * sin - cos * push) / (4 / 3 * self.length - lever * cos * cos)
-        state = state + self.tau * torch.stack([speed, push - lever * turning * cos, spin, turning])
-        has_fallen = (state[0].abs() > 2.4) | (state[2].abs() > math.radians(12))
+        slope = torch.stack([speed, push - lever * turning * cos, spin, turning], 1)
+        state = state + self.tau * slope
+        has_fallen = (state[:, 0].abs() > 2.4) | (state[:, 2].abs() > math.radians(12))
         return state, torch.ones_like(speed), has_fallen
-
-    def observe(self, state: Tensor) -> Tensor:
-        return state.T
 
 
 class Pendulum(_Task):
@@ -105,16 +73,19 @@ class Pendulum(_Task):
         super().__init__(num_envs, device, max_episode_steps)
         self.g = check("g", g, float)
 
-    def advance(self, state: Tensor, action: Tensor) -> Dynamics:
-        (angle, spin), torque = state, action[:, 0].clamp(-self.max_torque, self.max_torque)
+    def advance(self, state: Tensor, action: Tensor, noise: Tensor) -> Dynamics:
+        (angle, spin), torque = (
+            state.unbind(1),
+            action[:, 0].clamp(-self.max_torque, self.max_torque),
+        )
         cost = _wrapped(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
         turning = 1.5 * self.g / self.l * angle.sin() + 3 / (self.m * self.l**2) * torque
         spin = (spin + self.dt * turning).clamp(-self.max_speed, self.max_speed)
-        state = torch.stack([_wrapped(angle + self.dt * spin), spin])  # float32 is finest near 0
+        state = torch.stack([_wrapped(angle + self.dt * spin), spin], 1)  # float32 is finest at 0
         return state, -cost, torch.zeros_like(cost, dtype=torch.bool)
 
     def observe(self, state: Tensor) -> Tensor:
-        return torch.stack([state[0].cos(), state[0].sin(), state[1]], 1)
+        return torch.stack([state[:, 0].cos(), state[:, 0].sin(), state[:, 1]], 1)
 
 
 class Acrobot(_Task):
@@ -126,8 +97,9 @@ class Acrobot(_Task):
     id, spread = "Acrobot-v1", (0.1,) * 4
     dt = 0.2
 
-    def advance(self, state: Tensor, action: Tensor) -> Dynamics:
-        torque, slopes = action - 1.0, list[Tensor]()
+    def advance(self, state: Tensor, action: Tensor, noise: Tensor) -> Dynamics:
+        state, torque = state.T, action - 1.0
+        slopes: list[Tensor] = []
         for reach in (0.0, 0.5, 0.5, 1.0):
             ahead = state + reach * self.dt * slopes[-1] if slopes else state
             slopes.append(_acrobot_slope(ahead, torque))
@@ -135,9 +107,10 @@ class Acrobot(_Task):
         upper, lower = _wrapped(state[:2])
         spins = [state[k].clamp(-x * math.pi, x * math.pi) for k, x in ((2, 4), (3, 9))]
         is_high = -upper.cos() - (upper + lower).cos() > 1
-        return torch.stack([upper, lower, *spins]), is_high.float() - 1, is_high
+        return torch.stack([upper, lower, *spins], 1), is_high.float() - 1, is_high
 
     def observe(self, state: Tensor) -> Tensor:
+        state = state.T
         cos, sin = state[:2].cos(), state[:2].sin()
         return torch.stack([cos[0], sin[0], cos[1], sin[1], state[2], state[3]], 1)
 

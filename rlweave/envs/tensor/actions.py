@@ -16,14 +16,14 @@ from rlweave.framework.tree import Tree
 class Actions:
     def __init__(self, codec: Codec, checks: TensorChecks) -> None:
         self._codec, self._checks = codec, checks
-        self._limits = [_limits(leaf, checks.device) for leaf in codec.leaves]
+        self.limits = [_limits(leaf, checks.device) for leaf in codec.leaves]
         self._dtypes = [torch_dtype(leaf.space.dtype) for leaf in codec.leaves]
         self.choice_sizes: list[int] = codec.choice_sizes.tolist()
 
     def legal(self, action: Tree) -> tuple[list[Tensor], list[Check]]:
         """The leaves as they will run, and what to check when the step is read."""
         leaves, checks = [], []
-        for leaf, (low, high) in zip(self._codec.leaves, self._limits, strict=True):
+        for leaf, (low, high) in zip(self._codec.leaves, self.limits, strict=True):
             part = self._checks.part(leaf.name, action, leaf.path)
             given = self._checks.cast(leaf.name, part, leaf.shape, low.dtype)
             if leaf.is_box:
@@ -47,7 +47,7 @@ class Actions:
         scores = torch.rand(rows, sum(self.choice_sizes), **how)
         scores = scores if mask is None else scores.masked_fill(~mask, -1)
         pieces, leaves = iter(scores.split(self.choice_sizes or 1, 1)), []
-        for leaf, (low, high) in zip(self._codec.leaves, self._limits, strict=True):
+        for leaf, (low, high) in zip(self._codec.leaves, self.limits, strict=True):
             if leaf.is_box:
                 uniform = torch.rand(rows, *leaf.shape, **how)
                 normal = torch.randn(rows, *leaf.shape, **how)

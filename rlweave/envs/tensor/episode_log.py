@@ -46,7 +46,8 @@ class _Entry(NamedTuple):
     numbers: Tensor  # the checks' values, then the reward, the end flags and the figures
     checks: list[Check]
     sizes: dict[str, int]  # of the figures
-    steps_taken: int
+    steps: int
+    steps_taken: int  # before them
     plain: dict[str, float]  # the figures that were on the host already
     of_episodes: set[str]  # those that count once for each episode that ended
 
@@ -78,12 +79,14 @@ class EpisodeLog:
         """`checks` are in the order of cause and effect, so that the first to fail is named.
 
         `ends` are 0 where an episode goes on, 1 where its task ended it, and 2 where time ran out.
+        The rows of several steps follow each other.
         """
         tensors = {name: x.reshape(-1) for name, x in figures.items() if isinstance(x, Tensor)}
         plain = {name: x for name, x in figures.items() if not isinstance(x, Tensor)}
         numbers = torch.cat([*(x.values for x in checks), reward, ends, *tensors.values()])
         sizes = {name: len(x) for name, x in tensors.items()}
-        self._unread.append(_Entry(numbers, checks, sizes, steps_taken, plain, of_episodes))
+        steps = len(reward) // self._rows
+        self._unread.append(_Entry(numbers, checks, sizes, steps, steps_taken, plain, of_episodes))
         if len(self._unread) >= min(_MOST_STEPS, _MOST_NUMBERS // len(numbers)):
             self.read()
 
@@ -97,30 +100,38 @@ class EpisodeLog:
                 self._take_in(entry, own)
 
     def _take_in(self, entry: _Entry, numbers: np.ndarray) -> None:
-        start = (len(entry.checks) + 2) * self._rows
-        table = numbers[:start].reshape(-1, self._rows)
+        start = (len(entry.checks) + 2) * entry.steps * self._rows
+        table = numbers[:start].reshape(-1, entry.steps, self._rows)
         if not np.isfinite(table[:-2]).all():
-            which, env = np.argwhere(~np.isfinite(table[:-2]))[0]
-            check = entry.checks[which]
+            time, which, env = np.argwhere(~np.isfinite(table[:-2].swapaxes(0, 1)))[0]
+            self._add_steps(*table[-2:, :time])
+            check, taken = entry.checks[which], entry.steps_taken + time * self._rows
             raise check.error(
                 f"{check.field} of environment {env} of {self._name}, at step {self.lengths[env]} "
-                f"of its episode (env_step {entry.steps_taken}), {check.wrong}"
+                f"of its episode (env_step {taken}), {check.wrong}"
             )
-        self.returns += table[-2]
-        self.lengths += 1
-        if len(ended := np.flatnonzero(table[-1])):
-            whole = ended[~self.is_cut[ended] | (table[-1, ended] == 1)]
-            whole = whole[~self.is_foreign[whole]]
-            self._ended.append((self.returns[whole], self.lengths[whole]))
-            self.has_finished[whole] = True
-            self.is_cut[ended] = self.is_foreign[ended] = False
-            self.returns[ended], self.lengths[ended] = 0, 0
+        self._add_steps(table[-2], table[-1])
         figures: dict[str, Any] = dict(entry.plain)
         for name, size in entry.sizes.items():
             figures[name], start = numbers[start : start + size], start + size
         for name, values in figures.items():
-            count = len(ended) if name in entry.of_episodes else 1
+            count = np.count_nonzero(table[-1]) if name in entry.of_episodes else 1
             self._figures[name].append(np.repeat(values, count))
+
+    def _add_steps(self, rewards: np.ndarray, ends: np.ndarray) -> None:
+        """Both are [time, env]."""
+        first = 0
+        for time in [*ends[:-1].any(1).nonzero()[0], len(ends) - 1][: len(ends)]:
+            self.returns += rewards[first : time + 1].sum(0, np.float64)
+            self.lengths += time + 1 - first
+            first = time + 1
+            if len(ended := ends[time].nonzero()[0]):
+                whole = ended[~self.is_cut[ended] | (ends[time, ended] == 1)]
+                whole = whole[~self.is_foreign[whole]]
+                self._ended.append((self.returns[whole], self.lengths[whole]))
+                self.has_finished[whole] = True
+                self.is_cut[ended] = self.is_foreign[ended] = False
+                self.returns[ended], self.lengths[ended] = 0, 0
 
     def report(self) -> Report:
         self.read()

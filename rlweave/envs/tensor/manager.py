@@ -18,11 +18,14 @@ from rlweave.envs.tensor.actions import Actions
 from rlweave.envs.tensor.conventions import curriculum_paused, has_finite_horizon
 from rlweave.envs.tensor.episode_log import EpisodeLog, Report, finite
 from rlweave.envs.tensor.info import OwnFigures, column, entries, where_rows
+from rlweave.envs.tensor.pure import PureSimulator
+from rlweave.envs.tensor.pure_step import PureStep
 from rlweave.envs.tensor.simulator import Simulator
 from rlweave.envs.tensor.transitions import TransitionBuilder, View
+from rlweave.framework.batch import as_batch
 from rlweave.framework.devices import to_device
 from rlweave.framework.errors import ConfigError, RlweaveWarning, StateError, suggest
-from rlweave.framework.tree import Tree
+from rlweave.framework.tree import Tree, map_leaves
 
 _ENDLESS = 30_000  # steps, after which an episode is not waited for
 
@@ -49,6 +52,7 @@ class TensorManager(EnvManager):
         self._parameters: dict[str, Any] = {}
         self._originals: dict[str, Any] = {}  # what the simulator had in their place
         self._is_new = True
+        self.pure_step = PureStep(simulator, self._actions.limits)
 
     @property
     def steps_taken(self) -> int:
@@ -56,7 +60,7 @@ class TensorManager(EnvManager):
 
     @property
     def obs(self) -> Tree:
-        return self.simulator.observations.to_tree(self._current().obs)
+        return as_batch(self.simulator.observations.to_tree(self._current().obs))
 
     @property
     def action_mask(self) -> Tensor | None:
@@ -136,6 +140,12 @@ class TensorManager(EnvManager):
         self._ids_used += self.num_envs  # the most that this step could have taken
         return Step(transition, self.num_envs)
 
+    def filled(self, value: int) -> Tensor:
+        return torch.full((self.num_envs,), value, device=self.device)
+
+    def restarted(self, step: Step) -> Tensor:
+        return step.transition["terminated"] | step.transition["truncated"]
+
     def _info(self, found: dict[str, Any], keys: Sequence[str], ended: Tensor) -> Tree:
         columns = {}
         for key in keys:
@@ -162,6 +172,63 @@ class TensorManager(EnvManager):
         report = self._episodes.report()
         report.info_names, self._info_names = self._info_names, set()
         return report
+
+    # Several steps at once
+
+    @property
+    def is_pure(self) -> bool:  # type: ignore[override]
+        """A graph would be compiled again for each value that a curriculum sets."""
+        is_own = getattr(self.simulator.given.step, "__func__", None) is PureSimulator.step
+        is_own = is_own and isinstance(self.simulator.given, PureSimulator)
+        return is_own and not self._parameters and self.action_mask is None
+
+    def begin_steps(self, steps: int) -> tuple[Tree, Tensor]:
+        """What carries over from one `pure_step` to the next, and the noise for each."""
+        self._require_open()
+        task, obs = self.simulator.given, self._current().obs
+        self._view = None  # after a failure, the next use resets
+        obs = self.simulator.observations.to_tree(obs)
+        return {"obs": obs, "task": task.states, "age": task.ages}, task.draw_noise(steps)
+
+    def finish_steps(self, carry: Tree, rows: dict[str, Tree]) -> dict[str, Tree]:
+        """Check and count the rows [time, env] as `step` would. Gives the fields that it adds."""
+        simulator, shape, envs = self.simulator, rows["reward"].shape, self.num_envs
+        flat, codec = map_leaves(lambda x: x.flatten(0, 1), rows), simulator.observations
+        simulator.checks.rows = shape.numel()
+        try:
+            leaves, action_checks = self._actions.legal(flat["action"])
+            reached = simulator.checks.leaves(
+                "obs", codec, codec.nest(codec.from_tree(flat["next_obs"]))
+            )
+        finally:
+            simulator.checks.rows = envs
+        before = View(codec.from_tree(flat["obs"]), None)
+        checks = simulator.checks.take_checks()  # those of a reset have one step's rows
+        checks = [
+            x._replace(values=x.values.repeat(shape.numel() // len(x.values))) for x in checks
+        ]
+        checks += [*self._transitions.checks("obs", before), *action_checks]
+        checks += self._transitions.checks("next_obs", View(reached, None))
+        checks.append(finite("reward", flat["reward"]))
+        ended = rows["terminated"] | rows["truncated"]
+        ends = torch.where(flat["terminated"], 1.0, 2.0 * ended.flatten())
+        self._episodes.add(checks, flat["reward"], ends, {}, set(), self._steps_taken)
+        times = torch.arange(len(ended) + 1, device=self.device)[:, None]
+        begins = torch.where(ended, times[1:], -self._episode_step)
+        steps = times - torch.cat([-self._episode_step[None], begins]).cummax(0).values
+        ids = torch.cat([self._episode_id[None], ended * envs]).cumsum(0)
+        self._episode_id, self._episode_step = ids[-1].clone(), steps[-1].clone()
+        simulator.given.states, simulator.given.ages = carry["task"], carry["age"]
+        self._view = View(codec.from_tree(carry["obs"]), None)
+        self._steps_taken += shape.numel()
+        self._ids_used += shape.numel()
+        return {
+            "action": simulator.actions.to_tree([x.unflatten(0, shape) for x in leaves]),
+            "next_obs": codec.to_tree([x.unflatten(0, shape) for x in reached]),
+            "valid": torch.ones_like(ended),
+            "episode_id": ids[:-1],
+            "episode_step": steps[:-1],
+        }
 
     # Evaluating
 

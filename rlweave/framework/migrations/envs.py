@@ -21,6 +21,10 @@ def from_2(kind: str, content: Any) -> None:
     if isinstance(content, dict) and {"global_random", "layers", "log"} <= content.keys():
         content["global_streams"] = content["layers"].pop(0) if content["global_random"] else None
         del content["global_random"]
+    elif isinstance(content, dict) and {"episode_step", "simulator"} <= content.keys():
+        task = content["simulator"]  # a bundled one had a column for each environment
+        if isinstance(task, dict) and task.keys() == {"state", "steps", "rng"}:
+            task |= {"state": task["state"].T.contiguous(), "used": 0}
     elif isinstance(content, dict | list):  # environments may be inside any other state
         for part in content.values() if isinstance(content, dict) else content:
             from_2(kind, part)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlweave.framework.edits import Stretch
 from rlweave.framework.errors import RlweaveWarning
 from rlweave.framework.tree import Path, flatten, leaf_at
 from rlweave.policies.accel.cxx import compiler
@@ -92,12 +93,14 @@ class CompiledUpdate:
     def __call__(self, batch: dict[str, Any], *rest: Any) -> Output:
         return self.variant(None, None, batch, *rest)
 
-    def variant(self, key: Any, known: Watch | None, batch: dict[str, Any], *rest: Any) -> Output:
+    def variant(self, key: Any, structure: Any, batch: dict[str, Any], *rest: Any) -> Output:
         """`key` names one of the few states between which the update's Python state alternates.
 
-        `known` is a watch that the caller has just seen hold.
+        `structure` is a learner's, whose watch the caller has just seen hold.
         """
+        known, stretch = (structure.watch, structure.stretch) if structure else (None, Stretch())
         if self.is_eager:
+            stretch.is_open = False
             return self._around(self._update, batch, *rest)
         inputs = (batch, *rest)
         try:
@@ -105,14 +108,15 @@ class CompiledUpdate:
             shortcut = self._shortcuts.get(variant)
         except TypeError:  # such as a list among the inputs
             self.path = _GUARDED + "an input is neither a tensor nor a constant"
+            stretch.is_open = False
             return self._around(self._guarded, inputs)
         # The watch is of the state between updates, so it is asked before `around` changes modes.
-        if shortcut and shortcut.known is known and shortcut.watch.holds():
+        if shortcut and shortcut.known is known and shortcut.watch.holds_in(stretch):
             output = self._around(shortcut, inputs) if shortcut.graph.may_draw else shortcut(inputs)
             if output is not None:
                 self._misses = 0
                 return output
-        self._misses += 1
+        self._misses, stretch.is_open = self._misses + 1, False  # torch may replay side effects
         # Finding what it reads takes milliseconds, so after many misses that is seldom tried.
         may_pay = self._on_cpu and (self._misses < 16 or not self._misses % 256)
         watch = watch_reads(self._update, known=known, addresses=False) if may_pay else None

@@ -20,6 +20,7 @@ from rlweave.framework.batch import as_arrays
 from rlweave.framework.tree import Tree, flatten
 from rlweave.policies.accel.primitives import COMPOSITES, SIGNATURES
 from rlweave.policies.accel.reads import watch_reads
+from rlweave.policies.watch import Watch
 
 _BINARY = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "=="}
 _BINARY |= {"ge": ">=", "gt": ">", "le": "<=", "lt": "<", "__and__": "&", "__or__": "|"}
@@ -171,10 +172,10 @@ class _Recorder(TorchFunctionMode):
 
 
 class Recording(NamedTuple):
-    """A function of arrays, for inputs of one shape. It is true while `is_current()`."""
+    """A function of arrays, for inputs of one shape. It is true while its `watch` holds."""
 
     run: Callable[..., Any]
-    is_current: Callable[[], bool]
+    watch: Watch
 
 
 def _in_numpy(recorder: _Recorder, output: Any) -> Callable[..., Any]:
@@ -201,7 +202,7 @@ def record(function: Callable[..., Any], inputs: Sequence[Tree]) -> tuple[Any, R
     # A watch that has failed already shows that the function changes Python state itself.
     if not (recorder.is_whole and are_known and watch.holds()):
         return output, None
-    recording = Recording(_in_numpy(recorder, output), watch.holds)
+    recording = Recording(_in_numpy(recorder, output), watch)
     return output, recording if _agrees(recording, inputs, results) else None
 
 

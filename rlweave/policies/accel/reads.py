@@ -51,13 +51,16 @@ def watch_reads(
 ) -> Reads | None:
     """Holds while nothing that the function could read has changed, but for tensors' contents.
 
+    If it has `separate_parts`, the names in one part's code are not followed in another's objects.
+
     Args:
         known: A watch that the caller checks too, whose containers can be left out.
         addresses: Whether to notice a tensor that is given new memory, as by `weight.data = …`.
     """
     walk = _Walk()
     try:
-        walk.run(function)
+        for part in getattr(function, "separate_parts", [function]):
+            walk.run(part)
     except (_Unwatchable, RecursionError):
         return None
     hooks = [x for x in vars(nn.modules.module).values() if isinstance(x, dict)]  # on all modules
@@ -108,11 +111,11 @@ class _Walk:
         self.attributes: list[tuple[Any, str]] = []
         self.entries: list[tuple[Any, str]] = []
         self.tensors: list[Tensor] = []
+
+    def run(self, root: Any) -> None:
         self._names: set[str] = set()
         self._seen: dict[int, Any] = {}
         self._holders: list[tuple[Any, set[str]]] = []  # each with the names followed so far
-
-    def run(self, root: Any) -> None:
         self._visit(root)
         progress = None
         while progress != (progress := (len(self._names), len(self._seen))):

@@ -42,7 +42,10 @@ class _Step:
         return self._optimizer.param_groups is self._groups and self._watch.holds()
 
     @untraced
-    def prepare(self) -> bool:
+    def prepare(self) -> None: ...
+
+    @untraced
+    def is_traceable(self) -> bool:
         """False if a weight has a hook on its gradient, which a graph would leave out."""
         for read in _HOOK_READERS:  # noqa: SIM110 (a generator costs more than the rest)
             if any(map(read, self._weights)):
@@ -78,7 +81,7 @@ class _AdamStep(_Step):
         return decays == self._decays and super().is_current()
 
     @untraced
-    def prepare(self) -> bool:
+    def prepare(self) -> None:
         numbers, rates = [], {}
         for k, group in enumerate(self._groups):
             if isinstance(rate := group["lr"], Tensor):  # it must not be read from its device
@@ -91,7 +94,6 @@ class _AdamStep(_Step):
             self._numbers, _ = numbers, self._table.copy_(to_device(rows, self._table.device))
         for k, rate in rates.items():
             self._table[:, 0] = torch.where(self._group_of == k, rate, self._table[:, 0])
-        return super().prepare()
 
     def __call__(self, grads: list[Tensor]) -> None:
         factors, size = self._factors(), len(grads)

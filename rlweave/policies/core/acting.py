@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.devices import to_device, to_device_of, torch_state, with_torch_state
@@ -15,6 +15,7 @@ from rlweave.framework.tree import Tree, first_leaf, flatten, map_leaves, unflat
 from rlweave.policies.core import speed
 
 _INPUTS = ("obs", "noise", "mask", "state")
+_SAVED = ("updates", "refreshed_at", "most_rows", "counts_batches", "layer_rng")
 
 
 class ActingState:
@@ -73,44 +74,13 @@ class Progress(ActingState):
     counts_batches = False  # the normaliser has had no observations but those that it learns from
 
     def state_dict(self) -> dict[str, Any]:
-        """What `SavedProgress` leaves out."""
-        state = {"layer_rng": self.layer_rng, "most_rows": self.most_rows}
-        return state | ({"counts_batches": True} if self.counts_batches else {})
+        state = {name: getattr(self, name) for name in _SAVED}
+        memory = None if self.state is None else as_arrays(self.state)
+        return state | {"rng": self.rng.bit_generator.state, "state": memory}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.layer_rng, self.most_rows = state["layer_rng"].cpu(), state["most_rows"]
-        self.counts_batches = "counts_batches" in state
-
-
-class SavedProgress(nn.Module):
-    """Puts a `Progress` into the policy's `state_dict`, as one tensor."""
-
-    def __init__(self, acting: Progress) -> None:
-        super().__init__()
-        self.acting = acting
-
-    def get_extra_state(self) -> Tensor:
-        rng: Any = self.acting.rng.bit_generator.state
-        wide = b"".join(rng["state"][word].to_bytes(16, "little") for word in ("state", "inc"))
-        state = np.zeros((0, 0), np.float32) if self.acting.state is None else self.acting.state
-        state = as_arrays(state)
-        counters = self.acting.updates, self.acting.refreshed_at
-        counts = [*counters, rng["has_uint32"], rng["uinteger"], len(state)]
-        parts = counts, np.frombuffer(wide, "<i8"), state.ravel().view(np.int32)
-        return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
-
-    def set_extra_state(self, state: Tensor) -> None:
-        counts, wide, bits = np.split(state.numpy(force=True), [5, 9])
-        self.acting.updates, self.acting.refreshed_at, has_uint32, uinteger, rows = counts.tolist()
-        words = [int.from_bytes(w.astype("<i8").tobytes(), "little") for w in np.split(wide, 2)]
-        self.acting.rng.bit_generator.state = {
-            "bit_generator": "PCG64",
-            "state": {"state": words[0], "inc": words[1]},
-            "has_uint32": has_uint32,
-            "uinteger": uinteger,
-        }
-        recurrent = bits.astype(np.int32).view(np.float32)
-        self.acting.state = recurrent.reshape(rows, -1) if rows else None
+        vars(self).update({name: state[name] for name in (*_SAVED, "state") if name in state})
+        self.layer_rng, self.rng.bit_generator.state = self.layer_rng.cpu(), state["rng"]
 
 
 class ActionRunner:
@@ -121,6 +91,7 @@ class ActionRunner:
         self._recordings: dict[Any, Any] = {}
         self._refused: dict[Any, int] = {}  # the structure's version that could not be recorded
         self._compiled: Any = None
+        self.fused_path = ""  # how it last ran together with a task's steps
 
     @property
     def path(self) -> str:
@@ -135,9 +106,10 @@ class ActionRunner:
     def __call__(self, acting: ActingState, signature: Any, *inputs: Tree) -> Any:
         """On arrays. Inputs with the same `signature` must have the same shapes and dtypes."""
         recording = self._recordings.get(signature)
-        if recording and recording.is_current():
-            return recording.run(*inputs)
         policy, structure = self._policy, self._policy._structure
+        if recording and recording.watch.holds_in(structure.stretch):
+            return recording.run(*inputs)
+        structure.stretch.is_open = False  # a user's modules may run
         structure.refresh()
         if policy.device.type != "cpu":
             results = self._on_device(acting, inputs)
@@ -165,13 +137,14 @@ class ActionRunner:
         tensors = _moved(inputs, policy.device)
         # Only in training: other players have other sizes, and too few steps to repay a graph.
         if not policy._compiles or type(acting) is not Progress:
+            policy._structure.stretch.is_open = False
             return acting.run(policy.device, policy.choose, *tensors)
         if self._compiled is None:
             around = functools.partial(acting.run, policy.device)
             self._compiled = speed.compiled(functools.partial(_flat, policy), policy.device, around)
             self._compiled.what = "acting"
         given = {name: x for name, x in zip(_INPUTS, tensors, strict=True) if x is not None}
-        chosen = unflatten(self._compiled.variant(None, policy._structure.watch, given).items())
+        chosen = unflatten(self._compiled.variant(None, policy._structure, given).items())
         return chosen["action"], chosen.get("output", {}), chosen.get("state")
 
     def __getstate__(self) -> dict[str, Any]:

@@ -104,8 +104,9 @@ def flattened(name: str, state: Any) -> dict[str, Tensor]:
             "numbers, text, None, and lists, tuples and dicts of them"
         )
 
-    text = json.dumps(outline(state, name)).encode()
-    return flat | {f"{name}.{OUTLINE}": torch.frombuffer(bytearray(text), dtype=torch.uint8)}
+    # Wider than bytes, and rounded when read, so that the mean of two states keeps its outlines.
+    text = bytearray(json.dumps(outline(state, name)).encode())
+    return flat | {f"{name}.{OUTLINE}": torch.frombuffer(text, dtype=torch.uint8).int()}
 
 
 def unflattened(name: str, flat: Mapping[str, Tensor]) -> Any:
@@ -116,7 +117,11 @@ def unflattened(name: str, flat: Mapping[str, Tensor]) -> Any:
             return tensor if tag == "tensor" else tensor.numpy(force=True)
         return tuple(data) if tag == "tuple" else (dict if tag == "dict" else Counter)(dict(data))
 
-    return json.loads(flat[f"{name}.{OUTLINE}"].numpy(force=True).tobytes(), object_hook=build)
+    text = flat[f"{name}.{OUTLINE}"].numpy(force=True).round().astype(np.uint8).tobytes()
+    try:
+        return json.loads(text, object_hook=build)
+    except ValueError as error:
+        raise StateError(f"{name}.{OUTLINE} is no weight, but was changed; keep it") from error
 
 
 def beginning_of(held: Any) -> Any:

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from rlweave.envs.spaces import BoxToNormalize, Codec
 from rlweave.framework.batch import Batch, as_arrays, as_batch, as_dict
 from rlweave.framework.devices import may_use_bfloat16, to_device, usable_device
+from rlweave.framework.edits import Stretch
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Natural, Options, check
 from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
 from rlweave.policies.core import saving, speed
-from rlweave.policies.core.acting import Progress, SavedProgress
+from rlweave.policies.core.acting import Progress
 from rlweave.policies.core.dial import Dial
 from rlweave.policies.core.extra_state import reset
 from rlweave.policies.core.marks import ignores_padding
@@ -63,6 +64,7 @@ class Learner(nn.Module, Generic[Opts]):
     """
 
     reads: ClassVar[tuple[str, ...]] = ()  # estimated fields of a batch, for the wiring check
+    _run_as_python: ClassVar[tuple[str, ...]] = ("learn", "update_inputs")  # even if it compiles
     _was_given_more: bool
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -94,7 +96,7 @@ class Learner(nn.Module, Generic[Opts]):
         self.observation_space, self.observations = observation_space, Codec(observation_space)
         self.prepare = self._make_preprocessor()
         self.progress = Progress(seed, stream=3)
-        self.saved_progress, self.rng = SavedProgress(self.progress), self.progress.rng
+        self.rng = self.progress.rng
         self._normalizers = self.prepare.normalizers()
         self._is_reduced = self.options.precision == "bfloat16" and may_use_bfloat16(self.device)
         self.peers = Peers()
@@ -163,6 +165,10 @@ class Learner(nn.Module, Generic[Opts]):
     def paths(self) -> dict[str, str]:
         """How its work has last run, eagerly or on a fast path, and why. A profile prints them."""
         return {"update": self._updater.path}
+
+    def begin_stretch(self, stretch: Stretch) -> None:
+        """A loop says that its own steps will make no edits."""
+        self._structure.begin(stretch)
 
     def train(self, mode: bool = True) -> Self:
         """Stays in eval mode: modules are in training mode only inside `update`."""
@@ -245,6 +251,14 @@ class Learner(nn.Module, Generic[Opts]):
         )
         return not (has_extra or self._structure.mode.has_batch_statistics)
 
+    @property
+    def unread_fields(self) -> tuple[str, ...]:
+        """Fields that `epochs` need not gather for it. A subclass gets all, unless it says so."""
+        is_extended = any(getattr(self, name, None) is not None for name in EXTRA_LOSSES)
+        if is_extended or any(hasattr(type(self), x) for x, y in vars(self).items() if callable(y)):
+            return ()
+        return vars(type(self)).get("ignores", ())
+
     def is_due(self, period: int, *, throughout: bool = False) -> bool:
         """Whether the next update ends a `period` of optimiser steps.
 
@@ -269,6 +283,8 @@ class Learner(nn.Module, Generic[Opts]):
                 f"learn makes one update on a batch, not {batch:,} steps; to train, run a Task "
                 "with a collector and a trainer, and give task.run the max_env_steps"
             )
+        if self.peers.is_alone:
+            return as_batch(self._updater(self.on_device(batch), scheduled))
         return as_batch(self.peers.update(self, self.on_device(batch), scheduled))
 
     def check_batch(self, batch: dict[str, Any]) -> None:

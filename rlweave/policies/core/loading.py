@@ -8,7 +8,7 @@ from typing import Any
 from rlweave.framework.checkpoints import RESCUED, policy_path
 from rlweave.framework.errors import CheckpointError, ConfigError, StateError, suggest
 from rlweave.framework.files import read_file
-from rlweave.policies.core import format1
+from rlweave.policies.core import format1, format2
 from rlweave.policies.core.meaning import is_fact
 
 
@@ -73,7 +73,7 @@ def load_into(policy: Any, snapshot: dict[str, Any], path: Path) -> Any:
     try:
         if "options" not in snapshot:
             policy.load_state_dict(weights)
-        elif any(map(is_fact, weights)):
+        elif any(map(is_fact, format2.upgraded(dict(weights)))):
             policy.load_weights(weights)
         else:
             policy.load_weights(weights | format1.file_facts(snapshot, policy))

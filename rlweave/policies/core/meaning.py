@@ -1,26 +1,22 @@
-"""What gives weights their meaning, beyond their shapes. It is stored with them, and checked.
-
-Each fact is a key, `meaning.NAME = VALUE`, whose tensor is a zero. So a state stays a flat dict of
-tensors, and the facts survive arithmetic on it, such as averaging two policies.
-"""
+"""What gives weights their meaning, beyond their shapes. It is stored with them, and checked."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
 from rlweave.envs.spaces import Codec, Leaf
 from rlweave.framework.errors import StateError
+from rlweave.policies.core.extra_state import OUTLINE, flattened, unflattened
 from rlweave.policies.core.structure import is_extra
 from rlweave.policies.core.target import Target
 from rlweave.policies.nn.moments import Normalizer
 from rlweave.policies.nn.readings import Reading, leaf_name, named_reading
 
-MEANING, _IS = "meaning.", " = "
+_MEANING = "meaning"
 _EPSILON, _EPSILON_OF_FORMAT_2 = "epsilon of the normalisers", 1e-8
 _NEUTRAL = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _LAYER_SETTINGS = ("stride", "padding", "dilation", "negative_slope", "alpha")
@@ -99,17 +95,16 @@ def _layers(network: nn.Module) -> str:
 
 
 def as_entries(facts: Mapping[str, str], prefix: str = "") -> dict[str, Tensor]:
-    return {f"{prefix}{MEANING}{name}{_IS}{x}": torch.zeros(()) for name, x in facts.items()}
+    return flattened(prefix + _MEANING, dict(facts))
 
 
 def is_fact(key: str) -> bool:
-    return _IS in key and MEANING in key
+    return f".{key}".endswith(f".{_MEANING}.{OUTLINE}")
 
 
-def stored_facts(keys: Iterable[str], prefix: str = "") -> dict[str, str]:
-    start = prefix + MEANING
-    facts = (key.removeprefix(start) for key in keys if key.startswith(start) and _IS in key)
-    return dict(fact.split(_IS, 1) for fact in facts)
+def stored_facts(state: Mapping[str, Tensor], prefix: str = "") -> dict[str, str]:
+    name = prefix + _MEANING
+    return unflattened(name, state) if f"{name}.{OUTLINE}" in state else {}
 
 
 def match(learner: Any, stored: Mapping[str, str], keys: Collection[str] | None) -> None:

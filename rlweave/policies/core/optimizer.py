@@ -120,14 +120,16 @@ class Optimizer(nn.Module):
     def begin_update(self, is_stepping: bool) -> None:
         vars(self)["is_stepping"] = is_stepping  # a module's own setattr is slow
         self.rate.set(self._inner.param_groups[0]["lr"])
+        if self._traced_step is not None:
+            self._traced_step.prepare()
 
     @untraced
     def prepare_graph(self) -> bool:
-        """Called before each compiled update. False if that one must run eagerly."""
+        """Catch up with any edit before a compiled update. False if that must run eagerly."""
         self._attach_gradients()
         if self._traced_step is None or not self._traced_step.is_current():
             self._traced_step = speed.traced_step(self._inner, kind_of(self._inner), self.trained)
-        return self._traced_step.prepare()
+        return self._traced_step.is_traceable()
 
     def minimize(self, loss: Tensor) -> Tensor:
         """Take one step down the loss. Returns the gradient's norm, before it is scaled down.

@@ -42,8 +42,6 @@ class Peers:
         self, learner: Any, batch: dict[str, Any], scheduled: Mapping[str, float]
     ) -> dict[str, Tensor]:
         """Update the learner. The numbers that it returns are the same in every process."""
-        if self.is_alone:
-            return learner._updater(batch, scheduled)
         if "weight" in batch and hasattr(learner.update, "ignores_padding"):
             self.share.copy_(batch["weight"].sum())
         else:

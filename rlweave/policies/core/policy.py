@@ -34,6 +34,7 @@ class Policy(Learner[Opts]):
     nested dicts of tensors, and draw no random numbers themselves.
     """
 
+    _run_as_python = (*Learner._run_as_python, "collect", "draw_noise", "observe", "reset")
     noise_size: int
     state_size = 0  # of the recurrent state
     masked: Tensor
@@ -77,7 +78,9 @@ class Policy(Learner[Opts]):
         return bool(self.progress.updates or not scale.is_on or scale.fits)
 
     def paths(self) -> dict[str, str]:
-        return {"acting": self._choose.path, **super().paths()}
+        fused = self._choose.fused_path
+        acting = f"fused with the task's steps; {fused}" if fused else self._choose.path
+        return {"acting": acting, **super().paths()}
 
     # Acting
 

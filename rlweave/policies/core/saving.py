@@ -6,14 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from rlweave.framework.errors import StateError
-from rlweave.policies.core import format1
+from rlweave.policies.core import format1, format2
 from rlweave.policies.core.extra_state import OUTLINE, load_state, saved_state
 from rlweave.policies.core.meaning import as_entries, facts_of, is_fact, match, stored_facts, undoer
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.structure import is_extra
-
-_PROGRESS = "saved_progress."
-_COUNTERS = f"{_PROGRESS}_extra_state"
 
 
 def install(learner: Any) -> None:
@@ -52,10 +49,12 @@ def _before_loading(
     learner: Any, state: dict[str, Tensor], prefix: str, _: Any, __: Any, missing: Any, *rest: Any
 ) -> None:
     _before_saving(learner)
-    has_progress, has_facts = prefix + _COUNTERS in state, bool(stored_facts(state, prefix))
+    format2.upgraded(state)
+    has_progress = f"{prefix}progress.{OUTLINE}" in state
+    has_facts = bool(stored_facts(state, prefix))
     _match_all(learner, state, prefix, is_whole=has_progress or f"{prefix}masked" in state)
-    for key in as_entries(stored_facts(state, prefix), prefix):
-        del state[key]
+    for key in as_entries({}, prefix):
+        state.pop(key, None)
     learner._structure.loading = loading = []
     learner._structure.load_errors = rest[-1]  # torch adds its own as it goes
     for name, held in learner._structure.held.items():
@@ -81,15 +80,14 @@ def _after_loading(learner: Any, _: Any) -> None:
 def weights_of(learner: Any) -> dict[str, Tensor]:
     state = learner.state_dict()
     left_out = tuple(
-        f"{path}{name}."
-        for path, each in _learners(learner)
-        for name in (*each._structure.held, _PROGRESS[:-1])
+        f"{path}{name}." for path, each in _learners(learner) for name in each._structure.held
     )
     return {key: x for key, x in state.items() if not key.startswith(left_out)}
 
 
 def load_weights(learner: Any, given: dict[str, Tensor]) -> None:
     learner._structure.refresh()
+    given = format2.upgraded(dict(given))
     undoers = [undoer(each) for _, each in _learners(learner)]
     _match_all(learner, given, "", is_whole=True)
     own = weights_of(learner)

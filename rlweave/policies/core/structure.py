@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlweave.framework.edits import Stretch, may_edit
 from rlweave.framework.errors import ConfigError
 from rlweave.policies.core.extra_state import beginning_of, find_held
 from rlweave.policies.core.optimizer import Optimizer
@@ -73,7 +74,7 @@ class Structure:
     def __init__(self, learner: Any) -> None:
         self._learner = learner
         self.watch: Watch = Expired()
-        self.version, self.is_busy = 0, False
+        self.version, self.is_busy, self.stretch = 0, False, Stretch()
         self.learners: dict[str, Any] = {}
         self.modules: dict[str, nn.Module] = {}
         self.held: dict[str, Any] = {}
@@ -90,10 +91,19 @@ class Structure:
 
     def refresh(self, *, is_loading: bool = False) -> None:
         """Catch up with any change. It is cheap if there is none, and does nothing in an update."""
-        if self.watch.holds() or self.is_busy:
+        if self.watch.holds_in(self.stretch) or self.is_busy:
             return
         with torch.inference_mode(False), torch.no_grad():  # what it makes must serve in updates
             self._catch_up(is_loading)
+
+    def begin(self, stretch: Stretch) -> None:
+        self.stretch = stretch
+        if may_edit(*[getattr(self._learner, name) for name in self._learner._run_as_python]):
+            stretch.is_open = False
+        if self.learners:
+            self.refresh()  # one of them may have been replaced
+        for inner in self.learners.values():
+            inner._structure.begin(stretch)
 
     def refresh_for_update(self) -> None:
         self.refresh()

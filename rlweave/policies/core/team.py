@@ -20,6 +20,7 @@ from rlweave.envs.agents.groups import (
 )
 from rlweave.envs.fit import require_fitting_spaces
 from rlweave.framework.batch import as_arrays, as_batch
+from rlweave.framework.edits import Stretch
 from rlweave.framework.errors import ConfigError, StateError
 from rlweave.framework.state import require_same_names
 from rlweave.framework.tree import Tree, is_arrays
@@ -71,6 +72,13 @@ class Team:
 
     def __len__(self) -> int:
         return len(self.policies)
+
+    def begin_stretch(self, stretch: Stretch) -> None:
+        for each in map(_inner, self.policies.values()):
+            if isinstance(each, Policy):
+                each.begin_stretch(stretch)
+            else:
+                stretch.is_open = False
 
     def _having(self, method: str) -> Iterator[tuple[str, Any]]:
         return ((k, getattr(x, method)) for k, x in self.policies.items() if hasattr(x, method))

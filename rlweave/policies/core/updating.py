@@ -15,6 +15,7 @@ from rlweave.policies.core import speed
 from rlweave.policies.core.dial import Dial
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.torch_optimizers import parameters_of
+from rlweave.policies.watch import untraced
 
 _UNTRACEABLE = "an optimiser's step cannot be traced"
 
@@ -26,6 +27,7 @@ class Updater:
         update = functools.partial(_update, learner)
         self.compiled: Any = speed.compiled(update, learner.device, self._run) if compile else None
         self._checked_version, self._is_traceable = -1, True
+        self._looked_in: Any = None  # the stretch in which it last looked for edits
 
     @property
     def path(self) -> str:
@@ -39,10 +41,12 @@ class Updater:
         self.dials[name] = dial, default
         return dial
 
+    @untraced
     def __call__(self, batch: dict[str, Any], scheduled: Mapping[str, float]) -> dict[str, Tensor]:
         learner = self._learner
         structure, progress = learner._structure, learner.progress
-        structure.refresh_for_update()
+        if self._looked_in is not structure.stretch or not structure.stretch.is_open:
+            self._look_for_edits()
         rates = self._scheduled_rates(scheduled) if scheduled else []
         for name, (dial, default) in self.dials.items():
             dial.set(scheduled.get(name, default))
@@ -61,14 +65,22 @@ class Updater:
             optimizer.begin_update(is_stepping)
         try:
             if self._may_run_compiled(batch, rows):
-                output = self.compiled.variant(is_stepping, structure.watch, batch, *inputs)
+                output = self.compiled.variant(is_stepping, structure, batch, *inputs)
             else:
+                structure.stretch.is_open = False  # a user's modules may run
                 output = self._run(learner.update, batch, *inputs)
         finally:
             for restore in undo:
                 restore()
         progress.updates += 1
         return output
+
+    def _look_for_edits(self) -> None:
+        structure = self._learner._structure
+        structure.refresh_for_update()
+        if self.compiled is not None:
+            self._is_traceable = all([x.prepare_graph() for x in structure.optimizers])  # noqa: C419
+        self._looked_in = structure.stretch
 
     def _run(self, function: Callable[..., Any], *inputs: Any) -> Any:
         """In training mode, and with the learner's own random state."""
@@ -87,11 +99,7 @@ class Updater:
             progress.most_rows = max(progress.most_rows, rows)
             if rows < progress.most_rows:
                 return False
-        if self.compiled is None:
-            return False
-        optimizers = self._learner._structure.optimizers
-        self._is_traceable = all([each.prepare_graph() for each in optimizers])  # noqa: C419
-        return self._is_traceable
+        return self.compiled is not None and self._is_traceable
 
     def _scheduled_rates(self, scheduled: Mapping[str, float]) -> list[tuple[Any, float]]:
         """Each optimiser that has another rate for this update."""

@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlweave.framework.devices import torch_generator
-
 # NumPy would convert a type and a number at each step.
 _FLOAT32, _FLOOR = np.dtype(np.float32), np.array(1e-30, np.float32)
 _DROWNING = 1e30  # noise of this size leaves nothing of the values that it is added to
@@ -18,10 +16,11 @@ class DeviceGenerator(np.random.Generator):
 
     def __init__(self, rng: np.random.Generator, device: torch.device) -> None:
         super().__init__(rng.bit_generator)
-        self.device = device
+        self.device, self._generator = device, torch.Generator(device)
 
     def draw(self, function: Any, shape: tuple[int, ...]) -> Tensor:
-        return function(shape, generator=torch_generator(self, self.device), device=self.device)
+        self._generator.manual_seed(self.bit_generator.random_raw() >> 1)
+        return function(shape, generator=self._generator, device=self.device)
 
 
 def normal_noise(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:

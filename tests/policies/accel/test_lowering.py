@@ -140,15 +140,15 @@ def test_a_recording_ends_with_any_python_state_that_it_read(change, monkeypatch
     module = Reader(box := [1.0])
     recording = lower(module, [torch.ones(1)])
     module.settings.unread += 1
-    assert recording.is_current()
+    assert recording.watch.holds()
     change(module, box, monkeypatch)
-    assert not recording.is_current()
+    assert not recording.watch.holds()
 
 
 def test_a_recording_ends_with_a_hook_on_all_modules():
     recording = lower(Reader([1.0]), [torch.ones(1)])
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert not recording.is_current()
+        assert not recording.watch.holds()
 
 
 def test_what_no_recording_could_repeat_is_not_recorded_and_runs_once(capsys):

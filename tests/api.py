@@ -15,7 +15,16 @@ from rlweave.recipes import RECIPES
 from rlweave.recipes.config.files import presets
 
 LIST = Path(__file__).parent / "stored" / "api.txt"
-PACKAGES = ["", ".framework", ".envs", ".envs.failures", ".data", ".policies", ".middleware"]
+PACKAGES = [
+    "",
+    ".framework",
+    ".envs",
+    ".envs.failures",
+    ".envs.tensor",
+    ".data",
+    ".policies",
+    ".middleware",
+]
 PACKAGES += [".policies.nn", ".recipes", ".runs", ".testing"]
 # Members that the package's own modules share, and that are not promised.
 INTERNAL = {
@@ -23,6 +32,8 @@ INTERNAL = {
     "MissingExtraError.of", "Phase.__init__", "Phase", "Step.__init__", "Summary.__init__",
     "sums", "Moments.merge", "ProbeResult.__init__",
     "PolicyReport.__init__", "knows_values", "planned_updates", "Finding.__init__",
+    "begin_stretch", "place", "filled", "restarted", "unread_fields", "PureSimulator.draw_noise",
+    "pure_step",
 }  # fmt: skip
 
 

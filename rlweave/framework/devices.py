@@ -27,6 +27,8 @@ def usable_device(name: str | torch.device) -> torch.device:
 def to_device(values: Any, device: torch.device) -> Tensor:
     """An array or tensor on the device, in its own dtype. The host does not wait for the copy."""
     tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+    if tensor.device == device:  # `to` takes a microsecond to find that out
+        return tensor
     if device.type == "cuda" and tensor.is_cpu and tensor.nbytes <= _MOST_PINNED_BYTES:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

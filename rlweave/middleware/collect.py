@@ -23,6 +23,7 @@ from rlweave.framework import (
     require_room,
 )
 from rlweave.framework.batch import as_batch
+from rlweave.framework.declare import declaration_of
 from rlweave.framework.dispatch import Chain
 from rlweave.framework.edits import Stretch, may_edit
 from rlweave.framework.options import Natural, check
@@ -213,15 +214,22 @@ def collector(
         sizes = {"steps (collect_steps)": count, "num_envs": env.num_envs}
         require_room(count * env.num_envs * 64, "a rollout", sizes)
     storage = RolloutStorage(steps or 128) if transitions is None else transitions
+    act = inferencer(policy, env, random_steps=random_steps)
+    roll = rolloutor(policy, env, storage, info_keys=info_keys, log_info=log_info)
     one_step = (
-        inferencer(policy, env, random_steps=random_steps),
+        act,
         *([before_step] if callable(before_step) else before_step),
-        rolloutor(policy, env, storage, info_keys=info_keys, log_info=log_info),
+        roll,
         *([after_step] if callable(after_step) else after_step),
     )
     whole, log_rollout = EpisodeStorage() if episodes else None, rollout_logger(policy, env)
     keeps_more = transitions is not None or info_keys or log_info
     fused: Any = None if keeps_more else fused_collector(policy, env)
+    bare = [*map(declaration_of, (act, roll))]
+
+    def may_fuse(ctx: OnlineRLContext, run: Chain) -> bool:
+        is_pure = fused and ctx.env_step >= random_steps and env.is_pure
+        return is_pure and [*map(declaration_of, run.steps)] == bare
 
     def stepped(ctx: OnlineRLContext, run: Chain) -> Any:
         for _ in range(count):
@@ -245,9 +253,8 @@ def collector(
             env.set_parameters(**ctx.env_parameters)
         with Stretch(run.unedited) as stretch:
             if whole is None:
-                is_bare = fused and stretch.is_open and ctx.env_step >= random_steps
-                is_bare = is_bare and env.is_pure and len(run.steps) == 2
-                ctx.trajectories = steps = fused(ctx, count) if is_bare else stepped(ctx, run)
+                is_fused = stretch.is_open and may_fuse(ctx, run)
+                ctx.trajectories = steps = fused(ctx, count) if is_fused else stepped(ctx, run)
                 log_rollout(ctx.metrics, steps)
                 ctx.metrics.settle()
                 return

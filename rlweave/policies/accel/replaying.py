@@ -152,4 +152,4 @@ def _are_own_tensors(results: Sequence[Any], arguments: Sequence[Tensor]) -> boo
     if not all(isinstance(x, Tensor) and _is_dense(x) and not x.storage_offset() for x in results):
         return False
     places = {x.data_ptr() for x in results} - {x.data_ptr() for x in arguments}
-    return len(places) == len(results)
+    return len(places) == len({*map(id, results)})

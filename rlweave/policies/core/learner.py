@@ -162,6 +162,7 @@ class Learner(nn.Module, Generic[Opts]):
         """Another method of the form of `update`, compiled if this learner compiles."""
         return speed.compiled(method, self.device) if self._compiles else method
 
+    @untraced
     def paths(self) -> dict[str, str]:
         """How its work has last run, eagerly or on a fast path, and why. A profile prints them."""
         return {"update": self._updater.path}
@@ -309,7 +310,7 @@ class Learner(nn.Module, Generic[Opts]):
         tree = as_dict(batch)
         if self._is_on_cpu and not self.keeps_tensors:
             return tree
-        return map_leaves(lambda x: to_device(x, self.device), tree)
+        return map_leaves(functools.partial(to_device, device=self.device), tree)
 
     @property
     def keeps_tensors(self) -> bool:

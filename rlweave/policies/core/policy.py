@@ -22,7 +22,8 @@ from rlweave.policies.core.loading import class_path
 from rlweave.policies.core.marks import takes_arrays
 from rlweave.policies.core.options import part_of
 from rlweave.policies.nn.actions import ActionLayout
-from rlweave.policies.nn.noise import DeviceGenerator
+from rlweave.policies.nn.noise import generator_for
+from rlweave.policies.watch import untraced
 
 Choice: TypeAlias = tuple[Tree, dict[str, Tensor], Tensor | None]
 
@@ -77,6 +78,7 @@ class Policy(Learner[Opts]):
         scale = self.value_scale
         return bool(self.progress.updates or not scale.is_on or scale.fits)
 
+    @untraced
     def paths(self) -> dict[str, str]:
         fused = self._choose.fused_path
         acting = f"fused with the task's steps; {fused}" if fused else self._choose.path
@@ -135,7 +137,8 @@ class Policy(Learner[Opts]):
         if deterministic:
             noise = torch.zeros(rows, self.noise_size, device=self.device)
         else:
-            noise = self._noise(DeviceGenerator(acting.rng, self.device), rows, exploration)
+            rng = generator_for(acting.rng, self.device, rows * self.noise_size)
+            noise = self._noise(rng, rows, exploration)
         state = acting.state_for(rows, self.state_size) if self.state_size else None
         action, output, acting.state = self._choose.on_tensors(acting, obs, noise, mask, state)
         return as_batch(action), as_batch(output)

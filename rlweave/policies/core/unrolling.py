@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlweave.framework.devices import to_device
 from rlweave.framework.tree import Path, Tree, flatten, map_leaves, unflatten
 from rlweave.policies.core import speed
-from rlweave.policies.nn.noise import DeviceGenerator
+from rlweave.policies.nn.noise import generator_for
 
 # From what carries over, which has `obs`, the action and noise: the next of that, and a transition.
 PureStep = Callable[[Tree, Tree, Tensor], tuple[Tree, dict[str, Tree]]]
@@ -36,9 +37,10 @@ class Unroller:
             noise = torch.zeros(steps, envs, policy.noise_size, device=device)
         else:
             policy._refresh_normalizers(carry["obs"])
-            rng = DeviceGenerator(acting.rng, device)
+            rng = generator_for(acting.rng, device, envs * policy.noise_size)
             draws = [policy._noise(rng, envs, exploration) for _ in range(steps)]
-            noise = torch.stack([to_device(x, device) for x in draws])
+            stack: Any = torch.stack if isinstance(draws[0], Tensor) else np.stack
+            noise = to_device(stack(draws), device)
         given: Any = {"carry": map_leaves(Tensor.contiguous, carry)}
         if policy.state_size:
             given["state"] = to_device(acting.state_for(envs, policy.state_size), device)

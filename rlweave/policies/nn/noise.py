@@ -23,6 +23,11 @@ class DeviceGenerator(np.random.Generator):
         return function(shape, generator=self._generator, device=self.device)
 
 
+def generator_for(rng: np.random.Generator, device: torch.device, size: int) -> np.random.Generator:
+    """For draws of `size` numbers. NumPy gives a few numbers on the CPU much sooner than torch."""
+    return rng if device.type == "cpu" and size <= 512 else DeviceGenerator(rng, device)
+
+
 def normal_noise(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
     """Standard normal, in float32."""
     if type(rng) is DeviceGenerator:

@@ -13,7 +13,7 @@ import minari  # noqa: F401  (so that importing it is not measured)
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlweave.data import Demonstrations, load_dataset, save_demonstrations
+from rlweave.data import Demonstrations, dataset_from_arrays, load_dataset, save_demonstrations
 
 
 def write(folder: str) -> None:
@@ -40,3 +40,10 @@ if __name__ == "__main__":
     own = len(data) * (8 * 17 + 4 * (6 + 1) + 2) / 1e6
     print(f"{len(data):,} transitions: {on_disk:.0f} MB on disk, and {own:.0f} MB as bare arrays")
     print(f"loading took {seconds:.1f} s of processor time, and {peak:.0f} MB at its peak")
+    order = np.random.default_rng(0).permutation(len(data))
+    rows = {name: x[order] for name, x in data.transitions().items()}
+    for name in ("obs", "next_obs"):
+        rows[name][:, 0] += order // 1000  # so that no two episodes are the same
+    start = time.process_time()
+    found = len(dataset_from_arrays(**rows).lengths)
+    print(f"as shuffled arrays, {time.process_time() - start:.1f} s to find {found:,} episodes")

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         when,
     )
     from rlweave.policies import load_policy
+    from rlweave.runs import compare, open_run, plot, sweep, train
 
 __all__ = [
     "Batch",
@@ -36,15 +37,20 @@ __all__ = [
     "RlweaveError",
     "Task",
     "chain",
+    "compare",
     "every",
     "exponential",
     "linear",
     "load_policy",
     "middleware",
     "once",
+    "open_run",
     "phase",
     "phases",
+    "plot",
     "repeat",
+    "sweep",
+    "train",
     "transient",
     "tune_process",
     "when",
@@ -59,6 +65,7 @@ def __getattr__(name: str) -> Any:
     if name == "middleware":
         return import_module("rlweave.middleware")
     home = "rlweave.policies" if name == "load_policy" else "rlweave.framework"
+    home = "rlweave.runs" if name in ("compare", "open_run", "plot", "sweep", "train") else home
     return getattr(import_module(home), name)
 
 

@@ -32,6 +32,7 @@ INTERNAL = {
     "MissingExtraError.of", "Phase.__init__", "Phase", "Step.__init__", "Summary.__init__",
     "sums", "Moments.merge", "ProbeResult.__init__",
     "PolicyReport.__init__", "knows_values", "planned_updates", "Finding.__init__",
+    "Comparison.__init__", "Draft.__init__", "Export.__init__",
     "begin_stretch", "place", "filled", "restarted", "unread_fields", "PureSimulator.draw_noise",
     "pure_step",
 }  # fmt: skip
@@ -97,7 +98,7 @@ def surface():
             elif inspect.isfunction(value):
                 found[name] = signature(value)
     for command, (module, *_) in _COMMANDS.items():
-        home = import_module(f"rlweave.cli.{module}" + ".command" * (command == "sweep"))
+        home = import_module(f"rlweave.cli.{module}")
         kind = RecipeFlags if command == "describe" else getattr(home, f"{command.title()}Flags")
         found[f"rlweave {command}"] = f"(*, {', '.join(flags(kind))})"
     for name, recipe in RECIPES.items():

@@ -27,9 +27,13 @@ def test_a_code_block_runs(code, tmp_path, monkeypatch):
     assert names["__name__"] == "__main__"
 
 
-def test_the_readme_shows_the_tested_example_and_the_command_that_ci_runs():
+def test_the_readme_shows_the_tested_example_and_the_command_that_ci_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     readme = ROOT / "README.md"
-    assert blocks(readme, "python") == [(ROOT / "examples" / "quickstart.py").read_text()]
+    one_call, by_hand = blocks(readme, "python")
+    assert by_hand == (ROOT / "examples" / "quickstart.py").read_text()
+    exec(one_call.replace("20_000", "1_000"), names := {})
+    assert names["run"].path.is_dir()
     (command,) = [line for line in "".join(blocks(readme, "sh")).splitlines() if "pytest" in line]
     assert command in (ROOT / ".ci" / "run").read_text().splitlines()
 

@@ -26,7 +26,7 @@ _COMMANDS = {
     "plot": ("plot", "DIR…              draw learning curves"),
     "compare": ("compare", "DIR…              score groups of runs against each other"),
     "export": ("export", "DIR               write a run's policy as ONNX"),
-    "demos": ("demos", "DIR               record a run's snapshots playing, as a Minari dataset"),
+    "demos": ("demos", "DIR               record a run's policies playing, as a Minari dataset"),
     "sweep": ("sweep", "RECIPE… --env ID… train many seeds, and search for settings"),
     "describe": ("describe", "RECIPE | DIR      show a pipeline, with its reads and writes"),
     "new": ("new", "NAME --from sac   fork an algorithm into one file, which all commands take"),

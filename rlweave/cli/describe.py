@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlweave.cli import runs
 from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
+from rlweave.framework import ConfigError
 from rlweave.recipes.catalog import recipe_names
+from rlweave.runs import describe
 
 
 def main(arguments: Sequence[str]) -> None:
-    if is_folder := bool(arguments) and _is_folder(arguments[0]):
-        arguments = ["--config", str(runs.config_path(Path(arguments[0]))), *arguments[1:]]
-    config, _ = parse_recipe(
-        RecipeFlags, "describe", arguments, needs_env=False, is_folder=is_folder
-    )
-    print(runs.describe(config))
+    if arguments and _is_folder(arguments[0]):
+        if not Path(arguments[0]).is_dir():
+            raise ConfigError(f"there is no config.toml in {arguments[0]}; give a run's folder")
+        arguments = ["--config", *arguments]
+    print(describe(parse_recipe(RecipeFlags, "describe", arguments)[0]))
 
 
 def _is_folder(word: str) -> bool:

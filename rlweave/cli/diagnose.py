@@ -9,8 +9,7 @@ from pathlib import Path
 import tyro
 
 from rlweave.cli.flags import parse
-from rlweave.runs import diagnose
-from rlweave.runs.diagnosis import LEAST_ROWS, judgeable_log
+from rlweave.runs import diagnose, why_unjudged
 
 
 @dataclass(frozen=True)
@@ -26,9 +25,8 @@ class DiagnoseFlags:
 def main(arguments: Sequence[str]) -> None:
     flags = parse(DiagnoseFlags, "diagnose", arguments)
     findings = diagnose(flags.dir)
-    if judgeable_log(flags.dir) is None:
-        why = f"that takes {LEAST_ROWS} rows with new updates; train longer, or log more often"
-        print(f"{flags.dir} is too short to judge: {why}", file=sys.stderr)
+    if why := why_unjudged(flags.dir):
+        print(why, file=sys.stderr)
     elif not (findings or flags.json):
         print(f"nothing looks wrong in the log of {flags.dir}")
     if flags.json:

@@ -1,16 +1,59 @@
-"""Reads command lines. Flags come from dataclasses."""
+"""Reads command lines. Flags come from dataclasses, and those from functions."""
 
-from collections.abc import Collection, Sequence
+import dataclasses
+import inspect
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
+import docstring_parser
 import tyro
 
-from rlweave.cli import ParserExit, values
-from rlweave.framework.errors import ConfigError
+from rlweave.cli import ParserExit
+from rlweave.recipes.config import values
 
 T = TypeVar("T")
+# What a flag is, where Python takes more.
+_FLAG_TYPES: dict[Any, Any] = {
+    Any: str | None,
+    str | os.PathLike[str] | None: Path | None,
+    Sequence[float]: tuple[float, ...],
+    Sequence[str] | None: tuple[str, ...] | None,
+    Mapping[str, Any] | None: dict[str, Any],
+}
+RUN = tyro.conf.Positional[Path], dataclasses.MISSING, "The run's folder."
+TRUST = bool, False, "Run whatever code the run names."
+
+
+def flags_of(function: Any, *bases: type, **own: tuple[Any, Any, str | None]) -> Any:
+    """A dataclass with a flag for each keyword of the function, whose docstring is the help.
+
+    `own` adds flags or changes them. Each is a type, a default, and its help or `None`.
+    """
+    doc = docstring_parser.parse(inspect.getdoc(function) or "", docstring_parser.Style.GOOGLE)
+    helps = {each.arg_name.lstrip("*"): each.description for each in doc.params}
+    found = {
+        name: (_FLAG_TYPES.get(each.annotation, each.annotation), each.default, None)
+        for name, each in inspect.signature(function).parameters.items()
+        if each.default is not each.empty and name != "recipe"
+    }
+    fields: list[Any] = []
+    for name, (kind, default, text) in (found | own).items():
+        field = dataclasses.field(default=default)
+        field = dataclasses.field(default_factory=dict) if get_origin(kind) is dict else field
+        text = " ".join((text or helps[name] or "").split())
+        fields.append((name, Annotated[kind, tyro.conf.arg(help=text)], field))
+    namespace = {"__doc__": doc.description}
+    options: Any = {"bases": bases, "namespace": namespace, "frozen": True, "kw_only": True}
+    return dataclasses.make_dataclass("Flags", fields, **options)
+
+
+def keywords_for(function: Any, flags: Any) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters.values()
+    names = {each.name for each in parameters if each.default is not each.empty}
+    return {name: value for name, value in vars(flags).items() if name in names}
 
 
 def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any) -> T:
@@ -47,13 +90,6 @@ def _joined(arguments: Sequence[str], flag: str) -> list[str]:
         if flag_of(word) != flag:
             (own if is_own else after if own else before).append(word)
     return [*before, *own, *after]
-
-
-def output_file(flag: str, path: Path, endings: Collection[str]) -> Path:
-    """Check a file to write. Asking for its ending also protects files of other kinds."""
-    if path.suffix.lower() not in endings or path.is_dir():
-        raise ConfigError(f"{flag} must be a file that ends in {' or '.join(endings)}, not {path}")
-    return path
 
 
 def _number_rule(info: tyro.constructors.PrimitiveTypeInfo) -> Any:

@@ -1,5 +1,6 @@
 """Rollout storage, replay buffers and datasets. They hold NumPy arrays and hand out Batches."""
 
+from rlweave.data.arrays import dataset_from_arrays
 from rlweave.data.danger import DangerBuffer
 from rlweave.data.dataset_buffer import DatasetBuffer
 from rlweave.data.datasets import (
@@ -25,6 +26,7 @@ __all__ = [
     "RolloutStorage",
     "SnippetPairs",
     "WeightedMix",
+    "dataset_from_arrays",
     "download_dataset",
     "load_dataset",
     "load_demonstrations",

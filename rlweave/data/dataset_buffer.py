@@ -19,7 +19,7 @@ from rlweave.data.demonstrations import (
 from rlweave.data.replay import NStep
 from rlweave.data.rows import require_same_fields, row_bytes
 from rlweave.envs.fit import require_fitting_spaces
-from rlweave.framework.batch import Batch, as_batch
+from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.errors import ConfigError, RlweaveWarning, StateError
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Fraction, Natural, check
@@ -30,12 +30,15 @@ _ENDS = ("terminated", "truncated")
 
 
 class DatasetBuffer:
-    """What `load_dataset` gives. Its samples have the form of a `ReplayBuffer`'s.
+    """What `load_dataset` and `dataset_from_arrays` give.
 
-    It holds each observation once, and its `state_dict` has none of the data.
+    Its samples have the form of a `ReplayBuffer`'s. It holds each observation once, and
+    its `state_dict` has none of the data.
 
     Args:
         rows: The number of steps plus the number of episodes.
+        lengths: If given, `episodes` is one block that holds episodes of these lengths.
+        are_whole: False if some are only pieces of episodes.
 
     Attributes:
         lengths, returns, ranks: For each episode.
@@ -49,6 +52,8 @@ class DatasetBuffer:
         episodes: Iterable[dict[str, Tree]],
         *,
         rows: int,
+        lengths: np.ndarray | None = None,
+        are_whole: bool = True,
         ranks: Any = None,
         reference_scores: tuple[float, float] | None = None,
         n_step: int = 1,
@@ -58,16 +63,19 @@ class DatasetBuffer:
         self.reference_scores, self.n_step = reference_scores, check("n_step", n_step, NStep)
         self._rng = np.random.default_rng([check("seed", seed, Natural), 2])
         self._columns: dict[Path, np.ndarray] = {}
-        starts, returns = [0], []
+        self.has_whole_episodes, self.is_stated = are_whole, (True, True)
+        free, sizes, returns = 0, [], []
         for number, episode in enumerate(episodes):
             with naming(number):
-                require_unbroken(episode)
-            starts.append(self._write(flatten(episode), starts[-1], rows))
-            returns.append(episode["reward"].sum(dtype=float))
+                if lengths is None:
+                    require_unbroken(episode)
+            sizes.append(own := np.array([len(episode["reward"])]) if lengths is None else lengths)
+            free = self._write(flatten(episode), own, free, rows)
+            returns.append(np.add.reduceat(episode["reward"].astype(float), own.cumsum() - own))
         if not returns:
             raise ConfigError("there are no episodes; record some first")
-        self._starts, self.lengths = np.array(starts[:-1]), np.diff(starts) - 1
-        self.returns = np.array(returns)
+        self.lengths, self.returns = np.concatenate(sizes), np.concatenate(returns)
+        self._starts = (self.lengths + 1).cumsum() - self.lengths - 1
         self.ranks = ranking(self.returns, ranks)
         # An episode that ends with neither flag was cut off.
         terminated, truncated = (self._columns[name,] for name in _ENDS)
@@ -76,20 +84,21 @@ class DatasetBuffer:
         self._ends = np.flatnonzero(terminated | truncated)
         self._index()
 
-    def _write(self, leaves: dict[Path, np.ndarray], start: int, rows: int) -> int:
-        """Store an episode, and its last observation in one more row. Returns the next free one."""
+    def _write(self, leaves: dict[Path, np.ndarray], lengths: Any, start: int, rows: int) -> int:
+        """Store episodes, each with a row for its last observation. Returns the next free row."""
         own = {path: x for path, x in leaves.items() if not path[0].startswith("next_")}
         if not self._columns:
             require_room(rows * (row_bytes(own) + 8), "it", "the number of its episodes")
             self._columns = {p: np.zeros((rows, *x.shape[1:]), x.dtype) for p, x in own.items()}
         require_same_fields(self._columns, own)
-        stop = start + len(own["reward",])
-        if stop >= rows:
+        places = start + np.arange(lengths.sum()) + np.arange(len(lengths)).repeat(lengths)
+        last = lengths.cumsum() - 1
+        if (stop := places[-1] + 1) >= rows:
             raise ConfigError("it has more steps than its total_steps says; correct that")
         for path, column in self._columns.items():
-            column[start:stop] = own[path]
+            column[places] = own[path]
             if path[0] in _WITH_NEXT:
-                column[stop] = leaves[f"next_{path[0]}", *path[1:]][-1]
+                column[places[last] + 1] = leaves[f"next_{path[0]}", *path[1:]][last]
         return stop + 1
 
     def _index(self) -> None:
@@ -134,6 +143,20 @@ class DatasetBuffer:
             batch |= {"reward": rewards * (walk <= last[:, None]), "steps": last - first + 1}
         return as_batch(batch)
 
+    def transitions(self) -> dict[str, Tree]:
+        """All of them as arrays, one step at a time, in the order of their episodes."""
+        single = copy.copy(self)
+        single.n_step = 1
+        return as_arrays(single[:])
+
+    def require_whole_episodes(self, purpose: str) -> None:
+        """Refuse a `purpose` that needs returns, if the rows could not be joined into episodes."""
+        if not self.has_whole_episodes:
+            raise ConfigError(
+                f"{purpose} needs whole episodes, and these rows do not show which one follows "
+                "which; sort them by episode and time, and flag where each episode ends"
+            )
+
     def observations(self, size: int = 1024) -> Iterator[Tree]:
         """The `obs` of every transition, as arrays of `size` rows at a time."""
         held = [(path[1:], x) for path, x in self._columns.items() if path[0] == "obs"]
@@ -151,6 +174,8 @@ class DatasetBuffer:
 
     def best(self, share: float) -> Self:
         """This share of the episodes from the top, and all that rank with the last of them."""
+        if share != 1:
+            self.require_whole_episodes("best_share")
         return self.select(highest(self.ranks, share))
 
     def split(self, share: float) -> tuple[Self, Self]:

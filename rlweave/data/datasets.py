@@ -1,4 +1,4 @@
-"""Demonstrations on disk, as Minari datasets. Only `download_dataset` reaches the network."""
+"""Datasets on disk, above all Minari's. Only `download_dataset` reaches the network."""
 
 import json
 import os
@@ -15,6 +15,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Dict, Space, Tuple
 
+from rlweave.data.array_files import ENDINGS, read_arrays, refuse_table
+from rlweave.data.arrays import as_data, from_data
 from rlweave.data.dataset_buffer import DatasetBuffer
 from rlweave.data.dataset_spaces import read_spaces, stated_spaces
 from rlweave.data.demonstrations import Demonstrations, checked_episodes, naming, require_unbroken
@@ -52,16 +54,19 @@ def _minari_root() -> Path:
 
 
 def find_dataset(name: str | os.PathLike[str]) -> Path:
-    """The folder of a dataset, given that, something inside it, or its id in Minari's store."""
+    """A file of arrays, or a Minari dataset's folder, given that, a part of it, or its id."""
     path = Path(os.path.expanduser(_REMOTE.sub("", os.fspath(name))))
     inner = path.parent if path.is_file() else path
     for data in (path / "data", inner, _minari_root() / path / "data"):
         if (data / _METADATA).is_file() and data.resolve().name == "data":
             return data.resolve().parent
+    if path.is_file() and path.suffix.lower() in ENDINGS:
+        return path.absolute()
+    refuse_table(path)
     raise ConfigError(
         f"there is no Minari dataset at {name}, nor one of that id in {_minari_root()}; give a "
-        f"folder that holds data/{_METADATA}, such as one that `rlweave demos` wrote, or fetch "
-        "an id with --download"
+        f"folder that holds data/{_METADATA}, such as one that `rlweave demos` wrote, or an "
+        ".npz or HDF5 file, or fetch an id with --download"
     )
 
 
@@ -82,8 +87,14 @@ def download_dataset(name: str, /) -> Path:
     return find_dataset(name)
 
 
+def _is_arrays(source: Any) -> bool:
+    return isinstance(source, DatasetBuffer) or find_dataset(source).is_file()
+
+
 def dataset_metadata(name: str | os.PathLike[str], /) -> dict[str, Any]:
-    """What Minari's metadata.json holds."""
+    """What Minari's metadata.json holds. Arrays have none."""
+    if _is_arrays(name):
+        return {}
     data = find_dataset(name) / "data"
     with _explained(name):
         return dict(_metadata(data))
@@ -108,16 +119,45 @@ def is_ours(metadata: Mapping[str, Any]) -> bool:
     return _FORMAT_KEY in metadata
 
 
-def load_demonstrations(name: str | os.PathLike[str], /) -> Demonstrations:
-    """Read a local Minari dataset. Ours have their own ranks; any other is ranked by return."""
+def load_demonstrations(
+    name: str | os.PathLike[str] | DatasetBuffer, /, *, spaces: tuple[Space, Space] | None = None
+) -> Demonstrations:
+    """Read a dataset as whole episodes. Ours have their own ranks; any other is ranked by return.
+
+    `name` and `spaces` are as for `load_dataset`.
+    """
+    if isinstance(name, DatasetBuffer) or _is_arrays(name):
+        data = load_dataset(name, spaces=spaces)
+        data.require_whole_episodes("a ranking")
+        rows, stops = data.transitions(), data.lengths.cumsum()
+        parts = map(itemgetter, map(slice, stops - data.lengths, stops))
+        episodes = [map_leaves(part, rows) for part in parts]
+        return Demonstrations(data.observation_space, data.action_space, episodes, ranks=data.ranks)
     with _opened(name) as stored:
         return Demonstrations(*stored.spaces, list(stored.episodes), ranks=stored.ranks)
 
 
 def load_dataset(
-    name: str | os.PathLike[str], /, *, n_step: int = 1, seed: int = 0
+    name: str | os.PathLike[str] | DatasetBuffer,
+    /,
+    *,
+    spaces: tuple[Space, Space] | None = None,
+    n_step: int = 1,
+    seed: int = 0,
 ) -> DatasetBuffer:
-    """Read a local Minari dataset as a buffer to sample from, one episode at a time."""
+    """Read a dataset as a buffer to sample from.
+
+    Args:
+        name: A local Minari dataset's folder or id, an `.npz` or HDF5 file, or another buffer.
+        spaces: The observation space and the action space, for arrays that state none.
+        n_step: Rewards in each sampled target.
+        seed: Seeds the sampling.
+    """
+    if isinstance(name, DatasetBuffer):
+        return from_data(as_data(name), spaces, n_step=n_step, seed=seed)
+    if _is_arrays(name):
+        with _explained(name):
+            return from_data(read_arrays(find_dataset(name)), spaces, n_step=n_step, seed=seed)
     with _opened(name) as (spaces, episodes, ranks, metadata, _):
         scores = metadata.get("ref_min_score"), metadata.get("ref_max_score")
         return DatasetBuffer(
@@ -231,6 +271,7 @@ def save_demonstrations(
     Args:
         episode_metadata: For each episode, numbers to store beside its `rank` and `return`.
         env_spec: For Minari's `recover_environment`.
+        overwrite: Replace a dataset that rlweave wrote in this folder.
     """
     folder, overwrite = Path(folder).expanduser(), check_flag("overwrite", overwrite)
     require_room_for_dataset(folder, overwrite)

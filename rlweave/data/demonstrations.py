@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -115,13 +115,17 @@ class Demonstrations:
 
 
 def checked_episodes(
-    episodes: Iterable[Any], observation_space: Space, action_space: Space
+    episodes: Iterable[Any],
+    observation_space: Space,
+    action_space: Space,
+    *,
+    are_numbered: bool = True,
 ) -> Iterator[dict[str, Tree]]:
     """Each with its fields typed, and its actions as they ran. An error names its episode."""
     codecs = Codec(observation_space), Codec(action_space, is_action=True)
     clipped = total = 0
     for number, episode in enumerate(episodes):
-        with naming(number):
+        with naming(number) if are_numbered else nullcontext():
             kept = _checked(as_arrays(episode), *codecs)
         given, actions = codecs[1].from_tree(kept["action"]), codecs[1]
         ran = [actions.legal(k, x) if actions.leaves[k].is_box else x for k, x in enumerate(given)]

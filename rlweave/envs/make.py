@@ -29,9 +29,10 @@ from rlweave.envs.keywords import plain_keywords
 from rlweave.envs.layers import is_from
 from rlweave.envs.manager import USUAL_MASK_KEY, EnvManager
 from rlweave.envs.pool import make_pool
-from rlweave.envs.registry import find_spec, is_atari, is_atari_spec
+from rlweave.envs.registry import find_class, find_spec, is_atari, is_atari_spec
 from rlweave.envs.wrappers import AlwaysBootstrap, parse_wrapper
 from rlweave.framework.errors import ConfigError, RlweaveError
+from rlweave.framework.given import given_value
 from rlweave.framework.options import Count, Natural, Positive, check
 from rlweave.framework.process import learner_rank, learner_seed
 
@@ -65,9 +66,11 @@ def make_env(
     """Build a manager over `num_envs` environments (by default one, or all of a VectorEnv).
 
     Args:
-        env: A Gymnasium id, `module:Id`, a function or class that makes one environment, or a
-            VectorEnv in any autoreset mode. For several agents, `pettingzoo/MODULE` or a
-            function that makes a `ParallelEnv`; each agent of each of these worlds is then a row.
+        env: A Gymnasium id, `module:Id`, a function or class that makes one environment, that as
+            `module:Class`, or a VectorEnv in any autoreset mode. For several agents,
+            `pettingzoo/MODULE` or a function that makes a `ParallelEnv`; each agent of each of
+            these worlds is then a row.
+        num_envs: Environments to step together.
         seed: With each environment's index and episode number, it gives that episode's seed.
         env_kwargs: Keywords for `gymnasium.make` or the factory.
         wrappers: Callables, or text such as "FrameStackObservation(stack_size=4)", inner first.
@@ -91,6 +94,7 @@ def make_env(
         pool_agents_above: With more agents than this and no `state()`, the world's state is the
             mean and the deviation of each group's observations. `None` never pools them.
     """
+    env = given_value("env", env)
     count = check("num_envs", 1 if num_envs is None else num_envs, Count)
     seed, workers = check("seed", seed, Natural), check("workers", workers, Natural)
     timeout, vector = (
@@ -160,8 +164,12 @@ def env_factory(
     *,
     as_is: bool = False,
 ) -> Callable[[], gym.Env]:
-    """A function that builds one wrapped environment, here or in a worker."""
-    kwargs = dict(env_kwargs or {})
+    """A function that builds one wrapped environment, here or in a worker.
+
+    `env`, `env_kwargs`, `wrappers` and `as_is` are as for `make_env`.
+    """
+    env, kwargs = given_value("env", env), dict(env_kwargs or {})
+    env = (isinstance(env, str) and find_class(env)) or env
     if (module := world_module(env)) is not None:
         env, kwargs = world_factory(module, kwargs, as_is=as_is), {}
     elif isinstance(env, str):
@@ -220,7 +228,7 @@ def _vector_env(
     if isinstance(env, VectorEnv):
         if kwargs or count not in (None, env.num_envs):
             raise ConfigError("a VectorEnv is already built; leave out num_envs and env_kwargs")
-    elif not isinstance(env, str):
+    elif not isinstance(env, str) or find_class(env):
         raise ConfigError(f"vector={vector!r} needs an environment's id, not a factory")
     try:
         if isinstance(env, VectorEnv):

@@ -2,13 +2,16 @@
 
 import difflib
 import re
+import sys
 from contextlib import suppress
 from importlib import import_module
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from rlweave.framework.errors import ConfigError, import_extra
+from rlweave.framework.user_code import import_target, is_target
 
 # The module, and the extra that brings it, behind each family of environments.
 _EXTRAS = (
@@ -16,6 +19,18 @@ _EXTRAS = (
     ("gymnasium.envs.box2d", "Box2D", "box2d"),
     ("ale_py", "cv2", "atari"),
 )
+
+
+def find_class(name: str) -> Any:
+    """The class or function at `module:Name`; `None` if that is an id, which comes first."""
+    module, _, own = name.partition(":")
+    if not is_target(name):
+        return None
+    with suppress(ImportError, SystemExit):  # `find_spec` says why
+        import_module(module)
+        if own not in gym.registry and hasattr(sys.modules[module], own.partition(".")[0]):
+            return import_target(name)
+    return None
 
 
 def find_spec(name: str) -> EnvSpec:
@@ -37,7 +52,7 @@ def find_spec(name: str) -> EnvSpec:
         raise ConfigError(
             f"unknown environment {env_id!r}; "
             + (f"did you mean {near[0]!r}? If not, " if near else "")
-            + "name the module or package that registers it, as module:Id"
+            + "name the module or package that registers it, as module:Id, or give module:Class"
         )
     for family, needed, extra in _EXTRAS:
         if str(spec.entry_point).startswith(family):

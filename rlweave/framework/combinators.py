@@ -66,7 +66,11 @@ def every(
     seconds: float | None = None,
     at_start: bool = False,
 ) -> Middleware:
-    """Run `steps` once whenever the counter has crossed another multiple of the period."""
+    """Run `steps` once whenever the counter has crossed another multiple of the period.
+
+    The period is one of `env_steps`, `train_iters`, `episodes`, `iterations` and `seconds`. With
+    `at_start`, they also run on the first call.
+    """
     unit, period = one_unit(
         "every",
         env_steps=env_steps,
@@ -133,7 +137,10 @@ def phase(
     train_iters: int | None = None,
     until: Callable[[Any], bool] | None = None,
 ) -> Phase:
-    """One stage of `phases`: for a length, `until` a test holds after a pass, or for good."""
+    """One stage of `phases`: for a length, `until` a test holds after a pass, or for good.
+
+    The length is one of `iterations`, `env_steps`, `episodes` and `train_iters`.
+    """
     lengths = {
         "iterations": iterations,
         "env_steps": env_steps,
@@ -171,7 +178,7 @@ class _Place(Record):
 
 
 def phases(*stages: Phase, cycle: bool = False) -> Middleware:
-    """Run one pass of the current phase a call. After the last, start again or stop the run."""
+    """Run one pass of the current phase a call. After the last, `cycle`, or stop the run."""
     if not stages or not all(isinstance(stage, Phase) for stage in stages):
         raise ConfigError("phases takes one or more phase(…)")
     if any(stage.length == float("inf") and not stage.until for stage in stages[:-1]):

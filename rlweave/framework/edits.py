@@ -18,8 +18,8 @@ def makes_no_edits(function: F) -> F:
 def may_edit(*functions: Any) -> bool:
     """Whether any of these is a user's code that has no such mark."""
     for function in functions:
-        is_marked = not callable(function) or hasattr(function, "makes_no_edits")
-        if not (is_marked or str(getattr(function, "__module__", "")).startswith("rlweave.")):
+        is_ours = str(getattr(function, "__module__", "")).startswith("rlweave.")
+        if not is_ours and callable(function) and not hasattr(function, "makes_no_edits"):
             return True
     return False
 

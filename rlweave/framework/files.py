@@ -4,7 +4,7 @@ import errno
 import os
 import zipfile
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rlweave.framework.batch import Batch, as_batch, as_dict
-from rlweave.framework.errors import CheckpointError
+from rlweave.framework.errors import CheckpointError, ConfigError
 from rlweave.framework.migrations import FORMAT_VERSION, upgraded
 
 _CONTAINERS = (
@@ -54,6 +54,13 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             f"cannot write {path}: {cause}. Earlier files are intact; check the disk's free "
             "space and permissions"
         ) from error
+
+
+def output_file(flag: str, path: str | os.PathLike[str], endings: Collection[str]) -> Path:
+    """Check a file to write. Asking for its ending also protects files of other kinds."""
+    if (path := Path(path)).suffix.lower() not in endings or path.is_dir():
+        raise ConfigError(f"{flag} must be a file that ends in {' or '.join(endings)}, not {path}")
+    return path
 
 
 def write_file(path: Path, kind: str, content: Any) -> None:

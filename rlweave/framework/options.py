@@ -107,9 +107,8 @@ class Options:
         for name, value in values.items():
             if name not in known:
                 near = [prefix + path for path in self._paths()]
-                raise ConfigError(
-                    f"unknown option {prefix + name!r}; {suggest(prefix + name, near)}"
-                )
+                inner = next((path for path in near if path.endswith(f".{name}")), prefix + name)
+                raise ConfigError(f"unknown option {prefix + name!r}; {suggest(inner, near)}")
             current = getattr(self, name)
             if isinstance(current, Options) and isinstance(value, Mapping):
                 changes[name] = current.merged(value, f"{prefix}{name}.")

@@ -4,6 +4,8 @@ import ctypes
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def tune_process(*, threads: int = 1) -> None:
-    """Set torch's thread count and keep freed memory for reuse, as `rlweave train` does.
+    """Set torch's number of `threads` and keep freed memory for reuse, as `rlweave train` does.
 
     Small networks run fastest on one thread. The thread count changes rounding, so a resumed
     run needs the same one to be exact.
@@ -28,6 +30,20 @@ def tune_process(*, threads: int = 1) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+@contextmanager
+def process_restored() -> Iterator[None]:
+    """The block starts on one thread of torch. Its threads and `sys.path` come back after it."""
+    import torch
+
+    threads, paths = torch.get_num_threads(), list(sys.path)
+    try:
+        torch.set_num_threads(1)
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        sys.path[:] = paths
 
 
 def learner_rank() -> int:

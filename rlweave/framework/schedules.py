@@ -63,7 +63,10 @@ def linear(start: float, end: float, *, after: int = 0, **length: int | None) ->
 
 
 def exponential(start: float, end: float, *, after: int = 0, **length: int | None) -> Schedule:
-    """Like `linear`, by a constant factor a step. Both ends must be above 0."""
+    """Like `linear`, by a constant factor a step. Both ends must be above 0.
+
+    `after` and the `length` are as for `linear`.
+    """
     progress = _progress("exponential", after, length)
     ratio = check("end", end, Positive) / check("start", start, Positive)
     return lambda ctx: start * ratio ** progress(ctx)

@@ -31,6 +31,8 @@ def bootstrap_interval(
     """The percentile bootstrap interval of the interquartile mean, widened for few runs.
 
     Each task's runs are resampled apart. The order of the runs makes no difference.
+
+    It covers with this `confidence`, and is made of `resamples` draws that follow `seed`.
     """
     tasks = [np.sort(task) for task in _tasks(scores)]
     if len(tasks[0]) < 2:

@@ -11,6 +11,7 @@ from rlweave.framework.context import Context, transient_fields
 from rlweave.framework.declare import Middleware, require_callables, walk
 from rlweave.framework.describe import describe
 from rlweave.framework.dispatch import Chain
+from rlweave.framework.editing import Change, edited
 from rlweave.framework.errors import ConfigError, StateError, WiringError
 from rlweave.framework.options import Natural, check
 from rlweave.framework.profile import Profile
@@ -38,7 +39,8 @@ class Task(Generic[C]):
         self.steps: tuple[Middleware, ...] = ()
         self.limits: dict[str, int] = {}  # of the current run, by context field
         self._runnable: list[Middleware] = []
-        self._has_run = self._is_iterating = False
+        self._dropped: list[Middleware] = []  # what they use is still to be closed
+        self._has_run = self._is_iterating = self._is_running = False
         self._checked: tuple[Middleware, ...] | None = None
 
     def use(self, *steps: Middleware) -> Self:
@@ -47,6 +49,47 @@ class Task(Generic[C]):
         self.steps += steps
         self._runnable += self.profile.instrument(steps) if self.profile else steps
         return self
+
+    def insert(
+        self, *steps: Middleware, before: str | None = None, after: str | None = None
+    ) -> Self:
+        """Add middleware beside another, which may be inside a combinator.
+
+        A middleware is named as `describe()` prints it, such as "trainer" or "repeat(times=8)".
+        Of several with one name, "trainer#2" is the second. The next run checks the wiring again.
+
+        Args:
+            steps: The new middleware.
+            before: The name of the one that they come before.
+            after: Or the name of the one that they follow.
+        """
+        require_callables(steps)
+        if (before is None) == (after is None):
+            raise ConfigError("insert takes exactly one of before=, after=")
+        if before is not None:
+            return self._edit(before, lambda old: (*steps, old))
+        return self._edit(after, lambda old: (old, *steps))
+
+    def replace(self, name: str, *steps: Middleware) -> Self:
+        """Put these `steps` in the place of the middleware with this `name`, as in `insert`."""
+        require_callables(steps)
+
+        def change(old: Middleware) -> tuple[Middleware, ...]:
+            self._dropped.append(old)
+            return steps
+
+        return self._edit(name, change)
+
+    def remove(self, name: str) -> Self:
+        """Take out the middleware with this `name`, as in `insert`."""
+        return self.replace(name)
+
+    def _edit(self, name: Any, change: Change) -> Self:
+        if self._is_running:
+            raise WiringError("a pipeline cannot change while it runs; edit it between two runs")
+        steps = edited(self.steps, name, change)
+        self.steps, self._runnable, self.profile = (), [], self.profile and Profile()
+        return self.use(*steps)
 
     def check(self) -> None:
         """Raise a `WiringError` if the pipeline reads a field that nothing has written."""
@@ -76,6 +119,8 @@ class Task(Generic[C]):
         ctx._deferred.clear()
         with ExitStack() as stack:
             stack.callback(_INSIDE_A_RUN.reset, _INSIDE_A_RUN.set(True))
+            stack.callback(setattr, self, "_is_running", False)
+            self._is_running = True
             # A middleware that stands in two places starts and finishes once.
             for during in dict.fromkeys(d.during for d in declarations if d.during):
                 stack.enter_context(during(ctx))
@@ -180,7 +225,7 @@ class Task(Generic[C]):
     def close(self) -> None:
         """Close every used object that can be closed, even if one of them raises."""
         with ExitStack() as stack:
-            for used in self.objects.values():
+            for used in state.used_objects((*self.steps, *self._dropped)).values():
                 if hasattr(type(used), "close"):
                     stack.callback(used.close)
 

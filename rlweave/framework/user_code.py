@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from rlweave.framework.errors import ConfigError, RlweaveError
+from rlweave.framework.errors import ConfigError, RlweaveError, suggest
 from rlweave.framework.origins import make_importable
 
 
@@ -33,6 +34,18 @@ def import_users(module: str) -> ModuleType:
         raise ConfigError(
             f"there is no module {module!r} in the working directory or the installation; {hint}"
         ) from error
+
+
+def import_target(target: str) -> Any:
+    """The object at `module:name`."""
+    module, _, names = target.partition(":")
+    found: Any = import_users(module)
+    for name in names.split("."):
+        if not hasattr(found, name):
+            known = [each for each in dir(found) if not each.startswith("_")]
+            raise ConfigError(f"{module} has no {name!r}; {suggest(name, known)}")
+        found = getattr(found, name)
+    return found
 
 
 @contextmanager

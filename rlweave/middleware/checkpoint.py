@@ -25,6 +25,7 @@ from rlweave.framework.checkpoints import (
 )
 from rlweave.framework.declare import walk
 from rlweave.framework.files import require_savable, write_file
+from rlweave.framework.given import Given
 from rlweave.framework.options import Count, check
 from rlweave.framework.schedules import Cadence, one_unit
 from rlweave.framework.signals import stopping_on_signals
@@ -53,6 +54,8 @@ def checkpointer(
     """Save the whole run periodically (if a period is given) and at its end, and the best policy.
 
     While it is in a pipeline, SIGINT and SIGTERM finish the iteration and save before they act.
+
+    The period is one of `env_steps`, `train_iters`, `episodes`, `iterations` and `seconds`.
 
     Args:
         when: Also save whenever this test holds, as in a stage that the period does not count.
@@ -267,7 +270,7 @@ def _plain(value: Any) -> Any:
         return _plain(value.tolist())
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, os.PathLike) or (type(value) is float and math.isnan(value)):
+    if isinstance(value, os.PathLike | Given) or (type(value) is float and math.isnan(value)):
         return str(value)
     is_plain = value is None or type(value) in (bool, int, float, str)
     return value if is_plain else type(value).__name__

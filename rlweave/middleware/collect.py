@@ -125,7 +125,10 @@ def rolloutor(
     info_keys: Sequence[str] = (),
     log_info: Sequence[str] | InfoLog = (),
 ) -> Middleware:
-    """Run `ctx.action`, and append the step to `transitions`, such as a `RolloutStorage`."""
+    """Run `ctx.action`, and append the step to `transitions`, such as a `RolloutStorage`.
+
+    `info_keys` and `log_info` are as for `collector`.
+    """
     require_manager(env)
     info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     log = log_info if isinstance(log_info, InfoLog) else InfoLog(log_info) if log_info else None

@@ -1,10 +1,11 @@
-"""What a person sees of a run: a progress bar on a terminal, plain lines elsewhere, and log.txt."""
+"""What a person sees of a run: a progress bar or plain lines, and log.txt."""
 
+import html
 import logging
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 from rlweave.framework import Context
 from rlweave.framework.metrics import score_text
 
+_Bar = Callable[[int, int | None, str], None]  # shows the count, the limit and the status
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 5.0
 _UNITS = {"env_step": "steps", "train_iter": "updates", "iteration": "iterations"}
 _SHOWN = {
@@ -24,7 +26,7 @@ _SHOWN = {
 
 class Display:
     def __init__(self, path: Path, console: bool) -> None:
-        self._path, self._console = path, console
+        self._path, self.console = path, console
         self._text: logging.Logger | None = None
         self._bar: Any = None
         self._latest: dict[str, float] = {}
@@ -47,9 +49,11 @@ class Display:
             file = stack.enter_context(closing(LoggingFileHandler(self._path, encoding="utf-8")))
             file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
             self._text.addHandler(file)
-            if self._console and sys.stderr.isatty():
-                self._bar = stack.enter_context(_progress_bar())
-            elif self._console:
+            if self.console and _is_in_notebook():
+                self._bar = _notebook_bar()
+            elif self.console and sys.stderr.isatty():
+                self._bar = stack.enter_context(_terminal_bar())
+            elif self.console:
                 self._text.addHandler(LoggingTerminalHandler())
             try:
                 yield
@@ -74,11 +78,11 @@ class Display:
         done, total = counts[unit], self._limits.get(unit)
         status = self._status(unit, done, total)
         if self._bar is not None:
-            self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=status)
-            self._bar.refresh()
+            self._bar(done, total, status)
         if now >= self._next_line:
             self._next_line = now + _LINE_SECONDS
-            self._text.info(status)
+            line = {"msg": status, "levelno": logging.INFO, "levelname": "INFO"}
+            self._text.handle(logging.makeLogRecord(line))  # with no file's name beside it
 
     def _status(self, unit: str, done: int, total: int | None) -> str:
         parts = [f"{done:,}{f'/{total:,}' if total else ''} {_UNITS[unit]}"]
@@ -94,7 +98,25 @@ class Display:
         return "  ".join(parts)
 
 
-def _progress_bar() -> Any:
+def _is_in_notebook() -> bool:
+    return "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+def _notebook_bar() -> _Bar:
+    """Plain HTML, which needs no widgets and stays in the saved notebook."""
+    from IPython.display import display
+
+    place = display({"text/plain": "starting"}, raw=True, display_id=True)
+
+    def show(done: int, total: int | None, status: str) -> None:
+        bar = f'<progress value="{done}" max="{total}"></progress> ' * bool(total)
+        place.update({"text/plain": status, "text/html": bar + html.escape(status)}, raw=True)
+
+    return show
+
+
+@contextmanager
+def _terminal_bar() -> Iterator[_Bar]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
     from rich.table import Column
@@ -109,5 +131,8 @@ def _progress_bar() -> Any:
         auto_refresh=False,
         redirect_stdout=sys.stdout.isatty(),  # or piped prints would land on standard error
     )
-    bar.add_task("starting", total=None)
-    return bar
+    task = bar.add_task("starting", total=None)
+    with bar:
+        yield lambda done, total, status: bar.update(
+            task, completed=done, total=total, description=status, refresh=True
+        )

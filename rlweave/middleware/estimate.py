@@ -51,6 +51,8 @@ def gae_estimator(
 
     Values come from `policy.values`, and the discount from `policy.gamma` unless it is given.
     It logs the mean value, and the share of the returns' variance that the values explain.
+
+    `gae_lambda` goes from one-step targets, at 0, to Monte Carlo returns, at 1.
     """
     if not callable(getattr(policy, "values", None)):
         raise ConfigError(
@@ -98,6 +100,8 @@ def monte_carlo_estimator(policy: Any = None, *, gamma: float | None = None) -> 
 
     If the policy has a critic, the advantage is the return less its value, and a truncated
     episode's return goes on with the value of its last observation. If not, they are equal.
+
+    The discount is the policy's, unless `gamma` is given.
     """
     discount = _discount(policy, gamma)
 

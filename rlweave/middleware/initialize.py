@@ -27,26 +27,27 @@ _NETWORK_OPTIONS = (
 )
 
 
-def initializer(source: str | os.PathLike[str], *policies: Any) -> Middleware:
+def initializer(source: str | os.PathLike[str] | Policy[Any], *policies: Any) -> Middleware:
     """Before a new run's first iteration, load another run's networks and normaliser.
 
     A resumed run does not read the source again. It may stand anywhere in the pipeline.
 
     Args:
-        source: A run's folder, for its latest policy, or one policy file.
+        source: A run's folder, for its latest policy, one policy file, or a policy.
         policies: Those to load into; by default the one that is evaluated, or else trained.
     """
     state = Record(is_done=False)
+    name = f"a {type(source).__name__}" if isinstance(source, Policy) else os.fspath(source)
 
     def load(task: Task[Any]) -> None:
         targets = policies or [each for each in main_policies(task) if each is not None][:1]
         if not targets:
             raise ConfigError("the pipeline has no policy; name one: initializer(source, policy)")
-        snapshot = read_snapshot(source)
-        notes = [note for policy in targets for note in _load(policy, snapshot, Path(source))]
+        snapshot = source.snapshot() if isinstance(source, Policy) else read_snapshot(source)
+        notes = [note for policy in targets for note in _load(policy, snapshot, Path(name))]
         state.is_done = True
         if notes:
-            message = f"starting from {source}: {'; '.join(dict.fromkeys(notes))}"
+            message = f"starting from {name}: {'; '.join(dict.fromkeys(notes))}"
             warnings.warn(message, RlweaveWarning, stacklevel=2)
 
     @contextmanager
@@ -55,7 +56,7 @@ def initializer(source: str | os.PathLike[str], *policies: Any) -> Middleware:
             ctx.defer(load)
         yield
 
-    @middleware(uses={"initializer": state}, during=during, detail=str(source))
+    @middleware(uses={"initializer": state}, during=during, detail=name)
     def initializer(ctx: Context) -> None:
         if not state.is_done:
             raise ConfigError("initializer needs a Task; without one, use load_policy(…, into=…)")

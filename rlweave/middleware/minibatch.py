@@ -33,8 +33,9 @@ def epochs(
 ) -> Middleware:
     """Go `times` through the trajectories or episodes, running `steps` on each minibatch.
 
-    Every real transition is used once a pass. A minibatch holds up to `batch_size` of them and
-    nothing else; `trainer` pads a short one only for a learner whose `takes_padding` is true.
+    Every real transition is used once a pass, in an order that follows `seed`. A minibatch holds
+    up to `batch_size` of them and nothing else; `trainer` pads a short one only for a learner
+    whose `takes_padding` is true.
 
     A learner ends the epochs early with a true `stop_epochs` in its output.
 

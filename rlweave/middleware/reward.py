@@ -56,7 +56,10 @@ class ReturnScale:
 
 
 def reward_normalizer(gamma: float, *, clip: float = 10.0) -> Middleware:
-    """Divide the trajectories' rewards by the running deviation of the discounted return."""
+    """Divide the trajectories' rewards by the running deviation of the discounted return.
+
+    The return is discounted by `gamma`, and the results are limited to the size `clip`.
+    """
     scale, clip = ReturnScale(gamma), check("clip", clip, Positive)
 
     @middleware(

@@ -23,12 +23,18 @@ def _scheduler(name: str, field: str, schedules: dict[str, Schedule | float]) ->
 
 
 def collect_schedule(**schedules: Schedule | float) -> Middleware:
-    """Set keywords of the policy's `collect`, each a number or a function of the context."""
+    """Set keywords of the policy's `collect`, each a number or a function of the context.
+
+    Each of the `schedules` is set, and logged, whenever this runs.
+    """
     return _scheduler("collect_schedule", "collect_kwargs", schedules)
 
 
 def train_schedule(**schedules: Schedule | float) -> Middleware:
-    """Set keywords of `learn`, as in `learning_rate=linear(1e-3, 0, env_steps=100_000)`."""
+    """Set keywords of `learn`, as in `learning_rate=linear(1e-3, 0, env_steps=100_000)`.
+
+    Each of the `schedules` is set, and logged, whenever this runs.
+    """
     return _scheduler("train_schedule", "train_kwargs", schedules)
 
 

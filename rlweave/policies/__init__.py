@@ -61,6 +61,7 @@ from rlweave.policies.core import (
 from rlweave.policies.core.fixed import Frozen
 from rlweave.policies.core.team import Team, policy_for
 from rlweave.policies.nn import Moments, discounted_returns, gae, n_step_target, td_loss
+from rlweave.policies.sb3 import from_sb3
 from rlweave.policies.stock import load_policy
 
 __all__ = [
@@ -118,6 +119,7 @@ __all__ = [
     "TwinQ",
     "discounted_returns",
     "export_onnx",
+    "from_sb3",
     "gae",
     "ignores_padding",
     "latent_space",

@@ -43,6 +43,8 @@ def load_policy(
     given networks, build it again and pass it as `into`.
 
     A run of several agents gives a `Team`, or with `group` that group's policy.
+
+    A policy that is built here has its networks on `device`.
     """
     snapshot = read_snapshot(path, best=best)
     if group is not None:

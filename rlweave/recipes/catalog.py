@@ -100,6 +100,14 @@ def recipe_target(name: Any) -> str | None:
     )
 
 
+def name_of_recipe(recipe: Recipe) -> str:
+    module = sys.modules[recipe.build.__module__]
+    own = {f"{module.__name__}:{name}": each for name, each in recipes_in(module).items()}
+    for name in (name for name, each in {**RECIPES, **own}.items() if each is recipe):
+        return name
+    raise ConfigError("assign the Recipe to a name at the top of the module that has its build")
+
+
 def find_recipe(name: Any) -> Recipe:
     """It imports what the name asks for. For a name from a run, call `require_own_recipe` first."""
     if (target := recipe_target(name)) is None:
@@ -108,6 +116,13 @@ def find_recipe(name: Any) -> Recipe:
     if _name_of(recipe.config) == name:
         return recipe
     return dataclasses.replace(recipe, config=_named(recipe.config, name))
+
+
+def about_recipe(name: str) -> str:
+    """The docstring of its module."""
+    target = recipe_target(name)
+    module = target.partition(":")[0] if target else find_recipe(name).build.__module__
+    return sys.modules[module].__doc__ or name
 
 
 def recipe_name(config: RecipeConfig) -> str:

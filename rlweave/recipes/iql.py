@@ -27,6 +27,7 @@ class IQLConfig(DatasetConfig):
 
 def reward_scale(data: DatasetBuffer) -> float:
     """The paper's 1000 over the range of the returns, for episodes of any length."""
+    data.require_whole_episodes("normalize_rewards")
     # Returns that are all alike say nothing of the scale by their range.
     span = max(np.ptp(data.returns), 0.1 * np.abs(data.returns).max())
     return float(data.lengths.max() / span) if span else 1.0

@@ -1,7 +1,6 @@
 """Reads a run's log, and says what looks wrong, why that may be, and what to try."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,9 @@ import numpy as np
 
 from rlweave.framework import CheckpointError, ConfigError
 from rlweave.middleware.logfiles import METRICS, logged_rows
+from rlweave.policies.core import format2
 from rlweave.policies.core.loading import read_snapshot
+from rlweave.policies.core.meaning import is_fact, stored_facts
 from rlweave.recipes.config.files import CONFIG
 from rlweave.recipes.config.toml import read_toml
 from rlweave.runs.log import Level, Log, pooled
@@ -46,6 +47,12 @@ def diagnose(folder: str | os.PathLike[str]) -> list[Finding]:
     return [finding for check in checks for finding in check(log, settings)]
 
 
+def why_unjudged(folder: str | os.PathLike[str]) -> str | None:
+    """If the run in this `folder` is too short for `diagnose`, a sentence that says so."""
+    why = f"that takes {LEAST_ROWS} rows with new updates; train longer, or log more often"
+    return None if judgeable_log(Path(folder)) else f"{folder} is too short to judge: {why}"
+
+
 def judgeable_log(folder: Path) -> Log | None:
     if not (folder / METRICS).is_file():
         near = folder.parent if folder.is_file() else folder
@@ -61,12 +68,15 @@ def _number(x: float) -> str:
 
 def _unless_unscaled(settings: Settings, cause: str, advice: str) -> tuple[str, str]:
     """A normaliser that is off is a likelier cause than any other. The weights show which is."""
-    keys = ""
+    weights: dict[str, Any] = {}
     with suppress(CheckpointError):
-        keys = "\n".join(read_snapshot(settings["folder"])["weights"])
+        weights = format2.upgraded(read_snapshot(settings["folder"])["weights"])
+    keys, prefixes = "\n".join(weights), [x.partition("meaning.")[0] for x in weights if is_fact(x)]
+    facts = [fact for prefix in prefixes for fact in stored_facts(weights, prefix).items()]
+    has_box = any(name == "observation_space" and "Box" in fact for name, fact in facts)
     is_off = {
-        "observations": re.search("observation_space = .*Box", keys) and "prepare." not in keys,
-        "values": "layers of critic" in keys and "value_scale." not in keys,
+        "observations": has_box and "prepare." not in keys,
+        "values": "layers of critic" in dict(facts) and "value_scale." not in keys,
     }
     if flags := " ".join(f"--policy.normalize-{name}" for name, off in is_off.items() if off):
         cause = f"The networks meet the task's raw units. Or else: {cause}"

@@ -23,6 +23,8 @@ def check_middleware(
     A middleware must declare each read of a field that resets to `None`, and each assignment or
     change in place of any field but `metrics`. A combinator's children answer for themselves.
     `then`, the hooks and deferred actions run unchecked.
+
+    The `fields` are set on the context first.
     """
     require_callables([step])
     ctx = OnlineRLContext() if ctx is None else ctx

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 from rlweave.cli import main
-from rlweave.cli.compare import tables
-from rlweave.cli.compare.analysis import compare
-from rlweave.cli.compare.entries import Entry
-from rlweave.cli.compare.figure import draw, write_figure
-from rlweave.cli.compare.series import learning_curves, profiles, timed
-from rlweave.cli.curves import Run
 from rlweave.framework.files import read_file, write_file
 from rlweave.recipes import RunConfig
+from rlweave.runs.comparison import tables
+from rlweave.runs.comparison.analysis import compare
+from rlweave.runs.comparison.entries import Entry
+from rlweave.runs.comparison.figure import draw
+from rlweave.runs.comparison.series import learning_curves, profiles, timed
+from rlweave.runs.plots.curves import LoggedRun
+from rlweave.runs.plots.figures import make_figure
 from tests.cli.conftest import TINY_PPO
 
 
@@ -31,7 +32,7 @@ def scored(steps=None, **groups):
             }
             for x in (budget // 2, budget)
         ]
-        run = Run(Path(name, task, str(seed)), rows, {})
+        run = LoggedRun(Path(name, task, str(seed)), rows, {})
         return Entry(run, RunConfig(env=task), seed, budget, "steps", score)
 
     return {
@@ -92,7 +93,7 @@ def test_time_counts_updates_while_nothing_is_collected():
     rows = [
         dict(zip(names, x, strict=True)) for x in [(10, 0, 5, 0), (10, 6, 0, 2), (30, 8, 20, 2)]
     ]
-    assert [row["seconds"] for row in timed(Run(Path(), rows, {})).rows] == [2, 5, 6]
+    assert [row["seconds"] for row in timed(LoggedRun(Path(), rows, {})).rows] == [2, 5, 6]
 
 
 def test_names_stay_text(tmp_path):
@@ -104,7 +105,7 @@ def test_names_stay_text(tmp_path):
     assert escaped in tables.tex(result).splitlines()
     assert "\x1b" not in tables.text(result, 1) + tables.tex(result)
     assert [group["name"] for group in tables.data(result, 1)["groups"]] == names
-    write_figure(result, "steps", tmp_path / "a.png")  # as maths, the second could not be drawn
+    make_figure(lambda: draw(result, "steps"), tmp_path / "a.png")  # as maths, one would fail
     assert draw(result, "steps").axes[0].get_yticklabels()[1].get_text() == names[1]
 
 

@@ -11,11 +11,11 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 
 from rlweave import OnlineRLContext, Task
-from rlweave.cli.video import _following
 from rlweave.envs import make_env
 from rlweave.framework.files import write_file
 from rlweave.middleware import checkpointer, collector
 from rlweave.policies import DQNPolicy, PPOPolicy
+from rlweave.runs.video import _following
 from tests.cli.conftest import TINY_PPO
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from rlweave.cli.sweep.resources import local_slots
-from rlweave.cli.sweep.run import advance
 from rlweave.framework.checkpoints import list_checkpoints, locked, read_last_checkpoint
 from rlweave.recipes import load_config, save_config
+from rlweave.runs.sweeps.resources import local_slots
+from rlweave.runs.sweeps.run import advance
 from tests.cli.conftest import TINY_PPO
 from tests.runs import RLWEAVE, assert_same_run, tiny_config
 

@@ -16,10 +16,10 @@ import pytest
 import torch
 
 from rlweave import load_policy
-from rlweave.cli.new import forkable
 from rlweave.framework import CheckpointError
 from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.recipes import RECIPES, preset_config
+from rlweave.runs.forks.new import forkable
 from tests.forks import EDITS, edit, fork, only, tiny_flags  # noqa: F401
 from tests.policies.cases import NEEDS_ACCEL
 from tests.policies.test_export import session_of

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from rlweave import load_policy
-from rlweave.cli.curves import find_runs, grouped
 from rlweave.framework import CheckpointError, ConfigError, RlweaveWarning, read_file, write_file
 from rlweave.recipes import load_config, preset_config, save_config
+from rlweave.runs.plots.curves import find_runs, grouped
 from tests.forks import edit, forget, fork  # noqa: F401
 
 LAB = '''\

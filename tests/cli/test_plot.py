@@ -5,10 +5,10 @@ import matplotlib
 import numpy as np
 import pytest
 
-from rlweave.cli.curves import band, find_runs, grouped, smoothed
-from rlweave.cli.plot import draw
 from rlweave.framework import RlweaveWarning
 from rlweave.recipes import preset_config, save_config
+from rlweave.runs.plots.curves import band, find_runs, grouped, smoothed
+from rlweave.runs.plots.learning import draw
 
 RETURN = "episode/return_mean"
 

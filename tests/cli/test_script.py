@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rlweave.cli.script import script
 from rlweave.recipes import RECIPES, preset_config, save_config
+from rlweave.runs.forks.script import script
 from tests.cli.test_train import logged, same_weights
 from tests.runs import ONLINE, tiny_config
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rlweave import load_policy
-from rlweave.cli import evaluate, main
+from rlweave.cli import main
 from rlweave.envs.agents.groups import by_group
 from rlweave.framework import ConfigError
 from rlweave.framework.batch import as_arrays
@@ -16,6 +16,7 @@ from rlweave.framework.tree import flatten, map_leaves
 from rlweave.middleware.methods.design import design_of
 from rlweave.policies import Team
 from rlweave.policies.core.loading import read_snapshot
+from rlweave.runs import scoring
 from tests.cluster import combinations
 from tests.cluster.test_learners import finished
 from tests.policies.test_export import session_of
@@ -53,7 +54,7 @@ def check_score(folder, config, capsys, monkeypatch):
     assert pytest.approx(score) in [row.get(name) for row in logged(folder) for name in names]
     if config.env_kwargs.get("package") == "VecEnv":
         return  # it has no reset, so no episode can be played twice
-    monkeypatch.setattr(evaluate, "EVAL_SEED_OFFSET", evaluate.EVAL_SEED_OFFSET // 2)
+    monkeypatch.setattr(scoring, "EVAL_SEED_OFFSET", scoring.EVAL_SEED_OFFSET // 2)
     flags = f"--json --trust-code --seed {config.seed} --episodes {config.eval_episodes}"
     flags += " --best" * has_best
     capsys.readouterr()
@@ -64,7 +65,7 @@ def check_score(folder, config, capsys, monkeypatch):
 def check_export(folder, config):
     assert main(["export", str(folder), "--trust-code"]) == 0
     whole = load_policy(folder)
-    config = evaluate.with_design(config, design_of(read_snapshot(folder)))
+    config = scoring.with_design(config, design_of(read_snapshot(folder)))
     with config.merged({"env_workers": 0}).make_env(2) as env:
         for _ in range(3):
             env.step(env.random_action())

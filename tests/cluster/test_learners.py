@@ -91,7 +91,7 @@ def networks(state):
         path: value
         for path, value in flatten(state["objects"]).items()
         if not re.search("progress|_acting", str(path[-1]))
-        and "saved_progress._extra_state" in leaf_at(state["objects"], path[:-1])
+        and "progress.outline" in leaf_at(state["objects"], path[:-1])
     }
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from rlweave.cli.sweep.results import Setting
-from rlweave.cli.sweep.space import Choices, Span
 from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.recipes import load_config
+from rlweave.runs.sweeps.results import Setting
+from rlweave.runs.sweeps.space import Choices, Span
 from tests.cli.conftest import TINY_PPO, cli  # noqa: F401
 from tests.cluster.test_across_nodes import nodes  # noqa: F401
 from tests.cluster.toys import wait_until
@@ -83,7 +83,7 @@ def test_runs_that_fit_no_machine_are_refused_and_the_old_sweep_stays(cli, local
 
 def searched(space, count, outcome, refuse=lambda values: None, earlier=None):
     """The settings that the searcher proposes, when each ends as `outcome` says."""
-    from rlweave.cli.sweep.search import SettingSearcher, quiet_libraries
+    from rlweave.runs.sweeps.search import SettingSearcher, quiet_libraries
 
     settings, ended = [], []
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from rlweave.cli.curves import Run
-from rlweave.cli.plot import draw
 from rlweave.cli.recipe_flags import RecipeFlags, parse_recipe
-from rlweave.cli.sweep.resources import placement
-from rlweave.cli.sweep.run import advance
-from rlweave.cli.sweep.space import read_space
 from rlweave.framework import ConfigError, RlweaveWarning
 from rlweave.middleware import logger, wandb_sink
 from rlweave.policies import PPOPolicy
 from rlweave.recipes import load_config, preset_config, save_config
+from rlweave.runs.plots.curves import LoggedRun
+from rlweave.runs.plots.learning import draw
+from rlweave.runs.sweeps.resources import placement
+from rlweave.runs.sweeps.run import advance
+from rlweave.runs.sweeps.space import read_space
 from rlweave.testing import run_middleware
 from tests.cli.conftest import TINY_PPO, cli  # noqa: F401
 from tests.middleware.test_sinks import history, offline, records  # noqa: F401
@@ -54,7 +54,7 @@ def test_row_37_an_overwritten_log_does_not_go_on_in_the_old_wandb_run(tmp_path)
 
 def test_row_37_a_plot_keeps_the_rows_of_a_warm_up():
     rows = [{"iteration": k, "env_step": 200, "train_iter": 0, "vae/loss": k} for k in range(1, 6)]
-    (axes,) = draw([Run(Path("run"), rows, {})], "vae/loss", 0).axes
+    (axes,) = draw([LoggedRun(Path("run"), rows, {})], "vae/loss", 0).axes
     assert axes.lines[-1].get_ydata().tolist() == [1, 2, 3, 4, 5]
 
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from rlweave import OnlineRLContext, load_policy
-from rlweave.cli.compare.analysis import compare
 from rlweave.data import DatasetBuffer, Demonstrations, load_dataset, save_demonstrations
 from rlweave.data.datasets import dataset_metadata
 from rlweave.envs import make_env
@@ -18,6 +17,7 @@ from rlweave.framework.batch import as_batch
 from rlweave.middleware import reward_normalizer
 from rlweave.policies import BCPolicy, DQNPolicy, IQLPolicy, PPOPolicy, SACPolicy, TD3BCPolicy
 from rlweave.recipes import load_config
+from rlweave.runs.comparison.analysis import compare
 from tests.cli.conftest import TINY_PPO, cli  # noqa: F401
 from tests.cli.test_compare import scored
 from tests.cli.test_offline import TINY, record, store  # noqa: F401

@@ -10,15 +10,15 @@ import pytest
 import torch
 
 from rlweave import OnlineRLContext, Task
-from rlweave.cli import curves
-from rlweave.cli.compare import figure
-from rlweave.cli.compare.analysis import compare
-from rlweave.cli.plot import draw
-from rlweave.cli.sweep.results import RunResult, Setting
 from rlweave.envs import make_env
 from rlweave.framework import ConfigError, NonFiniteError, RlweaveWarning, WiringError
 from rlweave.middleware import collector, epochs, gae_estimator, trainer
 from rlweave.policies import PPOPolicy
+from rlweave.runs.comparison import figure
+from rlweave.runs.comparison.analysis import compare
+from rlweave.runs.plots import curves
+from rlweave.runs.plots.learning import draw
+from rlweave.runs.sweeps.results import RunResult, Setting
 from tests.cli.conftest import TINY_PPO, cli  # noqa: F401
 from tests.cli.test_compare import scored
 from tests.cli.test_plot import RETURN, groups, write_run
@@ -162,7 +162,7 @@ def test_row_67_grouping_reads_each_runs_settings_a_few_times():
             Counted.reads += 1
             return super().get(*inputs)
 
-    runs = [curves.Run(Path(str(k)), [], Counted(recipe="ppo", rate=k)) for k in range(300)]
+    runs = [curves.LoggedRun(Path(str(k)), [], Counted(recipe="ppo", rate=k)) for k in range(300)]
     assert len(curves.grouped(runs)) == 300 and Counted.reads < 20 * 300
 
 

@@ -10,14 +10,14 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from rlweave import OnlineRLContext, Task
-from rlweave.cli.overwrite import run_files, set_aside
-from rlweave.cli.sweep.command import _replacing_sweep
 from rlweave.framework import CheckpointError, RlweaveWarning, StateError
 from rlweave.framework.checkpoints import list_checkpoints
 from rlweave.framework.files import read_file, write_file
 from rlweave.middleware import checkpointer, logger
 from rlweave.policies.core.loading import read_snapshot
 from rlweave.recipes import load_config, save_config
+from rlweave.runs.overwrite import run_files, set_aside
+from rlweave.runs.sweeps.starting import _replacing_sweep
 from rlweave.testing import FakePolicy
 from tests.cli.conftest import TINY_PPO, cli  # noqa: F401
 from tests.runs import assert_same_run, logged, tiny_config, train

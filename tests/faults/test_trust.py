@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from rlweave.cli.trust import require_trust
 from rlweave.framework import ConfigError
 from rlweave.recipes import load_config, save_config
+from rlweave.runs.trust import require_trust
 from tests.cli.conftest import TINY_PPO, cli  # noqa: F401
 from tests.runs import RLWEAVE, tiny_config, train
 

@@ -155,7 +155,7 @@ def test_plain_lines_off_a_terminal(tmp_path, capsys, monkeypatch):
         "20/20 steps  return 3.00  2.00/s",
     ]
     out, err = capsys.readouterr()
-    assert (out, err.splitlines()) == ("", expected)
+    assert (out, [x.partition("INFO")[2].strip() for x in err.splitlines()]) == ("", expected)
     assert [line.split(" ", 2)[2] for line in text_log(tmp_path).splitlines()] == expected
 
 

@@ -76,8 +76,8 @@ def test_the_rate_adapts_to_the_kl(wanted, factor):
 
 
 def test_the_adapted_rate_keeps_its_bounds():
-    assert [adapted_rate(9e-3, 0, 1), adapted_rate(1.1e-5, 9, 1)] == [1e-2, 1e-5]
-    assert [adapted_rate(0.1, 0, 1), adapted_rate(1e-6, 9, 1)] == [0.1, 1e-6]
+    assert [adapted_rate(9e-3, 0.1, 1), adapted_rate(1.1e-5, 9, 1)] == [1e-2, 1e-5]
+    assert [adapted_rate(0.1, 0.1, 1), adapted_rate(1e-6, 9, 1)] == [0.1, 1e-6]
 
 
 def test_a_run_with_both_resumes_exactly(tmp_path):

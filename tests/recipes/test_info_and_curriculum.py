@@ -8,10 +8,10 @@ from pettingzoo.utils import BaseParallelWrapper
 
 from rlweave import OnlineRLContext, Task
 from rlweave.cli import main
-from rlweave.cli.script import script
 from rlweave.framework import ConfigError
 from rlweave.middleware import collector
 from rlweave.recipes import RECIPES, saving
+from rlweave.runs.forks.script import script
 from tests.envs.windy import WINDY
 from tests.middleware.test_info import Still
 from tests.runs import ONLINE, assert_same_run, logged, tiny_config, train

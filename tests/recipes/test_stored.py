@@ -1,7 +1,9 @@
 """What users kept from a release still opens: runs, policies and generated scripts."""
 
+import re
 import runpy
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,10 @@ from rlweave import load_policy
 from rlweave.cli import main
 from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.framework.files import FORMAT_VERSION
+from rlweave.framework.tree import flatten
 from rlweave.policies import DQNPolicy
+from rlweave.policies.core import format2
+from rlweave.policies.core.extra_state import unflattened
 from rlweave.recipes import load_config
 from tests.runs import differences, logged
 from tests.stored.make import RUNS, flat_actions
@@ -27,14 +32,14 @@ def folder(request, tmp_path, monkeypatch):
 
 
 def learners_in(state):
-    if "saved_progress._extra_state" in state:
+    if "saved_progress._extra_state" in state or "progress.outline" in state:
         return [state]
     parts = (state[key] for key in sorted(state, key=str) if isinstance(state[key], dict))
     return [learner for part in parts for learner in learners_in(part)]
 
 
 def as_format_1(state):
-    """It had Adam's moments under other names, and neither facts nor the layers' generator."""
+    """It had Adam's moments under other names."""
     for key in list(state):
         name, _, part = key.partition("optimizer.state.state.")
         value, (place, _, kind) = state.pop(key), part.partition(".")
@@ -42,7 +47,7 @@ def as_format_1(state):
             assert value == state.get(f"{name}optimizer.step", value)
         elif part:
             state[f"{name}optimizer.{'mean' if kind == 'exp_avg' else 'square'}_{place}"] = value
-        elif not (" = " in key or "layer_rng" in key or key.endswith("outline")):
+        elif not key.endswith("outline"):
             state[key] = value
 
 
@@ -67,11 +72,21 @@ def test_a_stored_run_opens_whole(folder):
         kept = state["objects"]["buffer"]
         state["objects"]["buffer"] = {key: kept[key] for key in ("pushed", "rng")}
     for learner, later in zip(learners_in(state), learners_in(again), strict=True):
-        if not any(key.startswith("meaning.") for key in learner):
+        is_first = not any(key.startswith("meaning.") for key in learner)
+        if (packed := learner.get("saved_progress._extra_state")) is not None:
+            assert unflattened("progress", later)["state"]["updates"] == packed[0]
+        format2.upgraded(learner)
+        for key in [x for x in later if re.search(r"(meaning|progress|collect)\.outline$", x)]:
+            name = key.removesuffix(".outline")
+            then = flatten(unflattened(name, learner)) if key in learner else {}
+            now = flatten(unflattened(name, later))
+            assert differences(then, {path: now[path] for path in then}) == []
+            for part, inner in product((learner, later), [*learner, *later]):
+                if inner.startswith(f"{name}."):
+                    part.pop(inner, None)
+        if is_first:
             as_format_1(later)
             later.update({k: x for k, x in learner.items() if k not in later and not x.any()})
-        for fact in [key for key in later if "meaning." in key and key not in learner]:
-            del later[fact]
     assert [d for d in differences(state, again) if not d.startswith("/objects/env/")] == []
     further = ["--max-env-steps", "450"] if is_online else ["--max-train-iters", "45"]
     assert main(["resume", str(folder), *further]) == 0

@@ -11,13 +11,13 @@ import pytest
 
 from rlweave import load_policy
 from rlweave.cli import main
-from rlweave.cli.script import script
 from rlweave.data.datasets import load_demonstrations, save_demonstrations
 from rlweave.data.demonstrations import Demonstrations
 from rlweave.framework import CheckpointError, ConfigError
 from rlweave.framework.checkpoints import list_checkpoints, read_last_checkpoint
 from rlweave.policies.algorithms.reward_ensemble import load_reward
 from rlweave.recipes import RECIPES, load_config
+from rlweave.runs.forks.script import script
 from tests.runs import assert_same_run, differences, logged, tiny_config, train, train_arguments
 
 SHORT = {"env_kwargs": {"max_episode_steps": 30}}

@@ -12,10 +12,10 @@ import numpy as np
 from gymnasium import spaces
 
 from rlweave import load_policy
-from rlweave.cli.script import script
 from rlweave.framework.files import FORMAT_VERSION
 from rlweave.policies import Team
 from rlweave.recipes import RECIPES, save_config
+from rlweave.runs.forks.script import script
 from tests.runs import tiny_config, train
 
 RUNS = {

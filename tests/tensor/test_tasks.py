@@ -29,7 +29,7 @@ def assert_follows_gymnasium(name, device="cpu", **keywords):
         single.reset(seed=0)
     for _ in range(510):
         action = lively_actions(name, env)
-        states = env.call("state")[0].T.double().cpu().numpy()  # chaos would grow rounding
+        states = env.call("states")[0].double().cpu().numpy()  # chaos would grow rounding
         step = {key: x.cpu() for key, x in env.step(action).transition.items()}
         for k, single in enumerate(singles):
             single.unwrapped.state = states[k]

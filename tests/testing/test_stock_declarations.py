@@ -16,7 +16,7 @@ NOT_MIDDLEWARE = {"middleware", "combinator", "wandb_sink", "several_learners"}
 NOT_MIDDLEWARE |= {"DesignContext", "failure_info_keys", "load_design", "for_each_group"}
 # These need a particular policy, dataset or cluster, so the module's own tests check them.
 CHECKED_APART = {"design", "failure", "latent", "learned_reward", "nest", "restart", "shield"}
-CHECKED_APART |= {"curiosity", "hindsight", "initialize", "remote_collect", "remote_evaluate"}
+CHECKED_APART |= {"curiosity", "hindsight", "initialize", "remote"}
 
 
 def env():
@@ -171,8 +171,8 @@ def test_every_stock_name_has_a_case():
         for name, value in vars(combinators).items()
         if getattr(value, "__module__", None) == combinators.__name__ and name[0].islower()
     }
-    modules = {name: getattr(stock, name).__module__.rpartition(".")[2] for name in stock.__all__}
-    core = {name for name, module in modules.items() if module not in CHECKED_APART}
+    modules = {name: getattr(stock, name).__module__.split(".") for name in stock.__all__}
+    core = {name for name, module in modules.items() if CHECKED_APART.isdisjoint(module)}
     assert {name for name, *_ in CASES} == {*core, *framework} - NOT_MIDDLEWARE
 
 

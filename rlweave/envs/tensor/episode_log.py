@@ -121,7 +121,7 @@ class EpisodeLog:
     def _add_steps(self, rewards: np.ndarray, ends: np.ndarray) -> None:
         """Both are [time, env]."""
         first = 0
-        for time in [*ends[:-1].any(1).nonzero()[0], len(ends) - 1][: len(ends)]:
+        for time in [*np.flatnonzero(ends[:-1].any(1)), len(ends) - 1][: len(ends)]:
             self.returns += rewards[first : time + 1].sum(0, np.float64)
             self.lengths += time + 1 - first
             first = time + 1

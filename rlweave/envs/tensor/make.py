@@ -17,7 +17,7 @@ from rlweave.framework.errors import ConfigError, RlweaveError, suggest
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Positive, check
 from rlweave.framework.process import learner_rank, learner_seed
-from rlweave.framework.user_code import import_users, is_target
+from rlweave.framework.user_code import import_target, is_target
 
 _BUNDLED = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1")
 
@@ -76,13 +76,7 @@ def _factory(env: Any) -> Any:
                 f"{env!r} has no bundled tensor version; {suggest(env, _BUNDLED)} (a simulator of "
                 "your own is module:factory)"
             )
-        module, _, names = env.partition(":")
-        found: Any = import_users(module)
-        for name in names.split("."):
-            if not hasattr(found, name):
-                known = [each for each in dir(found) if not each.startswith("_")]
-                raise ConfigError(f"{module} has no {name!r}; {suggest(name, known)}")
-            found = getattr(found, name)
+        found = import_target(env)
     else:
         found = env
     if not callable(found):

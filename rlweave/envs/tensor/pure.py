@@ -89,6 +89,9 @@ class PureSimulator:
 class _Noise:
     """Draws for many steps at once. Its state is that before the block, and the steps used."""
 
+    _used: int
+    _block: Tensor
+
     def __init__(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
         self.load_state_dict({"rng": self._rng.bit_generator.state, "used": 0})

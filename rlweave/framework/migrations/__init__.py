@@ -11,7 +11,7 @@ _STEPS = {1: (envs.from_1, data.from_1, runs.from_1), 2: (defaults.from_2, envs.
 
 
 def upgraded(kind: str, version: int, content: Any) -> Any:
-    """`kind` is "checkpoint", "policy", "reward" or "config"."""
+    """`kind` is "checkpoint", "policy", "reward", "dataset" or "config"."""
     for start in range(version, FORMAT_VERSION):
         for step in _STEPS[start]:
             step(kind, content)

@@ -54,7 +54,7 @@ def design_lister(space: Box, designs: Sequence[Sequence[float]]) -> Middleware:
 
 
 def design_sampler(space: Box, *, seed: int = 0) -> Middleware:
-    """Propose a uniformly random design."""
+    """Propose a uniformly random design, from a generator with this `seed`."""
     rng = np.random.default_rng([check("seed", seed, Natural), 20])
 
     @middleware(writes="proposal", uses={"design_rng": rng})
@@ -74,6 +74,7 @@ def design_optimizer(
         first_states: A buffer of episodes' first observations, as `first_state_pusher` fills.
         states: How many of them each design's value is averaged over.
         swarm: The fields of `SwarmOptions`.
+        seed: Seeds the search.
     """
     if not hasattr(policy, "q_values") or not hasattr(policy, "target_critic"):
         raise ConfigError(f"design_optimizer needs SAC or TD3, not a {type(policy).__name__}")

@@ -38,6 +38,7 @@ def goal_relabeler(
             and, if it has one, its `compute_terminated` are used.
         share: Each row's chance of a new goal. The paper's k is share / (1 − share).
         strategy: The goal that its own or any later step achieved, or the one that the last did.
+        seed: Seeds the choice of rows and goals.
     """
     rules, share = GoalRules(env), check("share", share, Fraction)
     is_final = check("strategy", strategy, GoalStrategy) == "final"

@@ -60,6 +60,8 @@ def remote_collector(
 ) -> Middleware:
     """Give each call what `collector` would get from `num_envs` environments, from Ray workers.
 
+    `steps`, `episodes`, `random_steps`, `info_keys` and `log_info` are as for `collector`.
+
     Args:
         make_env: Called on each worker as `make_env(num_envs, seed=…)`.
         asynchronous: If false, the workers share the environments, and collect with the

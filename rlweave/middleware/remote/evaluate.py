@@ -55,6 +55,11 @@ def remote_evaluator(
     end of a run waits for both. The weights that earned the best score are the best policy.
 
     The other arguments are those of `evaluator` and `remote_collector`.
+
+    The period is one of `env_steps`, `train_iters` and `iterations`. The worker calls
+    `make_env(num_envs, seed=seed)`. `episodes`, `stop_value`, `stop_success`, `deterministic`,
+    `max_episode_steps`, `name` and `chooses_best` are as for `evaluator`, and `make_policy`,
+    `cpus`, `address` and `timeout` as for `remote_collector`.
     """
     periods = {"env_steps": env_steps, "train_iters": train_iters, "iterations": iterations}
     unit, period = one_unit("remote_evaluator", **periods)

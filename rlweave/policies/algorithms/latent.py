@@ -75,7 +75,10 @@ class LatentActionOptions(NetworkOptions):
 def latent_space(
     action_space: Space, *, latent_size: int = 6, embedding_size: int = 6
 ) -> spaces.Box:
-    """The action space of the policy inside a `LatentActionPolicy`."""
+    """The action space of the policy inside a `LatentActionPolicy`.
+
+    `latent_size` and `embedding_size` must be those of that policy's options.
+    """
     leaves = Codec(action_space, is_action=True).leaves
     boxes, others = [x for x in leaves if x.is_box], [x for x in leaves if not x.is_box]
     if not boxes or [type(leaf.space) for leaf in others] not in ([], [spaces.Discrete]):

@@ -50,7 +50,7 @@ class PPOPolicy(ActorCritic[PPOOptions]):
     """Takes `seed`, `device`, `compile` and the fields of `PPOOptions` as keywords."""
 
     reads = ("advantage", "returns")
-    ignores = ("next_obs", "next_action_mask", "action", "reward", "value", "episode_id", "info")
+    ignores = ("next_obs", "next_action_mask", "action", "reward", "value", "episode_id")
 
     def __init__(
         self,

@@ -158,7 +158,7 @@ class RewardEnsemble(Learner[RewardOptions]):
 
 
 def load_reward(path: str | os.PathLike[str], *, device: str = "cpu") -> RewardEnsemble:
-    """The reward ensemble of a `trex` run's folder, or the one in a file."""
+    """The reward ensemble of a `trex` run's folder, or the one in a file, on `device`."""
     file = Path(path) if Path(path).is_file() else Path(path, REWARD_FILE)
     if not file.is_file():
         raise CheckpointError(

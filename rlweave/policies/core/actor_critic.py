@@ -162,8 +162,8 @@ class ActorCritic(Policy[Opts]):
         shape = reward.shape
         obs, next_obs = (_as_rows(data[name], reward.dim()) for name in ("obs", "next_obs"))
         value, next_state = self._values(obs, None if state is None else state.flatten(0, -2))
-        # Finding the rows that need no second look would be a host read.
-        if next_state is not None or self._acting["collect"].keeps_tensors:
+        # On a device, finding the rows that need no second look would make the host wait.
+        if next_state is not None or not as_dict(transitions)["reward"].is_cpu:
             return value.view(shape), self._values(next_obs, next_state)[0].view(shape)
         # Most next observations are the observations of the following step, valued already.
         stride = shape[1:].numel()

@@ -104,7 +104,7 @@ def flattened(name: str, state: Any) -> dict[str, Tensor]:
             "numbers, text, None, and lists, tuples and dicts of them"
         )
 
-    # Wider than bytes, and rounded when read, so that the mean of two states keeps its outlines.
+    # Wider than bytes, and read relative to the first, so that states can be added and scaled.
     text = bytearray(json.dumps(outline(state, name)).encode())
     return flat | {f"{name}.{OUTLINE}": torch.frombuffer(text, dtype=torch.uint8).int()}
 
@@ -117,7 +117,8 @@ def unflattened(name: str, flat: Mapping[str, Tensor]) -> Any:
             return tensor if tag == "tensor" else tensor.numpy(force=True)
         return tuple(data) if tag == "tuple" else (dict if tag == "dict" else Counter)(dict(data))
 
-    text = flat[f"{name}.{OUTLINE}"].numpy(force=True).round().astype(np.uint8).tobytes()
+    codes = flat[f"{name}.{OUTLINE}"].cpu().double()
+    text = (codes * ord("{") / codes[0]).round().byte().numpy().tobytes()
     try:
         return json.loads(text, object_hook=build)
     except ValueError as error:

@@ -15,6 +15,8 @@ _PACKED = "saved_progress._extra_state"
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """In place. Each fact was a key, `meaning.NAME = VALUE`, and the progress one tensor."""
     facts: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in [key for key in state if "_players." in key]:  # a wrapper's, now `_acting`
+        state[key.replace("_players.", "_acting.")] = state.pop(key)
     for key in list(state):
         prefix, _, fact = key.partition("meaning.")
         if " = " in fact:

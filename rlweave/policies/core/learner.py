@@ -21,6 +21,7 @@ from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
 from rlweave.policies.core import saving, speed
 from rlweave.policies.core.acting import Progress
 from rlweave.policies.core.dial import Dial
+from rlweave.policies.core.documenting import KeywordsDoc
 from rlweave.policies.core.extra_state import reset
 from rlweave.policies.core.marks import ignores_padding
 from rlweave.policies.core.optimizer import Optimizer
@@ -69,6 +70,7 @@ class Learner(nn.Module, Generic[Opts]):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
+        cls.__doc__ = KeywordsDoc(vars(cls).get("__doc__"))  # type: ignore[assignment]
         if "__init__" in vars(cls):
             cls.__init__ = _then_taking_stock(cls.__init__)  # type: ignore[method-assign]
 

@@ -18,6 +18,7 @@ from rlweave.policies.nn.readings import Reading, leaf_name, named_reading
 
 _MEANING = "meaning"
 _EPSILON, _EPSILON_OF_FORMAT_2 = "epsilon of the normalisers", 1e-8
+_CLIP = "clip of the normalisers"
 _NEUTRAL = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _LAYER_SETTINGS = ("stride", "padding", "dilation", "negative_slope", "alpha")
 
@@ -28,6 +29,8 @@ def facts_of(learner: Any) -> dict[str, str]:
     facts |= reading_facts(learner.prepare.leaves, learner.prepare.readings)
     if normalizers := _normalizers(learner):
         facts[_EPSILON] = str(normalizers[0].epsilon)
+    if own := learner.prepare.normalizers():
+        facts[_CLIP] = str(own[0][1].clip)
     for name, child in learner.named_children():
         is_own = not (name in learner._structure.learners or is_extra(name))
         if is_own and not isinstance(child, Target) and (layers := _layers(child)):
@@ -113,7 +116,7 @@ def match(learner: Any, stored: Mapping[str, str], keys: Collection[str] | None)
     `keys` are those of the weights, or `None` if only a part of them is being loaded.
     """
     prepare, own = learner.prepare, facts_of(learner)
-    own.pop(_EPSILON, None)
+    own = {name: fact for name, fact in own.items() if name not in (_EPSILON, _CLIP)}
     readings = {name: fact for name, fact in stored.items() if name.startswith("read_as of ")}
     _require_same({name: stored[name] for name in stored if name not in readings}, own, learner)
     words = [readings.get(f"read_as of {leaf_name(leaf)}") for leaf in prepare.leaves]
@@ -132,18 +135,21 @@ def match(learner: Any, stored: Mapping[str, str], keys: Collection[str] | None)
         learner.value_scale.switch(learner.value_scale.is_wanted and "value_scale.unit" in keys)
         for normalizer in _normalizers(learner):
             normalizer.epsilon = float(stored.get(_EPSILON, _EPSILON_OF_FORMAT_2))
+        for _, normalizer in prepare.normalizers():
+            normalizer.clip = float(stored.get(_CLIP, normalizer.clip))
 
 
 def undoer(learner: Any) -> Callable[[], None]:
     """The result takes back what `match` does from now on."""
     steps, readings = list(learner.prepare.steps), list(learner.prepare.readings)
-    is_on, epsilons = learner.value_scale.is_on, {x: x.epsilon for x in _normalizers(learner)}
+    is_on = learner.value_scale.is_on
+    settings = {x: (x.epsilon, x.clip) for x in _normalizers(learner)}
 
     def undo() -> None:
         learner.prepare.restore(steps, readings)
         learner.value_scale.switch(is_on)
-        for normalizer, epsilon in epsilons.items():
-            normalizer.epsilon = epsilon
+        for normalizer, own in settings.items():
+            normalizer.epsilon, normalizer.clip = own
 
     return undo
 

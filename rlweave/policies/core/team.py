@@ -209,7 +209,10 @@ class Team:
 
 
 def policy_for(env: Any, kind: Callable[..., Any], *, seed: int = 0, **keywords: Any) -> Any:
-    """`kind(observation_space, action_space, …)` or, for several agents, a `Team` of those."""
+    """`kind(observation_space, action_space, …)` or, for several agents, a `Team` of those.
+
+    Each policy is given the `keywords`, and a seed that follows from `seed`.
+    """
     if not env.groups:
         return kind(env.observation_space, env.action_space, seed=seed, **keywords)
     policies = {

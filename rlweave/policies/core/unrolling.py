@@ -21,8 +21,8 @@ _MOST_STEPS = 8  # in a graph. More would gain little, and each takes its time t
 class Unroller:
     def __init__(self, policy: Any, step: PureStep) -> None:
         self._policy = policy
-        self._steps: Any = functools.partial(_steps, policy, step)
-        self._steps.separate_parts = functools.partial(_steps, policy), step
+        self._steps = functools.partial(_steps, policy, step)
+        vars(self._steps)["separate_parts"] = functools.partial(_steps, policy), step
         self._compiled: Any = None
 
     @torch.no_grad()

@@ -22,7 +22,7 @@ def n_step_atoms(
 
 
 def quantile_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
-    """For each row, the mean over i and j of |τ[i] − 1(u < 0)|·Huber(u), u = y[j] − θ[i].
+    """For each row, the mean over i and j of abs(τ[i] − 1(u < 0))·Huber(u), u = y[j] − θ[i].
 
     `quantiles` θ are [batch, N], at τ[i] = (i + ½) / N, and `targets` y are [batch, M] (Dabney et
     al., AAAI 2018).
@@ -65,7 +65,7 @@ def without_highest(quantiles: Tensor, dropped: int) -> Tensor:
 def expectile_loss(
     value: Tensor, target: Tensor, expectile: float, *, weight: Tensor | None = None
 ) -> Tensor:
-    """mean(w·|τ − 1(u < 0)|·u²), u = y − V, which is least at the τ-expectile of the targets."""
+    """mean(w·abs(τ − 1(u < 0))·u²), u = y − V, which is least at the τ-expectile of the targets."""
     require_same_shape(value=value, target=target, weight=value if weight is None else weight)
     error = target - value
     errors = torch.where(error < 0, 1 - expectile, expectile) * error * error

@@ -69,7 +69,7 @@ def value_loss(value: Tensor, target: Tensor, share: Tensor | None = None) -> Te
 def td_loss(
     q: Tensor, target: Tensor, *, weight: Tensor | None = None, huber: bool = False
 ) -> Tensor:
-    """mean(w·(Q − y)²), or with Huber's loss. Here `weight` holds importance weights."""
+    """mean(w·(Q − y)²), or with `huber` Huber's loss. Here `weight` holds importance weights."""
     require_same_shape(q=q, target=target, weight=q if weight is None else weight)
     loss = functional.smooth_l1_loss if huber else functional.mse_loss
     if weight is None:

@@ -23,7 +23,7 @@ class NoisyLayer(nn.Module):
 
 
 class NoisyNetwork(nn.Module):
-    """Layers in a row, of which the `NoisyLayer`s take their noise from an argument.
+    """Layers in a row, of which the `NoisyLayer` layers take their noise from an argument.
 
     That is standard normal, [batch or 1, noise_size]. Zeros give the mean network.
     """

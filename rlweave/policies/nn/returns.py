@@ -26,7 +26,10 @@ def _accumulate(terms: Tensor, factors: Tensor) -> Tensor:
 
 
 def discounted_returns(reward: Tensor, *, gamma: float, bootstrap: float = 0.0) -> Tensor:
-    """G[t] = r[t] + γ·G[t + 1] for one episode, where G after its end is `bootstrap`."""
+    """G[t] = r[t] + γ·G[t + 1] for one episode, where G after its end is `bootstrap`.
+
+    γ is `gamma`.
+    """
     terms = widened(reward)
     terms[-1:] += gamma * bootstrap
     return _accumulate(terms, torch.full_like(terms, gamma)).float()
@@ -50,6 +53,8 @@ def gae(
     A time limit is no end of the task, so a truncated step still bootstraps (Pardo et al., ICML
     2018). But what follows it is another episode, so the sum stops there. Rows that are not
     `valid` get 0 and pass nothing on.
+
+    γ is `gamma`, and λ is `gae_lambda`.
     """
     terminated, truncated = terminated.bool(), truncated.bool()
     valid = torch.ones_like(terminated) if valid is None else valid.bool()
@@ -77,6 +82,8 @@ def n_step_target(
     """Σ γ^i·r[i] + γ^k·V(s[k]), over the k steps really taken. Only termination drops V.
 
     `reward` is [batch] for one step, or [batch, n], padded with zeros, with k in `steps`.
+
+    γ is `gamma`.
     """
     if steps is not None:
         powers = gamma ** torch.arange(reward.shape[-1], device=reward.device)

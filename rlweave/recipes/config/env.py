@@ -12,7 +12,7 @@ from rlweave.framework.options import Count, Natural, Options, Positive
 @dataclass(frozen=True, kw_only=True)
 class EnvOptions(Options):
     env: str
-    """A Gymnasium id, module:Id for one of yours, pettingzoo/MODULE, or module:factory (tensor)."""
+    """A Gymnasium id, module:Class or module:Id for one of yours, or pettingzoo/MODULE."""
     seed: Natural = 0
     """Seeds the environments, the weights and all sampling."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)

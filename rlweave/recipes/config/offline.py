@@ -8,6 +8,7 @@ from rlweave.data import Demonstrations, load_demonstrations
 from rlweave.data.datasets import find_dataset
 from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError
+from rlweave.framework.given import given_value, is_only_a_name
 from rlweave.framework.options import Count, Natural, Options
 from rlweave.recipes.config.run import RecipeConfig
 
@@ -15,26 +16,28 @@ from rlweave.recipes.config.run import RecipeConfig
 @dataclass(frozen=True, kw_only=True)
 class DatasetOptions(Options):
     dataset: str | None = None
-    """A Minari dataset's folder, as `rlweave demos` writes one, or its id in Minari's own store."""
+    """A Minari dataset's folder or id, such as `rlweave demos` writes, or an .npz or HDF5 file."""
 
-    def demonstrations(self) -> Demonstrations:
-        return load_demonstrations(self._given_dataset())
+    def demonstrations(self, env: Any = None) -> Demonstrations:
+        """The dataset's episodes. Arrays that state no spaces get those of `env`."""
+        spaces = env and (env.observation_space, env.action_space)
+        return load_demonstrations(self._given_dataset(), spaces=spaces)
 
-    def _given_dataset(self) -> str:
+    def _given_dataset(self) -> Any:
         if self.dataset is None:
             raise ConfigError(
                 "no dataset is given; record one with `rlweave demos DIR`, and add --dataset "
                 "DIR/demos"
             )
-        return self.dataset
+        return given_value("dataset", self.dataset)
 
     def _dataset_digest(self) -> str | None:
         """Of its episodes, so that a dataset may be moved but not exchanged."""
-        if self.dataset is None:
-            return None
-        data, digest = find_dataset(self.dataset) / "data", hashlib.sha256()
-        for path in sorted(data.rglob("[!.]*")):
-            if path.suffix in (".hdf5", ".arrow", ".parquet"):
+        if self.dataset is None or is_only_a_name(self.dataset):  # which has a checksum in it
+            return self.dataset
+        found, digest = find_dataset(self.dataset), hashlib.sha256()
+        for path in [found] if found.is_file() else sorted((found / "data").rglob("[!.]*")):
+            if path == found or path.suffix in (".hdf5", ".arrow", ".parquet"):
                 with path.open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
         return f"episodes with the checksum {digest.hexdigest()[:16]}"

@@ -123,9 +123,9 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
     unit: ClassVar[str]  # what its periods count
     # Each class lists its own. Settings that give the saved state its meaning:
     _fixed: ClassVar[tuple[str, ...]] = tuple(
-        each.name
-        for each in fields(EnvOptions)
-        if each.name not in ("env_workers", "env_timeout", "env_restart")
+        name
+        for name in (*(each.name for each in fields(EnvOptions)), "edit")
+        if name not in ("env_workers", "env_timeout", "env_restart")
     )
     # And settings that the recipe has only by inheritance, and refuses:
     _refused: ClassVar[tuple[str, ...]] = ()
@@ -135,6 +135,8 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
     """The share of the learning rate that is left once it has fallen; 1 keeps it constant."""
     init_from: str | None = None
     """Start from the networks and normaliser of this run folder's latest policy, or this file's."""
+    edit: str | None = None
+    """module:function, which is given the Task to change before it runs, as by task.insert."""
     policy: PolicyOptions = field(default_factory=PolicyOptions)
 
     @classmethod

@@ -10,6 +10,7 @@ from rlweave.data import PrioritizedReplayBuffer, ReplayBuffer
 from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, Middleware, every, linear, repeat
 from rlweave.framework.declare import middleware
+from rlweave.framework.given import given_value
 from rlweave.middleware import (
     checkpointer,
     collector,
@@ -75,7 +76,10 @@ def reporting(
     chooses_best: bool = True,
     save_when: Callable[[Any], bool] | None = None,
 ) -> list[Middleware]:
-    """The evaluator, the logger and the checkpointer, and the loading of `init_from`."""
+    """The evaluator, the logger and the checkpointer, and the loading of `init_from`.
+
+    `chooses_best` is the evaluator's, and `save_when` is the checkpointer's `when`.
+    """
     goals: dict[str, Any] = {"stop_value": config.stop_value, "stop_success": config.stop_success}
     if not config.period("eval"):
         for name in (name for name, goal in goals.items() if goal is not None):
@@ -101,13 +105,15 @@ def saving(
     """The logger and the checkpointer, and the loading of `init_from`.
 
     That goes into `policies`; by default into the one that is evaluated, or else trained.
+
+    `save_when` is the checkpointer's `when`.
     """
-    sinks = []
+    sinks, source = [], given_value("init_from", config.init_from)
     if config.wandb_project:
         sinks.append(wandb_sink(run_dir, project=config.wandb_project, config=config.to_dict()))
     return [
         *_settings_check(config),
-        *([initializer(config.init_from, *policies)] if config.init_from is not None else []),
+        *([] if source is None else [initializer(source, *policies)]),
         logger(run_dir, **config.period("log"), sinks=sinks),
         checkpointer(
             run_dir,

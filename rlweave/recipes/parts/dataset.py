@@ -1,6 +1,7 @@
 """The parts that the recipes which sample a dataset share. Each follows a config."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -44,12 +45,13 @@ class DatasetConfig(OfflineConfig):
 
     def load_data(self) -> OfflineData:
         """The dataset, divided as the settings say, and the spaces for a policy."""
-        data = load_dataset(self._given_dataset(), seed=self.seed).best(self.best_share)
-        spaces = data.observation_space, data.action_space
-        if self.env:
-            with self.make_env() as env:
+        source, env = self._given_dataset(), self.make_env() if self.env else None
+        with env or nullcontext():
+            usual = (env.observation_space, env.action_space) if env else None
+            data = load_dataset(source, spaces=usual, seed=self.seed).best(self.best_share)
+            if env:
                 data.require_fit(env)
-            spaces = env.observation_space, env.action_space
+        spaces = usual or (data.observation_space, data.action_space)
         _warn_of_large_actions(data)
         share = self.held_out
         if share is None and not self.env and len(data.lengths) > 1:

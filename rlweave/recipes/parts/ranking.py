@@ -81,7 +81,7 @@ def reward_learning(
     config: RankingConfig, env: EnvManager, run_dir: Path
 ) -> tuple[RewardEnsemble, Phase]:
     """A new reward, and the phase that trains and saves it in a task of its own."""
-    shown = config.demonstrations()
+    shown = config.demonstrations(env)
     shown.require_fit(env)
     share = config.holdout_share
     training, held_out = shown.split(share) if share else (shown, None)

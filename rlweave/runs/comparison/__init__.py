@@ -1,0 +1,1 @@
+"""Groups of runs against each other, as a paper reports them."""

@@ -1,0 +1,131 @@
+"""Makes a config. Settings override a dataset's environment, then a file, then the preset."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Literal
+
+from rlweave.data import download_dataset
+from rlweave.framework import ConfigError
+from rlweave.framework.origins import use_working_directory
+from rlweave.policies import Policy
+from rlweave.recipes import Recipe, RecipeConfig, load_config, preset_config
+from rlweave.recipes.catalog import find_recipe, name_of_recipe
+from rlweave.recipes.config.files import Origin, lengthened, origin_of, require_own_recipe
+from rlweave.runs.building import uses_ray
+from rlweave.runs.dataset_env import settings_from_dataset
+from rlweave.runs.folders import PathLike, config_path
+from rlweave.runs.given import as_settings
+from rlweave.runs.trust import require_trust
+
+Purpose = Literal["train", "sweep", "describe"]
+# Settings that act only if one of these others is on.
+_NEEDS = {
+    **dict.fromkeys(("ray_address", "worker_cpus", "worker_timeout"), ("workers", "remote_eval")),
+    **dict.fromkeys(
+        ("priority_alpha", "priority_beta", "priority_beta_env_steps"), ("prioritized",)
+    ),
+    "max_lag": ("workers",),
+    "init_random": ("init_from",),
+    "curriculum_episodes": ("curriculum",),
+    "sequence_length": ("policy.lstm_size",),
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A config before the caller's own settings, which `draft_config` gives."""
+
+    config: RecipeConfig
+    _stored: RecipeConfig | None  # what a file says, which may need trust
+    _origin: Origin | None
+
+    def settled(
+        self, config: RecipeConfig, names: Collection[str], purpose: Purpose = "train"
+    ) -> RecipeConfig:
+        """Check a `config` that was made from this one by giving the settings of these `names`."""
+        config = lengthened(self.config, config, names)
+        if purpose != "sweep":  # whose search may turn the other setting on
+            _require_effect(self.config, config)
+        if self._stored is None or self._origin is None:
+            use_working_directory()
+            return config
+        on_ray = purpose == "sweep" or (purpose == "train" and uses_ray(config))
+        folder, is_trusted = self._origin
+        require_trust(config, self._stored, folder, is_trusted=is_trusted, uses_ray=on_ray)
+        return config
+
+
+def draft_config(
+    recipe: str | None,
+    *,
+    config: PathLike | None = None,
+    preset: str | None = None,
+    trust_code: bool = False,
+    download: bool = False,
+    needs_env: bool = True,
+    **settings: Any,
+) -> Draft:
+    """The first half of `make_config`, for a caller that shows defaults, as `--help` does.
+
+    Args:
+        recipe: As for `train`, and so are `config`, `preset`, `trust_code` and `download`.
+        needs_env: If not, and nothing names an environment, it is the recipe's example.
+        settings: Only `env`, `dataset` and `wrappers` count, as they decide other defaults.
+    """
+    is_runs = config is not None and Path(config).is_dir()
+    file = None if config is None else config_path(Path(config)) if is_runs else Path(config)
+    if download:
+        if not isinstance(settings.get("dataset"), str):
+            raise ConfigError("--download needs --dataset, with the id of the dataset to fetch")
+        download_dataset(settings["dataset"])
+    found = settings_from_dataset(recipe, file, settings, trust_code=trust_code)
+    env = settings.get("env", found.get("env"))
+    if file is None:
+        if recipe is None:
+            raise ConfigError('no recipe is given; name one, such as "ppo", or give a config file')
+        example = None if needs_env or preset else find_recipe(recipe).example_env
+        start = preset_config(recipe, example if env is None else env, preset=preset)
+        return Draft(start.merged(found), None, None)
+    if recipe is None and not trust_code:
+        require_own_recipe(file, is_runs=is_runs)
+    start = load_config(file, recipe=recipe, env=env, preset=preset, trust_code=True)
+    folder, is_users = origin_of(file, is_runs=is_runs)
+    stored = start.merged({"env": ""}) if env else start  # that one is the user's own
+    return Draft(start.merged(found), stored, Origin(folder, is_users or trust_code))
+
+
+def make_config(
+    recipe: str | Recipe | RecipeConfig | None, *, purpose: Purpose = "train", **settings: Any
+) -> RecipeConfig:
+    """The config that `train` makes of this `recipe` and these `settings`, or another `purpose`."""
+    source = settings.get("init_from")
+    settings = as_settings(settings)
+    if isinstance(recipe, RecipeConfig):
+        return lengthened(recipe, recipe.merged(settings), settings)
+    name = name_of_recipe(recipe) if isinstance(recipe, Recipe) else recipe
+    draft = draft_config(name, needs_env=purpose != "describe", **settings)
+    config = draft.config
+    if isinstance(source, Policy) and type(source.options) is type(config.policy):
+        config = config.merged({"policy": source.options})
+    for own in ("config", "preset", "trust_code", "download"):
+        settings.pop(own, None)
+    return draft.settled(config.merged(settings), settings, purpose)
+
+
+def _require_effect(start: RecipeConfig, config: RecipeConfig) -> None:
+    paths = set(config._paths())
+    for name, others in _NEEDS.items():
+        if not paths.issuperset(others):  # then it is a setting of the user's, of the same name
+            continue
+        is_changed = getattr(config, name, None) not in (getattr(start, name, None), None)
+        if is_changed and not any(attrgetter(other)(config) for other in others):
+            needed = " or ".join(_flag(other) for other in others)
+            raise ConfigError(
+                f"{_flag(name)} does nothing without {needed}; add that, or leave it out"
+            )
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

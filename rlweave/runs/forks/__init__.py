@@ -1,0 +1,1 @@
+"""A recipe's source as one file: a fork to edit, or a script."""

@@ -12,6 +12,8 @@ import torch
 from rlweave.cli import main
 from rlweave.framework.checkpoints import read_last_checkpoint
 from rlweave.recipes import RECIPES, preset_config, save_config
+from rlweave.recipes.config.env import EnvOptions
+from tests.tiny.distill import teacher_for
 
 RLWEAVE = [sys.executable, "-m", "rlweave"]
 ONLINE = [name for name, recipe in RECIPES.items() if recipe.config.unit == "env_steps"]
@@ -27,6 +29,8 @@ TINY = {
     "epochs": 2,
     "batch_size": 16,
     "sequence_length": 4,
+    "sequences": 3,
+    "burn_in": 2,
     "random_steps": 60,
     "buffer_size": 250,
     "n_step": 3,
@@ -48,10 +52,21 @@ TINY = {
 def tiny_config(recipe, env=None, **changes):
     config = preset_config(recipe, env or RECIPES[recipe].example_env, preset="none")
     fields = {field.name for field in dataclasses.fields(config)}
+    fields -= {"n_step", "prioritized"} if recipe == "distill" else set()
     config = config.merged({k: v for k, v in TINY.items() if k in fields})
     if importlib.util.find_spec(own := f"tests.tiny.{recipe.replace('-', '_')}"):
         config = config.merged(importlib.import_module(own).settings(config.env))
-    return config.merged(changes)
+    config = config.merged(changes)
+    if recipe == "distill" and config.teacher is None:
+        config = config.merged({"teacher": _teacher(config)})
+    return config
+
+
+def _teacher(config, known={}):  # noqa: B006 (so that equal settings give equal configs)
+    key = repr([getattr(config, field.name) for field in dataclasses.fields(EnvOptions)])
+    if key not in known:
+        known[key] = teacher_for(config)
+    return known[key]
 
 
 def train_arguments(config, folder):

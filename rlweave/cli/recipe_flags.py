@@ -60,7 +60,7 @@ def parse_recipe(kind: type[F], command: str, arguments: Sequence[str]) -> tuple
     early, wants_help = _early_flags(arguments), bool({"-h", "--help"} & set(arguments))
     if name is None and not early.get("config"):
         _explain_usage(command, wants_help)
-    if wants_help and not early.keys() & {"config", "env", "preset", "dataset"}:
+    if wants_help and not early.keys() & {"config", "env", "preset", "dataset", "teacher"}:
         early |= {"env": find_recipe(name).example_env, "preset": "none"}
     draft = draft_config(name, needs_env=purpose != "describe" and not wants_help, **early)
     start = draft.config
@@ -86,7 +86,7 @@ def parse_recipe(kind: type[F], command: str, arguments: Sequence[str]) -> tuple
 def _early_flags(arguments: Sequence[str]) -> dict[str, Any]:
     """These decide the other flags' defaults, so they are read first."""
     parser = _EarlyParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for flag in ("--env", "--config", "--preset", "--dataset"):
+    for flag in ("--env", "--config", "--preset", "--dataset", "--teacher"):
         parser.add_argument(flag)
     parser.add_argument("--wrappers", nargs="*")
     parser.add_argument("--download", action="store_true")

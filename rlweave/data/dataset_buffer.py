@@ -18,6 +18,7 @@ from rlweave.data.demonstrations import (
 )
 from rlweave.data.replay import NStep
 from rlweave.data.rows import require_same_fields, row_bytes
+from rlweave.data.sequences import Window, sequences_around
 from rlweave.envs.fit import require_fitting_spaces
 from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.errors import ConfigError, RlweaveWarning, StateError
@@ -104,6 +105,7 @@ class DatasetBuffer:
     def _index(self) -> None:
         self._rows = np.repeat(self._starts - (self.lengths.cumsum() - self.lengths), self.lengths)
         self._rows += np.arange(len(self._rows))
+        self._is_last = np.isin(self._rows, self._ends, kind="table")
         self._largest_batch = 0
 
     def __len__(self) -> int:
@@ -117,14 +119,34 @@ class DatasetBuffer:
     def has_masks(self) -> bool:
         return ("action_mask",) in self._columns
 
-    def sample(self, batch_size: int) -> Batch:
-        """A copy of random transitions."""
-        if batch_size > self._largest_batch or batch_size < 1:
-            nbytes = check("batch_size", batch_size, Count) * 2 * row_bytes(self._columns)
+    def sample(self, batch_size: int, *, window: Window | None = None) -> Batch:
+        """A copy of random transitions or, with a `window`, of sequences as in `data_fetcher`."""
+        rows = batch_size * (window.span(self.n_step) if window else 1)
+        if rows > self._largest_batch or batch_size < 1:
+            nbytes = check("batch_size", rows, Count) * 2 * row_bytes(self._columns)
             settings = {"batch_size": batch_size, "n_step": self.n_step}
             require_room(nbytes + 16 * batch_size * self.n_step, "a batch", settings)
-            self._largest_batch = batch_size
-        return self[(self._rng.random(batch_size) * len(self)).astype(np.int64)]
+            self._largest_batch = rows
+        slots = (self._rng.random(batch_size) * len(self)).astype(np.int64)
+        return self[slots] if window is None else self.sequences(slots, window, self._rng)
+
+    def keep_sequences(self) -> None:
+        """Refuse to give sequences, if it has no whole episodes to take them from."""
+        self.require_whole_episodes("a memory")
+
+    def sequences(self, slots: np.ndarray, window: Window, rng: np.random.Generator) -> Batch:
+        """Sequences around these transitions, at offsets that `rng` draws."""
+        self.keep_sequences()
+        is_last, single = self._is_last, self._single()
+        links = (lambda k: k - ~is_last[k - 1]), (lambda k: k + ~is_last[k])
+        around = slots, links, lambda k: as_arrays(single[k])
+        return as_batch(sequences_around(*around, window, self.n_step, rng))
+
+    def _single(self) -> Self:
+        """The same data, one step at a time."""
+        single = copy.copy(self)
+        single.n_step = 1
+        return single
 
     def __getitem__(self, slots: Any) -> Batch:
         """These transitions, as `sample` would give them."""
@@ -145,9 +167,7 @@ class DatasetBuffer:
 
     def transitions(self) -> dict[str, Tree]:
         """All of them as arrays, one step at a time, in the order of their episodes."""
-        single = copy.copy(self)
-        single.n_step = 1
-        return as_arrays(single[:])
+        return as_arrays(self._single()[:])
 
     def require_whole_episodes(self, purpose: str) -> None:
         """Refuse a `purpose` that needs returns, if the rows could not be joined into episodes."""

@@ -1,4 +1,4 @@
-"""Which slots of a replay buffer hold what came after a transition in its episode."""
+"""Which slots of a replay buffer hold what came before and after a transition in its episode."""
 
 import warnings
 from array import array
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlweave.data.sequences import walk
 from rlweave.framework.devices import to_device
 from rlweave.framework.errors import ConfigError, RlweaveWarning
 from rlweave.framework.tree import Path, map_leaves
@@ -24,6 +25,7 @@ class Successors:
 
     def __init__(self, capacity: int) -> None:
         self._next = np.full(capacity, _NONE)
+        self._previous = np.zeros(capacity, np.int64)  # true only where `_next` agrees
         # By id: the number and episode step of each unfinished episode's newest transition.
         # Managers with one seed give their episodes the same ids.
         self._tails: dict[int, list[tuple[int, int]]] = {}
@@ -43,6 +45,7 @@ class Successors:
                 before = self._take_fitting(tails, number, step, leads_to) if tails else None
             if before is not None and number - before < capacity:
                 self._next[before % capacity] = number % capacity
+                self._previous[number % capacity] = before % capacity
             if not is_last:
                 tails.append((number, step))
             if tails:
@@ -84,12 +87,22 @@ class Successors:
             steps += goes_on
         return np.stack(path, axis=1), steps
 
+    def after(self, slots: np.ndarray) -> np.ndarray:
+        following = self._next[slots]
+        return np.where(following == _NONE, slots, following)
+
+    def before(self, slots: np.ndarray) -> np.ndarray:
+        earlier = self._previous[slots]
+        return np.where(self._next[earlier] == slots, earlier, slots)
+
     def save(self, size: int) -> dict[str, Any]:
         return {"next": self._next[:size], "tails": map_leaves(list, self._tails)}
 
     def load(self, saved: dict[str, Any]) -> None:
         self._next[: len(saved["next"])] = saved["next"]
         self._tails = map_leaves(list, saved["tails"])
+        linked = np.flatnonzero(self._next != _NONE)
+        self._previous[self._next[linked]] = linked
 
 
 class TensorSuccessors:
@@ -98,6 +111,7 @@ class TensorSuccessors:
     def __init__(self, capacity: int, device: torch.device) -> None:
         self._capacity = capacity
         self._next = torch.arange(capacity + 1, device=device)  # the last takes unwanted writes
+        self._previous = self._next.clone()  # true only where `_next` agrees
         # Of each unfinished episode's newest transition: id, step, number, and 0 for "not ended".
         self._tails = self._next.new_zeros(4, 0)
 
@@ -120,16 +134,20 @@ class TensorSuccessors:
                 is_same = (reached.read(before) == column.read(after)).unsqueeze(-1).flatten(1)
                 joins &= is_same.all(1) | (numbers[:-1] >= first)
         self._next[torch.where(joins, before, capacity)] = after
+        self._previous[torch.where(joins, after, capacity)] = before
         is_open[:-1] &= ~joins
         self._tails = table[:, is_open]
 
     def follow(self, slots: Tensor, n: int) -> tuple[Tensor, Tensor]:
         """Paths [batch, n] from `slots`, which stay on their last slot, and their true lengths."""
-        path = [slots]
-        for _ in range(n - 1):
-            path.append(self._next[path[-1]])
-        paths = torch.stack(path, 1)
-        return paths, 1 + (paths[:, 1:] != paths[:, :-1]).sum(1)
+        return walk(slots, self.after, n)
+
+    def after(self, slots: Tensor) -> Tensor:
+        return self._next[slots]
+
+    def before(self, slots: Tensor) -> Tensor:
+        earlier = self._previous[slots]
+        return torch.where(self._next[earlier] == slots, earlier, slots)
 
     def save(self, size: int) -> dict[str, Any]:
         return {"next": self._next[:size], "tails": self._tails}
@@ -137,6 +155,8 @@ class TensorSuccessors:
     def load(self, saved: dict[str, Any]) -> None:
         self._next[: len(saved["next"])] = to_device(saved["next"], self._next.device)
         self._tails = to_device(saved["tails"], self._next.device)
+        slots = torch.arange(len(self._next), device=self._next.device)
+        self._previous[torch.where(self._next != slots, self._next, self._capacity)] = slots
 
 
 class EpisodeIndex:

@@ -81,9 +81,9 @@ class WeightedMix:
             if not all(name in part for part in parts):
                 parts = [{k: x for k, x in part.items() if k != name} for part in parts]
         for name, default in _DEFAULTS.items():
-            if 0 < sum(name in part for part in parts) < len(parts):
+            for shape in {part[name].shape[1:] for part in parts if name in part}:
                 for part in parts:
-                    part.setdefault(name, np.full(len(part["source"]), default))
+                    part.setdefault(name, np.full((len(part["source"]), *shape), default))
         return as_batch(joined(parts))
 
     def slots_of(self, batch: Any) -> Any:
@@ -107,4 +107,5 @@ def _holds(name: str, buffer: Any, size: int) -> bool:
 
 
 def _sample(buffer: Any, size: int, options: dict[str, Any]) -> Batch:
-    return buffer.sample(size, **(options if hasattr(buffer, "update_priorities") else {}))
+    has_beta = hasattr(buffer, "update_priorities")
+    return buffer.sample(size, **{k: x for k, x in options.items() if has_beta or k != "beta"})

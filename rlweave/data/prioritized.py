@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from rlweave.data.replay import ReplayBuffer
+from rlweave.data.sequences import Window
 from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.devices import (
     dtype_of,
@@ -65,7 +66,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     """Samples in proportion to priority ** alpha. New transitions get the highest so far.
 
     A sample also has `slot`, for `update_priorities`, and `weight`: the importance weight
-    (N·P) ** -beta, divided by the batch's largest.
+    (N·P) ** -beta, divided by the batch's largest. A sequence has those of the step that was drawn
+    for it.
     """
 
     def __init__(
@@ -90,12 +92,14 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             to_device_of(np.arange(slots.start, slots.stop), self._tree.masses), self._highest
         )
 
-    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
-        self._require_data(batch_size)
+    def sample(
+        self, batch_size: int, *, beta: float | None = None, window: Window | None = None
+    ) -> Batch:
+        self._require_data(batch_size * (window.span(self.n_step) if window else 1))
         slots = self._tree.find(self._stratified(batch_size))
         masses = self._tree.masses[slots]
         weight = as_batch((masses.min() / masses) ** (self.beta if beta is None else beta))
-        return as_batch({**self._read(slots), "slot": slots, "weight": weight.float()})
+        return as_batch({**self._read(slots, window), "slot": slots, "weight": weight.float()})
 
     def _stratified(self, count: int) -> Any:
         """One draw from each of `count` equal parts of [0, 1)."""

@@ -18,6 +18,7 @@ from rlweave.data.columns import (
 from rlweave.data.fields import retype
 from rlweave.data.links import EpisodeIndex, Successors, TensorSuccessors
 from rlweave.data.rows import real_rows, require_fitting_dtype, require_same_fields, row_bytes
+from rlweave.data.sequences import Window, sequences_around
 from rlweave.framework.batch import Batch, as_arrays, as_batch
 from rlweave.framework.devices import dtype_of, to_device, to_device_of, torch_generator
 from rlweave.framework.errors import ConfigError, StateError
@@ -28,6 +29,7 @@ from rlweave.framework.tree import Path, Tree, unflatten
 # In an n-step sample these come from the last transition; all else comes from the first.
 _FROM_THE_LAST = frozenset({"next_obs", "next_action_mask", "terminated", "truncated"})
 _EPISODE_PLACE = ("episode_id", "episode_step")
+_TO_LINK = (*_EPISODE_PLACE, "terminated", "truncated")
 # A sample walks its steps one by one.
 NStep = Annotated[int, Range("at least 1 and at most 10,000", 1, 10_000)]
 
@@ -46,6 +48,7 @@ class ReplayBuffer:
         self.n_step = check("n_step", n_step, NStep)
         self._rng = np.random.default_rng([check("seed", seed, Natural), 2])
         self.device: torch.device | None = None
+        self._is_linked = self.n_step > 1
         self._require_room(32)  # the least that a slot takes, whatever is pushed later
         self.clear()
 
@@ -61,6 +64,33 @@ class ReplayBuffer:
             self.device = device
             self.load_state_dict(state)
 
+    def keep_sequences(self) -> None:
+        """Link each step to the next, for `sample(window=…)`. `data_fetcher` asks for it."""
+        self._is_linked = True
+        if self._successors is not None:
+            return
+        size, device, first = self.capacity, self.device, self._pushed - len(self)
+        self._successors = Successors(size) if device is None else TensorSuccessors(size, device)
+        if self._pushed:
+            self._require_places(self._columns)
+            slots = np.arange(first, self._pushed) % size
+            slots = to_device(slots, device) if device else slots
+            self._link(first, {(x,): self._columns[x,].read(slots) for x in _TO_LINK})
+
+    def _link(self, first: int, rows: dict[Path, Any]) -> None:
+        if self.device is not None:
+            self._successors.add(first, rows, self._columns)
+        else:
+            places = rows["episode_id",], rows["episode_step",]
+            self._successors.add(first, *places, numbering.ends(rows), self._leads_to)
+
+    def _require_places(self, fields: Any) -> None:
+        if missing := {"reward", *_TO_LINK} - {path[0] for path in fields}:
+            what = "n-step returns" if self.n_step > 1 else "sequences"
+            raise ConfigError(
+                f"{what} need {', '.join(sorted(missing))} in the data, or whole episodes"
+            )
+
     def __len__(self) -> int:
         return min(self._pushed, self.capacity)
 
@@ -69,11 +99,8 @@ class ReplayBuffer:
         self._pushed = self._sample_bytes = self._fitting_bytes = 0
         self._columns: dict[Path, Any] = {}
         self._successors: Any = None
-        if self.n_step > 1:
-            size, device = self.capacity, self.device
-            self._successors = (
-                Successors(size) if device is None else TensorSuccessors(size, device)
-            )
+        if self._is_linked:
+            self.keep_sequences()
         self._index = EpisodeIndex(self.capacity)  # filled only when `look_ahead` asks
 
     def push(self, data: Any) -> None:
@@ -109,11 +136,8 @@ class ReplayBuffer:
                 column.write(slots, given if run == count else given[done : done + run])
             self._on_write(slots)
             done += run
-        if self._successors and self.device is not None:
-            self._successors.add(self._pushed, rows, self._columns)
-        elif self._successors:
-            places = rows["episode_id",], rows["episode_step",]
-            self._successors.add(self._pushed, *places, numbering.ends(rows), self._leads_to)
+        if self._successors:
+            self._link(self._pushed, rows)
         self._pushed += count
 
     def _leads_to(self, before: int, after: int) -> bool | None:
@@ -130,18 +154,15 @@ class ReplayBuffer:
         if not numbering.lacks_numbers(rows) or (held and ("episode_id",) not in held):
             return rows
         # Single steps get ids only to fit in: their n-step returns would all have one step.
-        added = numbering.numbers(data, rows, self._pushed, self.n_step > 1 or not held)
+        added = numbering.numbers(data, rows, self._pushed, self._is_linked or not held)
         return {path: x for path, x in added.items() if not held or path in held} | rows
 
     def _on_write(self, slots: slice) -> None:
         """A hook for buffers that keep something more for each slot."""
 
     def _allocate(self, rows: dict[Path, np.ndarray]) -> None:
-        needed = {"reward", "terminated", "truncated", "episode_id", "episode_step"}
-        if self.n_step > 1 and (missing := needed - {path[0] for path in rows}):
-            raise ConfigError(
-                f"n-step returns need {', '.join(sorted(missing))} in the data, or whole episodes"
-            )
+        if self._is_linked:
+            self._require_places(rows)
         if self.n_step > 1 and np.ndim(rows.get(("reward",), 0)) != 1:
             raise ConfigError("n-step returns need a reward that is one number a transition")
         axes = {path: None if self.device else frame_axis(x) for path, x in rows.items()}
@@ -159,14 +180,17 @@ class ReplayBuffer:
         what = f"a buffer of {self.capacity:,} transitions"
         require_room(slot_bytes * self.capacity, what, "its capacity (buffer_size)", self.device)
 
-    def sample(self, batch_size: int) -> Batch:
-        """A copy of random transitions, with the fields that were pushed, less `valid`."""
-        self._require_data(batch_size)
+    def sample(self, batch_size: int, *, window: Window | None = None) -> Batch:
+        """A copy of random transitions, with the fields that were pushed, less `valid`.
+
+        With a `window`, it gives sequences, as `data_fetcher` describes them.
+        """
+        self._require_data(batch_size * (window.span(self.n_step) if window else 1))
         if (device := self.device) is not None:
             how: Any = {"generator": torch_generator(self._rng, device), "device": device}
-            return as_batch(self._read(torch.randint(len(self), (batch_size,), **how)))
+            return as_batch(self._read(torch.randint(len(self), (batch_size,), **how), window))
         slots = (self._rng.random(batch_size) * len(self)).astype(np.int64)  # `integers` is slow
-        return as_batch(self._read(slots))
+        return as_batch(self._read(slots, window))
 
     def __getitem__(self, slots: Any) -> Batch:
         """The transitions in these slots, as `sample` would give them."""
@@ -212,9 +236,16 @@ class ReplayBuffer:
             require_room(nbytes, f"a batch of {batch_size:,} transitions", settings, self.device)
             self._fitting_bytes = nbytes
 
-    def _read(self, slots: Any) -> dict[str, Any]:
-        if not self._successors:
-            return unflatten([(path, col.read(slots)) for path, col in self._columns.items()])
+    def _steps(self, slots: Any) -> dict[str, Any]:
+        return unflatten([(path, col.read(slots)) for path, col in self._columns.items()])
+
+    def _read(self, slots: Any, window: Window | None = None) -> dict[str, Any]:
+        if window is not None:
+            self.keep_sequences()
+            links = self._successors.before, self._successors.after
+            return sequences_around(slots, links, self._steps, window, self.n_step, self._rng)
+        if self.n_step == 1:
+            return self._steps(slots)
         paths, steps = self._successors.follow(slots, self.n_step)
         where = {**dict.fromkeys(_FROM_THE_LAST, paths[:, -1]), "reward": paths}
         batch = unflatten((p, col.read(where.get(p[0], slots))) for p, col in self._columns.items())
@@ -246,6 +277,7 @@ class ReplayBuffer:
         if tuple(state["settings"]) != settings:
             raise StateError(f"kind, capacity and n_step were {state['settings']}, not {settings}")
         self.device = (self.device or torch.device("cpu")) if state.get("is_resident") else None
+        self._is_linked |= bool(state["successors"])
         self.clear()
         self._pushed, self._rng.bit_generator.state = state["pushed"], state["rng"]
         if saved := dict(state["columns"]):
@@ -257,6 +289,9 @@ class ReplayBuffer:
         load_frames(self._frame_columns(), len(self), state["frames"])
         if state["successors"]:
             self._successors.load(state["successors"])
+        elif self._is_linked:  # it was saved before anything asked for sequences
+            self._successors = None
+            self.keep_sequences()
 
 
 def _positions(slots: Any, size: int) -> np.ndarray:

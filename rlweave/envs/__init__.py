@@ -6,13 +6,14 @@ from rlweave.envs.make import env_factory, make_env
 from rlweave.envs.manager import EnvManager, Step
 from rlweave.envs.spaces import Codec, space_from_data, space_to_data
 from rlweave.envs.tasks import register_tasks
-from rlweave.envs.wrappers import SelectObservation
+from rlweave.envs.wrappers import PrivilegedObservation, SelectObservation
 
 __all__ = [
     "Codec",
     "Designable",
     "EnvManager",
     "Group",
+    "PrivilegedObservation",
     "SelectObservation",
     "Step",
     "WithDesign",

@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from rlweave.envs.keywords import plain_arguments, plain_keywords
+from rlweave.envs.spaces import PrivilegedDict
 from rlweave.framework.errors import ConfigError, suggest
 
 
@@ -26,6 +27,23 @@ class SelectObservation(gym.ObservationWrapper):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return observation[self._indices]
+
+
+class PrivilegedObservation(gym.ObservationWrapper):
+    """Shows an actor only these `indices` of a Box, as `policy`. All of it is under `privileged`.
+
+    That is for a critic, or for the teacher in `distill`.
+    """
+
+    def __init__(self, env: gym.Env, indices: Sequence[int]) -> None:
+        super().__init__(env)
+        self._shown = shown = SelectObservation(env, indices)
+        space = PrivilegedDict(policy=shown.observation_space, privileged=env.observation_space)
+        space.actor_keys, space.critic_keys = ("policy",), ("policy", "privileged")
+        self.observation_space = space
+
+    def observation(self, observation: np.ndarray) -> dict[str, np.ndarray]:
+        return {"policy": self._shown.observation(observation), "privileged": observation}
 
 
 class AlwaysBootstrap(gym.Wrapper):

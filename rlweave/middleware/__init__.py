@@ -35,6 +35,7 @@ from rlweave.middleware.methods.learned_reward import (
     reward_saver,
 )
 from rlweave.middleware.methods.shield import action_guard, danger_evaluator, override_counter
+from rlweave.middleware.methods.teacher import teacher_labeler
 from rlweave.middleware.minibatch import epochs
 from rlweave.middleware.nest import subtask
 from rlweave.middleware.offline import score_normalizer, validator
@@ -97,6 +98,7 @@ __all__ = [
     "score_normalizer",
     "several_learners",
     "subtask",
+    "teacher_labeler",
     "train_schedule",
     "trainer",
     "validator",

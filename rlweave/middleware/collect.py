@@ -37,6 +37,7 @@ TRANSITION_FIELDS = (
     *("obs.*", "action.*", "reward", "next_obs.*", "terminated", "truncated", "valid"),
     *("episode_id", "episode_step", "train_iter"),
     *("inference_output.*", "action_mask", "next_action_mask", "info.*"),  # where there are any
+    "seen_reward",  # the reward as a memory was shown it
 )
 
 
@@ -62,13 +63,18 @@ def require_same_spaces(policy: Any, env: EnvManager) -> None:
 
 
 def normalizers_of(policy: Any) -> list[Normalizer]:
-    return [each for _, each in policy.prepare.normalizers()] if isinstance(policy, Policy) else []
+    return policy.prepare.all_normalizers() if isinstance(policy, Policy) else []
 
 
 def forget_collection(ctx: OnlineRLContext) -> None:
     """Clear old data, so that it is not pushed twice."""
     for name in ("trajectories", "episodes"):
         object.__setattr__(ctx, name, None)  # it gives nothing, so it is no declared write
+
+
+def rememberer(policy: Any) -> Any:
+    """Its `remember`, if its memory is shown the last step."""
+    return policy.remember if getattr(policy, "reads_last_step", False) else None
 
 
 def choose(policy: Any, env: EnvManager, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -135,6 +141,7 @@ def rolloutor(
     reset, observe = getattr(policy, "reset", None), getattr(policy, "observe", None)
     train_iters, log_step = functools.lru_cache(1)(env.filled), step_logger(env, log)
     sources, members = {*env.sources}, getattr(policy, "policies", {})
+    remember = rememberer(policy)
     gammas = {name: getattr(members.get(name, policy), "gamma", 1.0) for name in env.groups}
     env.place(transitions)
 
@@ -159,7 +166,7 @@ def rolloutor(
         uses={"policy": policy, "env": env, "transitions": transitions, "info_log": log},
         on_finish=log.report if log else None,
         during=during,
-        may_edit=may_edit(reset, observe, transitions.append),
+        may_edit=may_edit(reset, observe, remember, transitions.append),
     )
     def rolloutor(ctx: OnlineRLContext) -> None:
         ctx._env = env
@@ -171,11 +178,15 @@ def rolloutor(
         transition["obs"], transition["train_iter"] = obs, train_iters(ctx.train_iter)
         if output is not None and len(output):
             transition["inference_output"] = output
+        valid = None if step.count == env.num_envs else transition["valid"]
+        if remember:
+            remember(transition["action"], transition["reward"], valid)
+            transition["seen_reward"] = transition["reward"]
         log_step(ctx, step)
         transitions.append(env.completed(transition, gammas))
         ctx.env_step += step.count
         if observe:
-            observe(obs, None if step.count == env.num_envs else transition["valid"])
+            observe(obs, valid)
         if reset and (restarted := env.restarted(step)) is not None:
             reset(restarted)
 

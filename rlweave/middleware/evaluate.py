@@ -16,7 +16,7 @@ from rlweave.framework.devices import widened
 from rlweave.framework.limits import require_room
 from rlweave.framework.options import Count, Fraction, check
 from rlweave.framework.tree import flatten
-from rlweave.middleware.collect import choose, require_same_spaces
+from rlweave.middleware.collect import choose, rememberer, require_same_spaces
 from rlweave.policies.core.loading import take_snapshot
 
 EVAL_SEED_OFFSET = 1_000_000  # far from the seeds that people train with
@@ -197,6 +197,8 @@ def _play(
     for _ in range(limit):
         _, action, _ = choose(policy, env, {"deterministic": deterministic})
         step = env.step(as_arrays(action), info_keys=_SUCCESS_KEYS)
+        if remember := rememberer(policy):
+            remember(step.transition["action"], step.transition["reward"])
         world = step.worlds or step.transition
         returns += world["reward"] * playing
         lengths += world["valid"] & playing
@@ -230,6 +232,8 @@ def _play_on_device(
     for count in range(1, limit + 1):
         _, action, _ = choose(policy, env, {"deterministic": deterministic})
         step = env.step(as_dict(action), info_keys=_SUCCESS_KEYS).transition
+        if remember := rememberer(policy):
+            remember(step["action"], step["reward"])
         begins, ended = step["episode_step"] == 0, step["terminated"] | step["truncated"]
         begins &= count > 1 or env.has_new_episodes
         playing, waiting = playing | (waiting & begins), waiting & ~begins

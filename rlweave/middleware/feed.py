@@ -1,11 +1,14 @@
 """Into replay buffers, and out of them."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from rlweave.data.replay import NStep
+from rlweave.data.sequences import Window
 from rlweave.framework import (
     ConfigError,
     Middleware,
@@ -17,11 +20,12 @@ from rlweave.framework import (
 from rlweave.framework.batch import as_arrays, as_dict
 from rlweave.framework.edits import may_edit
 from rlweave.framework.limits import require_room
-from rlweave.framework.options import Count, Fraction, check
+from rlweave.framework.options import Count, Fraction, Range, check
 from rlweave.framework.schedules import Schedule, values_now
 from rlweave.framework.tree import flatten
 
 _PATIENCE = 100  # iterations
+_BurnIn = Annotated[int, Range("at least 0 and at most 10,000", 0, 10_000)]
 
 
 def data_pusher(*buffers: Any) -> Middleware:
@@ -54,6 +58,8 @@ def data_fetcher(
     *,
     min_size: int | None = None,
     beta: Schedule | float | None = None,
+    sequence_length: int | None = None,
+    burn_in: int = 0,
 ) -> Middleware:
     """Sample `train_data`, and after the rest of its chain update the sample's priorities.
 
@@ -64,6 +70,10 @@ def data_fetcher(
             its samples need a `slot`, and `sample` is given any `beta=`.
         min_size: Give `None` until it holds this many transitions; by default, a batch.
         beta: Prioritised replay's importance exponent: a number, or a function of the context.
+        sequence_length: Give `batch_size` sequences, as a memory needs, with fields [batch, time].
+            Each lies inside one episode, and `valid` flags its real steps. `learned`
+            [batch, sequence_length] has the times to learn from, which repeat in a short one.
+        burn_in: Steps before those, where the episode has them, that only warm the memory up.
     """
     batch_size = check("batch_size", batch_size, Count)
     require_room(8 * batch_size, "a batch", {"batch_size": batch_size})  # its slots alone
@@ -79,7 +89,10 @@ def data_fetcher(
     has_priorities = any(hasattr(part, "update_priorities") for part in buffers.values())
     if beta is not None and not has_priorities:
         raise ConfigError("beta is for a PrioritizedReplayBuffer; leave it out for this buffer")
-    options = {}
+    options: dict[str, Any] = {}
+    sample = buffer.sample
+    if (window := _window(sequence_length, burn_in, buffers)) is not None:
+        sample = functools.partial(sample, window=window)
     if beta is not None:
         options["beta"] = beta if callable(beta) else check("beta", beta, Fraction)
     slots_of = getattr(buffer, "slots_of", _slots_of)
@@ -89,7 +102,7 @@ def data_fetcher(
         writes=("train_data.*", "train_output") if has_priorities else "train_data.*",
         reads_after="train_output.priority" if has_priorities else (),
         uses=buffers,
-        detail=f"batch_size={batch_size}",
+        detail=f"batch_size={batch_size}" + f", sequence_length={sequence_length}" * bool(window),
         may_edit=may_edit(buffer.sample, beta),
     )
     def data_fetcher(ctx: Any) -> Iterator[None]:
@@ -98,7 +111,7 @@ def data_fetcher(
             ctx.train_data = None
             yield
             return
-        ctx.train_data = batch = buffer.sample(batch_size, **(options and values_now(options, ctx)))
+        ctx.train_data = batch = sample(batch_size, **(options and values_now(options, ctx)))
         slots = slots_of(batch) if has_priorities else None
         if slots is not None:
             ctx.train_output = None  # an earlier pass's priorities are not this batch's
@@ -111,6 +124,22 @@ def data_fetcher(
             buffer.update_priorities(slots, ctx.train_output["priority"])
 
     return data_fetcher
+
+
+def _window(length: int | None, burn_in: int, buffers: dict[str, Any]) -> Window | None:
+    if length is None:
+        if burn_in:
+            raise ConfigError("burn_in is a part of a sequence; give sequence_length too")
+        return None
+    window = Window(check("sequence_length", length, NStep), check("burn_in", burn_in, _BurnIn))
+    for name, part in buffers.items():
+        if not hasattr(part, "keep_sequences"):
+            raise ConfigError(
+                f"the {type(part).__name__} {name!r} gives no sequences; use a ReplayBuffer or a "
+                "dataset, or leave out sequence_length"
+            )
+        part.keep_sequences()
+    return window
 
 
 def _slots_of(batch: Any) -> Any:

@@ -14,7 +14,7 @@ from rlweave.policies.core.unrolling import Unroller
 
 def fused_collector(policy: Any, env: Any) -> Callable[[OnlineRLContext, int], Tree] | None:
     """It does all that `inferencer` and `rolloutor` would in some steps, and returns those."""
-    if not (isinstance(policy, Policy) and policy.device == env.device):
+    if not (isinstance(policy, Policy) and policy.device == env.device) or policy.reads_last_step:
         return None
     unroll, log = Unroller(policy, env.pure_step), step_logger(env, None)
 

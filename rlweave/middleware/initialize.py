@@ -22,7 +22,8 @@ _INNER = "inner."
 _NETWORK = re.compile(r"(?:inner\.)*[^.]+")
 _BOUNDS = re.compile(r"(Box \[[^\]]*\]) from [^;]*")
 _NETWORK_OPTIONS = (
-    *("hidden_sizes", "activation", "lstm_size", "read_as"),
+    *("hidden_sizes", "activation", "read_as"),
+    *("lstm_size", "gru_size", "last_action", "last_reward"),
     *("normalize_observations", "normalize_values"),
 )
 

@@ -5,32 +5,50 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlweave.data.sequences import Window
 from rlweave.framework import ConfigError, Middleware, middleware
 from rlweave.framework.options import Count, check
+from rlweave.policies.core.memory import as_rows, with_histories
 
 _ROWS_AT_ONCE = 512
 
 
-def validator(learner: Any, buffer: Any, *, rows: int = 4096) -> Middleware:
+def validator(
+    learner: Any,
+    buffer: Any,
+    *,
+    rows: int = 4096,
+    sequence_length: int | None = None,
+    burn_in: int = 0,
+) -> Middleware:
     """Log `learner.losses(batch)`, as `held_out/…`, on transitions that it does not learn from.
 
     They are the same each time: up to `rows` of `buffer`, evenly spaced. It changes nothing.
+    For a memory, give `sequence_length` and `burn_in` as for `data_fetcher`.
     """
     if not callable(getattr(learner, "losses", None)):
         raise ConfigError(
             f"a held-out loss needs a method losses(batch), which {type(learner).__name__} lacks; "
             "add one that returns a dict of scalars, or hold nothing out"
         )
-    rows = check("rows", rows, Count)
+    rows, length = check("rows", rows, Count), sequence_length or 1
+    at_once = max(_ROWS_AT_ONCE // length, 1)
+
+    def read(slots: np.ndarray) -> Any:
+        if sequence_length is None:
+            return learner.on_device(buffer[slots])
+        found = buffer.sequences(slots, Window(length, burn_in), np.random.default_rng(0))
+        return with_histories(as_rows(learner, learner.on_device(found)))
 
     @middleware(writes="metrics", uses={"learner": learner}, detail=f"rows={rows}")
     def validator(ctx: Any) -> None:
-        slots = np.linspace(0, len(buffer) - 1, min(rows, len(buffer))).round().astype(np.int64)
+        slots = np.linspace(0, len(buffer) - 1, min(-(-rows // length), len(buffer)))
+        slots = slots.round().astype(np.int64)
         means: dict[str, Any] = {}
         with torch.no_grad():
-            for start in range(0, len(slots), _ROWS_AT_ONCE):
-                part = slots[start : start + _ROWS_AT_ONCE]
-                for name, loss in learner.losses(learner.on_device(buffer[part])).items():
+            for start in range(0, len(slots), at_once):
+                part = slots[start : start + at_once]
+                for name, loss in learner.losses(read(part)).items():
                     means[name] = means.get(name, 0.0) + loss * (len(part) / len(slots))
         for name, mean in means.items():
             ctx.metrics.add(f"held_out/{name}", float(mean))

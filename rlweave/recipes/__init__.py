@@ -8,6 +8,7 @@ from rlweave.recipes.config.offline import OfflineConfig
 from rlweave.recipes.config.recipe import Recipe
 from rlweave.recipes.config.run import OffPolicyConfig, RecipeConfig, RunConfig, SomeUpdates
 from rlweave.recipes.crossq import CrossQConfig
+from rlweave.recipes.distill import DistillConfig
 from rlweave.recipes.dqn import DQNConfig
 from rlweave.recipes.hyar import HyARConfig
 from rlweave.recipes.iql import IQLConfig
@@ -50,6 +51,7 @@ __all__ = [
     "CrossQConfig",
     "DQNConfig",
     "DatasetConfig",
+    "DistillConfig",
     "HyARConfig",
     "IQLConfig",
     "LatentConfig",

@@ -16,6 +16,7 @@ from rlweave.recipes import (
     bc,
     coadapt,
     crossq,
+    distill,
     dqn,
     hyar,
     iql,
@@ -74,6 +75,7 @@ RECIPES = _with_presets(
         "bc": Recipe(bc.BCConfig, bc.build, "Pendulum-v1"),
         "iql": Recipe(iql.IQLConfig, iql.build, "Pendulum-v1"),
         "td3-bc": Recipe(td3_bc.TD3BCConfig, td3_bc.build, "Pendulum-v1"),
+        "distill": Recipe(distill.DistillConfig, distill.build, "CartPole-v1"),
         "coadapt": Recipe(coadapt.CoadaptConfig, coadapt.build, "rlweave/DesignPoint-v0"),
         "safe-sac": Recipe(safe_sac.SafeSACConfig, safe_sac.build, "rlweave/Cliff-v0"),
     }

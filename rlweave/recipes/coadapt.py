@@ -44,6 +44,7 @@ _PAPERS_SAC = SACOptions(
 
 @dataclass(frozen=True, kw_only=True)
 class CoadaptConfig(RunConfig):
+    _takes_memory = False
     _fixed: ClassVar[tuple[str, ...]] = (
         "fixed_designs",
         "buffer_size",

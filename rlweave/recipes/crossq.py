@@ -12,6 +12,7 @@ from rlweave.recipes.parts.common import collecting, replay_updates, reporting
 
 @dataclass(frozen=True, kw_only=True)
 class CrossQConfig(OffPolicyConfig, runs_on_ray=True):
+    _takes_memory = False
     policy: CrossQOptions = field(default_factory=CrossQOptions)
 
 

@@ -13,6 +13,7 @@ from rlweave.recipes.parts.common import collecting, reporting
 
 @dataclass(frozen=True, kw_only=True)
 class PGConfig(RunConfig, runs_on_ray=True):
+    _takes_memory = False
     collect_episodes: Size = 8
     """Whole episodes in each collection."""
     batch_size: Count = 64

@@ -29,7 +29,7 @@ class PPOConfig(RunConfig, runs_on_ray=True):
     normalize_rewards: bool = False
     """Also divide the rewards themselves by the deviation of their return, and clip them at 10."""
     sequence_length: Count = 16
-    """With --policy.lstm-size, the steps that a gradient flows back through."""
+    """With a memory, the steps that a gradient flows back through."""
     policy: PPOOptions = field(default_factory=PPOOptions)
 
 
@@ -48,7 +48,7 @@ def rollout_updates(config: PPOConfig, policy: Any, *shaping: Middleware) -> lis
             trainer(policy),
             times=config.epochs,
             batch_size=config.batch_size,
-            sequence_length=config.sequence_length if config.policy.lstm_size else None,
+            sequence_length=config.sequence_length if policy.state_size else None,
             seed=config.seed,
         ),
     ]

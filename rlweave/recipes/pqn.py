@@ -15,6 +15,7 @@ from rlweave.recipes.parts.common import collecting, reporting
 
 @dataclass(frozen=True, kw_only=True)
 class PQNConfig(RunConfig, runs_on_ray=True):
+    _takes_memory = False
     max_env_steps: Natural | None = 500_000
     """Stop at this total of transitions."""
     num_envs: Count = 32

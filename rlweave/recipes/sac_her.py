@@ -17,6 +17,7 @@ from rlweave.recipes.sac import SACConfig
 
 @dataclass(frozen=True, kw_only=True)
 class SACHERConfig(SACConfig, runs_on_ray=True):
+    _takes_memory = False
     _fixed: ClassVar[tuple[str, ...]] = ("info_keys",)
     _refused: ClassVar[tuple[str, ...]] = ("reward_clip", "n_step")
     goal_share: Fraction = 0.8

@@ -25,6 +25,7 @@ from rlweave.recipes.parts.common import collecting, replay_updates, reporting
 
 @dataclass(frozen=True, kw_only=True)
 class SafeSACConfig(OffPolicyConfig):
+    _takes_memory = False
     _fixed: ClassVar[tuple[str, ...]] = ("failure", "horizon", "first_label", "holdout_period")
     failure: str = "failure"
     """The info key that is true as an episode fails, or a predicate as module:function."""

@@ -21,13 +21,15 @@ from rlweave.framework import (
     Task,
 )
 from rlweave.framework.errors import SIGNAL_CODES
-from rlweave.framework.given import given_value, is_only_a_name
+from rlweave.framework.given import Given, given_value, is_only_a_name
 from rlweave.framework.process import process_restored
 from rlweave.framework.user_code import import_target, is_target, located
 from rlweave.middleware.checkpoint import main_policies
 from rlweave.middleware.display import Display
 from rlweave.middleware.logfiles import METRICS, logged_rows
+from rlweave.policies import PGPolicy, policy_for
 from rlweave.recipes import (
+    DistillConfig,
     OffPolicyConfig,
     RecipeConfig,
     RunConfig,
@@ -91,6 +93,9 @@ def describe(config: RecipeConfig) -> str:
         if isinstance(config, DatasetOptions) and config.dataset is None:
             _write_example_dataset(config, scratch)
             config = config.merged({"dataset": scratch})
+        if isinstance(config, DistillConfig) and config.teacher is None:
+            with unbuildable_as_bad_input(), config.make_env(1) as env:
+                config = config.merged({"teacher": Given("<any>", policy_for(env, PGPolicy))})
         with build_task(config, Path("runs") / run_name(config)) as task:
             return f"{task.describe()}\n{_who_sees_what(task)}".rstrip("\n")
 

@@ -1,7 +1,7 @@
 """Makes a config. Settings override a dataset's environment, then a file, then the preset."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
@@ -12,10 +12,11 @@ from rlweave.framework.origins import use_working_directory
 from rlweave.policies import Policy
 from rlweave.recipes import Recipe, RecipeConfig, load_config, preset_config
 from rlweave.recipes.catalog import find_recipe, name_of_recipe
+from rlweave.recipes.config.env import EnvOptions
 from rlweave.recipes.config.files import Origin, lengthened, origin_of, require_own_recipe
 from rlweave.runs.building import uses_ray
 from rlweave.runs.dataset_env import settings_from_dataset
-from rlweave.runs.folders import PathLike, config_path
+from rlweave.runs.folders import CONFIG, Folder, PathLike, config_path, home_of
 from rlweave.runs.given import as_settings
 from rlweave.runs.trust import require_trust
 
@@ -29,7 +30,9 @@ _NEEDS = {
     "max_lag": ("workers",),
     "init_random": ("init_from",),
     "curriculum_episodes": ("curriculum",),
-    "sequence_length": ("policy.lstm_size",),
+    **dict.fromkeys(
+        ("sequences", "sequence_length", "burn_in"), ("policy.lstm_size", "policy.gru_size")
+    ),
 }
 
 
@@ -72,7 +75,7 @@ def draft_config(
     Args:
         recipe: As for `train`, and so are `config`, `preset`, `trust_code` and `download`.
         needs_env: If not, and nothing names an environment, it is the recipe's example.
-        settings: Only `env`, `dataset` and `wrappers` count, as they decide other defaults.
+        settings: Only `env`, `dataset`, `teacher` and `wrappers` count, as they decide defaults.
     """
     is_runs = config is not None and Path(config).is_dir()
     file = None if config is None else config_path(Path(config)) if is_runs else Path(config)
@@ -81,6 +84,7 @@ def draft_config(
             raise ConfigError("--download needs --dataset, with the id of the dataset to fetch")
         download_dataset(settings["dataset"])
     found = settings_from_dataset(recipe, file, settings, trust_code=trust_code)
+    found |= _settings_from_teacher(settings, trust_code=trust_code)
     env = settings.get("env", found.get("env"))
     if file is None:
         if recipe is None:
@@ -96,11 +100,29 @@ def draft_config(
     return Draft(start.merged(found), stored, Origin(folder, is_users or trust_code))
 
 
+def _settings_from_teacher(settings: dict[str, Any], *, trust_code: bool) -> dict[str, Any]:
+    """Those that build the environment of the teacher's run, unless the user names another."""
+    teacher = settings.get("teacher")
+    if not isinstance(teacher, str) or not (home_of(Path(teacher)) / CONFIG).is_file():
+        return {}
+    stored = Folder(home := home_of(Path(teacher)), trust_code).config
+    if settings.get("env", stored.env) != stored.env:
+        return {}
+    require_trust(
+        stored.merged({"env": settings.get("env", stored.env)}), stored, home, is_trusted=trust_code
+    )
+    own = {"seed", "env_workers", "env_timeout", "env_restart", *settings}
+    names = [x.name for x in fields(EnvOptions) if x.name not in own - {"env_kwargs"}]
+    return {name: getattr(stored, name) for name in names}
+
+
 def make_config(
     recipe: str | Recipe | RecipeConfig | None, *, purpose: Purpose = "train", **settings: Any
 ) -> RecipeConfig:
     """The config that `train` makes of this `recipe` and these `settings`, or another `purpose`."""
     source = settings.get("init_from")
+    if isinstance(teacher := settings.get("teacher"), Folder) and "env" not in settings:
+        settings |= {"env": teacher.given["env"]} if "env" in teacher.given else {}
     settings = as_settings(settings)
     if isinstance(recipe, RecipeConfig):
         return lengthened(recipe, recipe.merged(settings), settings)
@@ -115,6 +137,9 @@ def make_config(
 
 
 def _require_effect(start: RecipeConfig, config: RecipeConfig) -> None:
+    if getattr(config, "sequences", None) and config.policy.has_memory:  # noqa: SIM102
+        if getattr(config, "batch_size", None) != getattr(start, "batch_size", None):
+            raise ConfigError("with a memory, --sequences sizes a batch; leave out --batch-size")
     paths = set(config._paths())
     for name, others in _NEEDS.items():
         if not paths.issuperset(others):  # then it is a setting of the user's, of the same name

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from operator import itemgetter
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -210,7 +211,7 @@ def _play(policy: Any, env: EnvManager, episode: int, plan: _Plan) -> dict[str, 
     env.reset(episode=episode)
     repeat(
         inferencer(policy, env),
-        rolloutor(None, env, storage),  # given the policy, it would move its normaliser
+        rolloutor(_memory_of(policy), env, storage),
         until=lambda ctx: ctx.env_episode or ctx.env_step >= plan.max_episode_steps,
     )(ctx)
     arrays, only_env = storage.arrays(), itemgetter((slice(None), 0))
@@ -222,6 +223,11 @@ def _play(policy: Any, env: EnvManager, episode: int, plan: _Plan) -> dict[str, 
         message = f"an episode was cut off at {ctx.env_step:,} steps; give it a time limit"
         warnings.warn(message, RlweaveWarning, stacklevel=2)
     return steps
+
+
+def _memory_of(policy: Any) -> Any:
+    """Given the whole policy, `rolloutor` would move its normaliser."""
+    return SimpleNamespace(reads_last_step=policy.reads_last_step, remember=policy.remember)
 
 
 def _spec(config: RecipeConfig) -> Any:

@@ -145,8 +145,9 @@ def is_users(env: str) -> bool:
 def anchored(config: RecipeConfig) -> RecipeConfig:
     """With whole paths and `compile` decided, so that the run resumes alike from anywhere."""
     config = with_compile_decided(config)
-    if config.init_from is not None and not is_only_a_name(config.init_from):
-        config = config.merged({"init_from": str(Path(config.init_from).absolute())})
+    for name in ("init_from", "teacher"):
+        if (path := getattr(config, name, None)) is not None and not is_only_a_name(path):
+            config = config.merged({name: str(Path(path).absolute())})
     if not isinstance(config, DatasetOptions) or config.dataset is None:
         return config
     if is_only_a_name(config.dataset):

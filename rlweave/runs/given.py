@@ -14,7 +14,7 @@ from rlweave.framework.batch import as_arrays
 from rlweave.framework.files import replacing, write_file
 from rlweave.framework.given import Given, named
 from rlweave.framework.tree import flatten
-from rlweave.policies import Policy
+from rlweave.policies import Policy, Team
 from rlweave.recipes import RecipeConfig
 from rlweave.recipes.config.files import GIVEN_FILES
 
@@ -28,7 +28,7 @@ def _setting(name: str, value: Any) -> Any:
         return os.fspath(value)
     if name == "dataset" and isinstance(value, DatasetBuffer):
         return Given(f"<arrays {_digest(value.transitions())}>", value)
-    if name == "init_from" and isinstance(value, Policy):
+    if name in ("init_from", "teacher") and isinstance(value, Policy | Team):
         return Given(f"<policy {_digest(as_arrays(value.weights()))}>", value)
     if name in ("env", "edit") and callable(value):
         return named(value)
@@ -58,7 +58,7 @@ def _content(value: Any) -> bytes:
         path = value if isinstance(value, Path) else Path(scratch, "file")
         if isinstance(value, DatasetBuffer):
             write_file(path, "dataset", as_data(value))
-        elif isinstance(value, Policy):
+        elif isinstance(value, Policy | Team):
             write_file(path, "policy", value.snapshot())
         try:
             return path.read_bytes()

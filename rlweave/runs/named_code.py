@@ -44,7 +44,9 @@ def named_code(config: RecipeConfig) -> list[Name]:
     if isinstance(config, SafeSACConfig) and ":" in config.failure:
         names.append(Name("failure rule", config.failure, config.failure))
     # A user's recipe or policy may import what any of its own settings names.
-    common = {field.name for field in fields(RecipeConfig)} - {"policy"}
+    common = {field.name for field in fields(RecipeConfig)} - {"policy"} | {
+        "teacher"
+    }  # a policy's file is data
     targets = {name.target for name in names}
     for key, value in config.to_dict().items():
         texts = [] if key in common else [x for x in _texts(value, keys=False) if x not in targets]

@@ -29,7 +29,7 @@ from rlweave.testing.reports import CheckError, PolicyReport, ProbeResult
 PipelineName = Literal["rollout", "episodes", "replay"]
 Pipeline: TypeAlias = Callable[[Any, EnvManager], Sequence[Middleware]]
 
-_NUM_ENVS, _BATCH_SIZE = 8, 64
+_NUM_ENVS, _BATCH_SIZE, _SEQUENCES = 8, 64, 32
 _UPDATES_PER_READING = 16
 _LEAST_READINGS = 3  # right ones in a row, for a pass
 _IDLE_ITERATIONS = 1000  # without an update, before a pipeline is refused
@@ -191,12 +191,17 @@ class _Trial:
         if callable(self.pipeline):
             return self.pipeline(policy, env)
         name = self.pipeline or _usual_pipeline(policy, probe)
+        length = max(4, probe.length) if getattr(policy, "state_size", 0) else None
         if name == "replay":
-            buffer = ReplayBuffer(10_000, seed=self.seed)
+            buffer, size = (
+                ReplayBuffer(10_000, seed=self.seed),
+                _SEQUENCES if length else _BATCH_SIZE,
+            )
+            fetch = data_fetcher(buffer, size, min_size=256, sequence_length=length)
             return [
                 collector(policy, env, steps=2, random_steps=512),
                 data_pusher(buffer),
-                repeat(data_fetcher(buffer, _BATCH_SIZE, min_size=256), trainer(policy), times=8),
+                repeat(fetch, trainer(policy), times=8),
             ]
         # The estimators keep the policy's own discount: it is a part of what is being checked.
         gamma = getattr(policy, "gamma", self.gamma)
@@ -208,9 +213,13 @@ class _Trial:
                 feed(times=4),
             ]
         return [
-            collector(policy, env, steps=_BATCH_SIZE // _NUM_ENVS),
+            collector(
+                policy,
+                env,
+                steps=_BATCH_SIZE // _NUM_ENVS if probe.length < 4 else 2 * probe.length,
+            ),
             gae_estimator(policy, gamma=gamma),
-            feed(times=4, sequence_length=4 if getattr(policy, "state_size", 0) else None),
+            feed(times=4, sequence_length=length),
         ]
 
 

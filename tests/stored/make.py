@@ -6,7 +6,7 @@ Run it for each new recipe, and for each new format. A stored run stays as it is
 import tempfile
 from contextlib import chdir
 from pathlib import Path
-from shutil import copytree, ignore_patterns
+from shutil import copy, copytree, ignore_patterns
 
 import numpy as np
 from gymnasium import spaces
@@ -21,6 +21,7 @@ from tests.runs import tiny_config, train
 RUNS = {
     **{name: (name, {}) for name in RECIPES},
     "ppo-lstm": ("ppo", {"policy": {"lstm_size": 4}}),
+    "sac-gru": ("sac", {"policy": {"gru_size": 4, "last_action": True}}),
     "dqn-images": ("dqn", {"env": "rlweave/Catch-v0", "wrappers": ["ResizeObservation((8, 8))"]}),
 }
 
@@ -41,6 +42,9 @@ def store(recipe, changes, target):
     if getattr(config, "dataset", None):  # so it is resumed from inside its folder
         copytree(config.dataset, target / "demos")
         save_config(config := config.merged({"dataset": "demos"}), target / "config.toml")
+    if getattr(config, "teacher", None):
+        copy(config.teacher, target / "teacher.pt")
+        save_config(config := config.merged({"teacher": "teacher.pt"}), target / "config.toml")
     (target / "script.txt").write_text(script(config, Path("scripted")), encoding="utf-8")
     policy = load_policy(target)
     (space := policy.observation_space).seed(0)

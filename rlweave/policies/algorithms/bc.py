@@ -33,7 +33,8 @@ class BCOptions(ActorCriticOptions):
 class BCPolicy(ActorCritic[BCOptions]):
     """Takes `seed`, `device`, `compile` and the fields of `BCOptions` as keywords.
 
-    It learns from `obs` and `action` alone. Call `fit_normalizer(obs)` first.
+    It learns from `obs` and `action` alone, or in place of that from a `teacher_labeler`'s labels.
+    On a dataset, call `fit_normalizer(obs)` first.
     """
 
     def __init__(
@@ -52,8 +53,9 @@ class BCPolicy(ActorCritic[BCOptions]):
     def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         """With gradients. It changes nothing, so it serves held-out data too."""
         layout, share = self.layout, shares(batch.get("weight"))
-        shown = {"choice": layout.choice_of(batch["action"])} if layout.choices else {}
-        shown |= {"real": layout.real_of(batch["action"])} if layout.reals else {}
+        action = batch.get("inference_output", {}).get("label", batch["action"])
+        shown = {"choice": layout.choice_of(action)} if layout.choices else {}
+        shown |= {"real": layout.real_of(action)} if layout.reals else {}
         distribution, _ = self.assess(batch)
         log_likelihood = weighted_mean(distribution.log_prob(shown), share)
         entropy = weighted_mean(distribution.entropy(), share)

@@ -47,6 +47,8 @@ class CrossQPolicy(SoftTwinQ[CrossQOptions]):
     `extra_critic_loss` to the critics'.
     """
 
+    takes_memory = False
+
     def __init__(
         self,
         observation_space: Space,

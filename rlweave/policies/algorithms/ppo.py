@@ -7,7 +7,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlweave.framework import Batch, ConfigError, Count, NonNegative, Positive
+from rlweave.framework import Batch, ConfigError, NonNegative, Positive
 from rlweave.policies.core import ActorCritic, ActorCriticOptions, ignores_padding
 from rlweave.policies.nn import (
     ExtraLoss,
@@ -38,8 +38,6 @@ class PPOOptions(ActorCriticOptions):
     """Standardise the advantages in each minibatch."""
     advantage_floor: NonNegative = 0.2
     """With normalize_values, divide 128 of them by at least this share of the values' unit."""
-    lstm_size: Count | None = None
-    """Give the policy a memory of this width."""
     target_kl: Positive | None = None
     """End a rollout's epochs once a minibatch's KL divergence passes 1.5 times this."""
     adaptive_kl: Positive | None = None
@@ -67,7 +65,7 @@ class PPOPolicy(ActorCritic[PPOOptions]):
         super().__init__(observation_space, action_space, PPOOptions(), **options)
         self.clip_range = self.dial("clip_range", self.options.clip_range)
         parts = encoder, actor, critic, extra_loss
-        self.build(*parts, lstm_size=self.options.lstm_size, critic_encoder=critic_encoder)
+        self.build(*parts, critic_encoder=critic_encoder)
 
     def _floor(self, batch: dict[str, Any]) -> Any:
         """Once a task is solved its advantages are noise, which at full size would undo that.

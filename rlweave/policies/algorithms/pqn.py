@@ -45,6 +45,8 @@ class PQNPolicy(Policy[PQNOptions]):
 
     reads = ("returns",)
 
+    takes_memory = False
+
     def __init__(
         self,
         observation_space: Space,

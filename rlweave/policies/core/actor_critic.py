@@ -12,11 +12,14 @@ from rlweave.framework.batch import as_arrays, as_dict
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.options import Count, NonNegative
 from rlweave.framework.tree import Tree, first_leaf, flatten, leaf_at, map_leaves
+from rlweave.policies.core.learner import Learner
 from rlweave.policies.core.options import KeyedOptions
 from rlweave.policies.core.policy import Choice, Policy
+from rlweave.policies.nn.cells import unrolled
 from rlweave.policies.nn.distributions import ActionDistribution
+from rlweave.policies.nn.history import History
 from rlweave.policies.nn.losses import ExtraLoss
-from rlweave.policies.nn.networks import LSTM, Activation, orthogonal
+from rlweave.policies.nn.networks import Activation, orthogonal
 from rlweave.policies.nn.noise import gumbel_noise, normal_noise
 from rlweave.policies.watch import untraced
 
@@ -41,7 +44,7 @@ Opts = TypeVar("Opts", bound=ActorCriticOptions)
 
 
 class ActorCritic(Policy[Opts]):
-    """One encoder and an optional LSTM, then separate networks for the actor and the critic.
+    """One encoder and an optional memory, then separate networks for the actor and the critic.
 
     A critic that sees other keys has its own encoder, and still reads the actor's memory.
 
@@ -61,20 +64,23 @@ class ActorCritic(Policy[Opts]):
         critic_encoder: nn.Module | None = None,
     ) -> None:
         layout, self._logits = self.layout, self.layout.logits
-        self.noise_size, self.state_size = layout.logits + layout.reals, 2 * (lstm_size or 0)
+        self.noise_size, memory = layout.logits + layout.reals, self._memory
         is_apart = critic_encoder is not None or self.options.critic_keys != self.acting_keys
         if not has_critic and critic_encoder is not None:
             raise ConfigError("critic_encoder would go unused; set baseline=True, or leave it out")
         with self.building():
-            self.encoder, width = self.make_encoder(encoder, self.options.actor_keys)
-            self.lstm = LSTM(width, lstm_size) if lstm_size else None
-            width += lstm_size or 0  # the heads see the features beside the memory
+            self.encoder, width = Learner.make_encoder(self, encoder, self.options.actor_keys)
+            self.lstm, self._recalled = memory.cell(width, lstm_size)  # of whichever kind
+            if self.lstm is not None:
+                memory.cell_size, memory.is_in_encoders = self.lstm.state_size, False
+                self.state_size = memory.cell_size + memory.last_size
+            width += self._recalled  # the heads see the features beside the memory
             self.actor = self.make_head("actor", actor, width, self.noise_size)
             self.critic_encoder: nn.Module | None = None
             if is_apart and has_critic:
                 keys = self.options.critic_keys
-                self.critic_encoder, width = self.make_encoder(critic_encoder, keys)
-                width += lstm_size or 0
+                self.critic_encoder, width = Learner.make_encoder(self, critic_encoder, keys)
+                width += self._recalled
             self.critic = self.make_head("critic", critic, width, 1) if has_critic else None
             for head, given, gain in ((self.actor, actor, 0.01), (self.critic, critic, 1.0)):
                 if head is not None and given is None:
@@ -96,17 +102,21 @@ class ActorCritic(Policy[Opts]):
         return torch.cat(parts, 1) if isinstance(parts[0], Tensor) else np.concatenate(parts, 1)
 
     def _features(self, prepared: Tree, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """And the next state of the memory's cell."""
         features = self.encoder(prepared)
-        if self.lstm is None:
+        if self.lstm is None or state is None:
             return features, None
-        memory, state = self.lstm(features, state)
-        return torch.cat([features, memory], 1), state
+        step: Any = self._memory.history(prepared, state)
+        step.last = self.prepare.prepared_last(step.last)
+        return step.recalled(self.lstm, features), step.found[0]
 
     def _value(self, prepared: Tree, features: Any) -> Tensor:
         """`features` are the actor's, which end with its memory."""
         if self.critic_encoder is not None:
-            own, lstm = self.critic_encoder(prepared), self.lstm
-            features = own if lstm is None else torch.cat([own, features[:, -lstm.size :]], 1)
+            is_history, size = isinstance(prepared, History), self._recalled
+            own = self.critic_encoder(prepared.obs if is_history else prepared)
+            own = prepared.chosen(own) if is_history else own
+            features = torch.cat([own, features[:, -size:]], 1) if size else own
         return self.value_scale(self.critic(features).squeeze(1))  # type: ignore[misc]
 
     def _distribution(self, features: Tensor, mask: Tensor | None) -> ActionDistribution:
@@ -121,28 +131,36 @@ class ActorCritic(Policy[Opts]):
             output["state"] = state
         # A copy, or a middleware that edits the action in place would change the sample too.
         choice = sample["choice"].clone() if "choice" in sample else None
-        return self.layout.to_action(choice, sample.get("real")), output, next_state
+        action = self.layout.to_action(choice, sample.get("real"))
+        if next_state is not None:
+            next_state = self._memory.state_after(next_state, action)
+        return action, output, next_state
 
     def assess(self, batch: dict[str, Any]) -> tuple[ActionDistribution, Tensor | None]:
         """The action distributions and values of a flat minibatch, with gradients."""
         prepared = self.prepare(batch["obs"])
-        features = self.encoder(prepared)
-        if self.lstm is not None:
-            features = torch.cat([features, self._memory(self.lstm, features, batch)], 1)
+        if isinstance(prepared, History):  # sequences from a buffer or a dataset
+            features = prepared.recalled(self.lstm, self.encoder(prepared.obs))
+        else:
+            features = self.encoder(prepared)
+            if self.lstm is not None:
+                features = torch.cat([features, self._over_rollout(features, batch)], 1)
         value = None if self.critic is None else self._value(prepared, features)
         return self._distribution(features, batch.get("action_mask")), value
 
-    @staticmethod
-    def _memory(lstm: LSTM, features: Tensor, batch: dict[str, Any]) -> Tensor:
-        """The LSTM's output for each row. After a gap comes a new episode, or nothing."""
+    def _over_rollout(self, features: Tensor, batch: dict[str, Any]) -> Tensor:
+        """The memory's output for each row. After a gap comes a new episode, or nothing."""
         rows = batch.get("sequences", batch.get("gapped_sequences"))
         if rows is None:
             raise ConfigError("a recurrent policy needs sequences; set epochs(sequence_length=…)")
         steps, has_gaps = batch["episode_step"], "sequences" not in batch
+        stored: Any = self._memory.history(features, batch["inference_output"]["state"])
+        if stored.last is not None:
+            features = torch.cat([features, self.prepare.prepared_last(stored.last)], 1)  # type: ignore[list-item]
         if has_gaps:
             features, steps = features[rows.flatten()], steps[rows]
-        state = batch["inference_output"]["state"][rows[:, 0]]
-        memory = lstm.unroll(features.unflatten(0, rows.shape), state, steps.view_as(rows) == 0)
+        state, is_first = stored.state[rows[:, 0]], steps.view_as(rows) == 0
+        memory = unrolled(self.lstm, features.unflatten(0, rows.shape), state, is_first)
         return memory[rows >= 0] if has_gaps else memory.flatten(0, 1)
 
     @untraced
@@ -162,6 +180,9 @@ class ActorCritic(Policy[Opts]):
         shape = reward.shape
         obs, next_obs = (_as_rows(data[name], reward.dim()) for name in ("obs", "next_obs"))
         value, next_state = self._values(obs, None if state is None else state.flatten(0, -2))
+        if next_state is not None and self._memory.last_size:
+            action, seen = _as_rows(data["action"], reward.dim()), data.get("seen_reward", reward)
+            next_state = self._memory.state_after(next_state, action, seen)
         # On a device, finding the rows that need no second look would make the host wait.
         if next_state is not None or not as_dict(transitions)["reward"].is_cpu:
             return value.view(shape), self._values(next_obs, next_state)[0].view(shape)

@@ -20,6 +20,7 @@ _USUAL = {
     "extra_loss": "A function of the policy and the batch, whose result is added to the loss.",
     "extra_critic_loss": "The same, for the critics' loss.",
 }
+_MEMORY = "A recurrent module of your own, or a function from its input's width to one."
 _SHARED = {
     "seed": "Seeds the weights and all sampling. Default: `0`.",
     "device": "Where the networks live. Default: `'cpu'`.",
@@ -42,6 +43,7 @@ class KeywordsDoc:
         helps = {
             name: _USUAL[name] for name in own if name in _USUAL and f"{name}:" not in self._text
         }
+        helps |= {"memory": _MEMORY} if hasattr(options, "lstm_size") else {}
         lines = (
             textwrap.fill(f"{name}: {text}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
             for name, text in (helps | _SHARED | _option_helps(options)).items()

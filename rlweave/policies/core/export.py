@@ -28,8 +28,9 @@ def export_onnx(
     """Write what `policy.act(obs)` computes, for a batch of any size.
 
     The inputs are `obs` (or `obs.KEY` for each leaf that the actor sees), then `action_mask` if
-    it learned with masks that are not among those, as `mask_key`, then `state` if it is recurrent.
-    The outputs are `action` (or `action.KEY`), then `next_state`. Leaves have their spaces' dtypes.
+    it learned with masks that are not among those, as `mask_key`, then `last_reward` if it is
+    shown that, then `state` if it is recurrent. The outputs are `action` (or `action.KEY`), then
+    `next_state`. Leaves have their spaces' dtypes.
     """
     if not isinstance(policy, Policy):
         raise ConfigError(f"only a subclass of Policy can be exported, not {type(policy).__name__}")
@@ -79,6 +80,7 @@ class _Actor(nn.Module):
         leaves = policy.acts_on.leaves if policy.masked else []
         self.mask_leaves = [k for k, leaf in enumerate(leaves) if leaf.keys[:1] == (mask_key,)]
         self.takes_mask = bool(policy.masked) and not self.mask_leaves
+        self.takes_reward = policy._remembering._memory.shows_reward
         self.casts = nn.ModuleList(_Cast(leaf, policy.device) for leaf in policy.actions.leaves)
         self.dtypes = [torch_dtype(leaf.dtype) for leaf in policy.acts_on.leaves]
 
@@ -91,6 +93,8 @@ class _Actor(nn.Module):
         }
         if self.takes_mask:
             kinds["action_mask"] = (policy.layout.logits,), torch.bool
+        if self.takes_reward:
+            kinds["last_reward"] = (), torch.float32
         if policy.state_size:
             kinds["state"] = (policy.state_size,), torch.float32
         return {
@@ -105,6 +109,8 @@ class _Actor(nn.Module):
         if self.mask_leaves:
             mask = torch.cat([leaves[k].reshape(rows, -1).bool() for k in self.mask_leaves], 1)
         state = inputs[-1] if policy.state_size else None
+        if self.takes_reward:
+            state = torch.cat([inputs[-1][:, :-1], inputs[-2][:, None]], 1)
         noise = torch.zeros(rows, policy.noise_size, device=policy.device)
         action, _, state = policy.choose(policy.acts_on.to_tree(leaves), noise, mask, state)
         parts = policy.actions.from_tree(action)

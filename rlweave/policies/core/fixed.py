@@ -31,7 +31,8 @@ class Frozen:
         self.policy, self._is_deterministic = copy.deepcopy(policy), deterministic
         self.observation_space, self.action_space = policy.observation_space, policy.action_space
         self.state_size = policy.state_size
-        for _, normalizer in self.policy.prepare.normalizers():
+        self.reads_last_step = policy.reads_last_step
+        for normalizer in self.policy.prepare.all_normalizers():
             normalizer.is_frozen = True
 
     @takes_arrays
@@ -39,9 +40,14 @@ class Frozen:
         deterministic = deterministic or self._is_deterministic
         return self.policy.collect(obs, action_mask=action_mask, deterministic=deterministic)[0], {}
 
-    def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
+    def act(
+        self, obs: Any, deterministic: bool = True, *, action_mask: Any = None, **last: Any
+    ) -> Any:
         deterministic = deterministic or self._is_deterministic
-        return self.policy.act(obs, deterministic, action_mask=action_mask)
+        return self.policy.act(obs, deterministic, action_mask=action_mask, **last)
+
+    def remember(self, action: Tree, reward: Any, valid: Any = None) -> None:
+        self.policy.remember(action, reward, valid)
 
     def reset(self, finished: Any = None) -> None:
         self.policy.reset(finished)

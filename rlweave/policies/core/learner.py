@@ -24,6 +24,7 @@ from rlweave.policies.core.dial import Dial
 from rlweave.policies.core.documenting import KeywordsDoc
 from rlweave.policies.core.extra_state import reset
 from rlweave.policies.core.marks import ignores_padding
+from rlweave.policies.core.memory import as_rows, by_sequence
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.options import NetworkOptions, settled_keys
 from rlweave.policies.core.peers import Peers
@@ -52,7 +53,7 @@ def _then_taking_stock(init: Callable[..., None]) -> Callable[..., None]:
             self._was_given_more = any(
                 not isinstance(x, Space | Options | None) and x is not inner for x in given
             )
-            self._structure.mark_built()
+            self._finish_building()
 
     return wrapped
 
@@ -110,6 +111,9 @@ class Learner(nn.Module, Generic[Opts]):
         saving.install(self)
 
     # Building
+
+    def _finish_building(self) -> None:
+        self._structure.mark_built()
 
     def _make_preprocessor(self) -> Preprocessor:
         normalize = getattr(self.options, "normalize_observations", False)
@@ -286,9 +290,20 @@ class Learner(nn.Module, Generic[Opts]):
                 f"learn makes one update on a batch, not {batch:,} steps; to train, run a Task "
                 "with a collector and a trainer, and give task.run the max_env_steps"
             )
+        given = self.on_device(batch)
+        rows = self._rows_of(given) if "learned" in given else given
         if self.peers.is_alone:
-            return as_batch(self._updater(self.on_device(batch), scheduled))
-        return as_batch(self.peers.update(self, self.on_device(batch), scheduled))
+            output = self._updater(rows, scheduled)
+        else:
+            output = self.peers.update(self, rows, scheduled)
+        return as_batch(output if rows is given else by_sequence(output, len(given["learned"])))
+
+    def _rows_of(self, sequences: dict[str, Any]) -> dict[str, Any]:
+        rows, scale = as_rows(self, sequences), self.prepare.last_reward
+        if scale is not None and "seen_reward" not in sequences:  # it has not met these in acting
+            scale.count(sequences["reward"].gather(1, sequences["learned"]).reshape(-1, 1))
+            scale.refresh(None)
+        return rows
 
     def check_batch(self, batch: dict[str, Any]) -> None:
         """Before the first update, refuse mistakes that would be silent or cryptic in it."""

@@ -72,6 +72,18 @@ class PolicyOptions(NetworkOptions):
     """Learn values in a unit that follows the rewards. They are reported in the task's own."""
     actor_keys: tuple[str, ...] = ()
     """The keys of a Dict observation that it acts on; by default a simulator's own, or all (*)."""
+    lstm_size: Count | None = None
+    """Give the policy a memory: an LSTM of this width."""
+    gru_size: Count | None = None
+    """Or a GRU of this width."""
+    last_action: bool = False
+    """Show the memory the last action that ran."""
+    last_reward: bool = False
+    """Show the memory the last reward."""
+
+    @property
+    def has_memory(self) -> bool:
+        return bool(self.lstm_size or self.gru_size)
 
 
 @dataclass(frozen=True, kw_only=True)

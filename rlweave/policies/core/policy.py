@@ -3,23 +3,25 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
 from gymnasium import Space
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlweave.envs.spaces import Codec, space_to_data
 from rlweave.framework.batch import as_arrays, as_batch, as_dict
+from rlweave.framework.devices import to_device, to_device_of
 from rlweave.framework.errors import ConfigError, RlweaveWarning
-from rlweave.framework.tree import Tree, first_leaf, leaf_at
+from rlweave.framework.tree import Tree, first_leaf, leaf_at, map_leaves
 from rlweave.policies.core.acting import ActingState, ActionRunner, Progress
 from rlweave.policies.core.learner import Learner, Opts
 from rlweave.policies.core.loading import class_path
 from rlweave.policies.core.marks import takes_arrays
+from rlweave.policies.core.memory import Memory, remembering
 from rlweave.policies.core.options import part_of
 from rlweave.policies.nn.actions import ActionLayout
 from rlweave.policies.nn.noise import generator_for
@@ -36,9 +38,16 @@ class Policy(Learner[Opts]):
     """
 
     _run_as_python = (*Learner._run_as_python, "collect", "draw_noise", "observe", "reset")
+    _run_as_python = (*_run_as_python, "remember")
     noise_size: int
     state_size = 0  # of the recurrent state
+    takes_memory: ClassVar[bool] = True  # False if its update needs plain observations
     masked: Tensor
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "choose" in vars(cls):
+            cls.choose = remembering(cls.choose)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -49,12 +58,16 @@ class Policy(Learner[Opts]):
         seed: int = 0,
         device: str | torch.device = "cpu",
         compile: bool = False,
+        memory: Any = None,
         **options: Any,
     ) -> None:
         run: dict[str, Any] = {"seed": seed, "device": device, "compile": compile}
         super().__init__(observation_space, defaults, **run, **options)
         self.action_space, self.actions = action_space, Codec(action_space, is_action=True)
         self.layout = ActionLayout(self.actions)
+        self._memory = Memory(self.options, memory, self.layout, self.prepare)
+        if self._memory.is_asked and not self.takes_memory:
+            raise self._no_memory()
         self._act_on(getattr(self.options, "actor_keys", ()))
         self.register_buffer("masked", torch.tensor(False))  # whether it has been given masks
         self._explores_by = set(inspect.signature(self.draw_noise).parameters)
@@ -63,6 +76,30 @@ class Policy(Learner[Opts]):
             "act": ActingState(seed, stream=4),
         }
         self._choose = ActionRunner(self)
+
+    def make_encoder(
+        self, given: nn.Module | None, keys: Sequence[str] | None = None
+    ) -> tuple[nn.Module, int]:
+        """The user's encoder or the default one, with any memory, and the width of its features.
+
+        With `keys`, it sees only those of a Dict observation. Make the actor's first.
+        """
+        made = super().make_encoder(given, keys)
+        return self._memory.around(*made) if self._memory.is_asked else made
+
+    def _finish_building(self) -> None:
+        memory = self._memory
+        if memory.is_asked and not memory.cell_size:
+            raise self._no_memory()
+        if memory.cell_size:
+            self.state_size = memory.cell_size + memory.last_size
+        super()._finish_building()
+
+    def _no_memory(self) -> ConfigError:
+        return ConfigError(
+            f"{type(self).__name__} takes no memory; use ppo, dqn, sac, td3 or bc, or in a policy "
+            "of your own build each network on make_encoder"
+        )
 
     def _act_on(self, keys: tuple[str, ...]) -> None:
         """Acting reads only these keys of a Dict observation, or all of it if there are none."""
@@ -120,7 +157,11 @@ class Policy(Learner[Opts]):
         if action_mask is not None:
             action_mask = as_arrays(action_mask)
             self.masked.fill_(True)
-        if self._normalizers and type(acting) is Progress and not deterministic:
+        if (
+            (self._normalizers or self.state_size)
+            and type(acting) is Progress
+            and not deterministic
+        ):
             self._refresh_normalizers(obs)
         return self._play(acting, obs, action_mask, deterministic, exploration)
 
@@ -130,7 +171,7 @@ class Policy(Learner[Opts]):
         acting = self._acting["collect"]
         if mask is not None:
             self.masked.fill_(True)
-        if self._normalizers and type(acting) is Progress and not deterministic:
+        if type(acting) is Progress and not deterministic:
             self._refresh_normalizers(obs)
         obs = {key: obs[key] for key in self.acting_keys} or obs
         rows = len(first_leaf(obs))
@@ -147,11 +188,22 @@ class Policy(Learner[Opts]):
         """`collect` will get a simulator's tensors. They, and the noise, then stay off the host."""
         self._acting["collect"].keeps_tensors = True
 
-    def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
+    def act(
+        self,
+        obs: Any,
+        deterministic: bool = True,
+        *,
+        action_mask: Any = None,
+        last_reward: float | None = None,
+        last_action: Any = None,
+    ) -> Any:
         """The action for one raw observation, as the environment takes it.
 
-        A recurrent policy remembers between calls; call `reset()` when an episode begins.
+        A recurrent policy remembers between calls; call `reset()` when an episode begins. If it
+        is shown the `last_reward`, give that. Give `last_action` if another ran than it chose.
         """
+        if self.reads_last_step and self._acting["act"].state is not None:
+            self._tell_act(last_action, last_reward)
         if action_mask is None and self.layout.choices and isinstance(obs, dict) and self.masked:
             action_mask = obs.get("action_mask")
         if action_mask is not None:
@@ -164,6 +216,21 @@ class Policy(Learner[Opts]):
         rows = self.acts_on.to_tree([leaf[None] for leaf in self.acts_on.read(obs)])
         action, _ = self._play(self._acting["act"], rows, action_mask, deterministic, {})
         return self.actions.to_values(self.actions.from_tree(action))[0]
+
+    def _tell_act(self, action: Any, reward: float | None) -> None:
+        acting, memory = self._acting["act"], self._remembering._memory
+        if memory.shows_reward and reward is None:
+            raise ConfigError(
+                "this policy is shown each reward; give act(…, last_reward=…) after an episode's "
+                "first step, and call reset() before that"
+            )
+        state = np.array(as_arrays(acting.state))
+        if action is not None:
+            ran = self.actions.to_tree([leaf[None] for leaf in self.actions.read(action)])
+            state[:, memory.cell_size :] = as_arrays(self._last_step(ran, np.zeros(1)))
+        if memory.shows_reward:
+            state[:, -1] = reward
+        acting.state = state
 
     def _play(
         self,
@@ -201,6 +268,31 @@ class Policy(Learner[Opts]):
         else:
             self._acting["collect"].clear(finished)
 
+    @property
+    def _remembering(self) -> "Policy[Any]":
+        """The policy that has the memory, as a wrapper's inner one does."""
+        inner = self._modules.get("inner")
+        is_alike = isinstance(inner, Policy) and inner.action_space == self.action_space
+        return inner._remembering if is_alike else self  # type: ignore[union-attr]
+
+    @property
+    def reads_last_step(self) -> bool:
+        """Whether its memory is shown the last action or reward, so that it needs `remember`."""
+        return bool(self._remembering._memory.last_size)
+
+    def remember(self, action: Tree, reward: Any, valid: Any = None) -> None:
+        """Tell the memory which actions ran in the step just taken, and what they earned."""
+        acting, size = self._acting["collect"], self._remembering._memory.cell_size
+        last = to_device_of(self._last_step(action, reward), acting.state)
+        join: Any = torch.cat if isinstance(last, Tensor) else np.concatenate
+        acting.state = join([acting.state[:, :size], last], 1)
+        if self.prepare.last_reward is not None and type(acting) is Progress:
+            self.prepare.last_reward.count((reward if valid is None else reward[valid])[:, None])
+
+    def _last_step(self, action: Tree, reward: Any) -> Any:
+        given = map_leaves(lambda x: to_device(x, self.device), {"a": action, "r": reward})
+        return self._remembering._memory.last_step(given["a"], given["r"])
+
     def bind_env(self, env: object, *, is_new: bool) -> None:
         """Say whose episodes the recurrent state is of, so that two managers cannot mix it up."""
         self._acting["collect"].bind_env(env, is_new=is_new)
@@ -233,6 +325,8 @@ class Policy(Learner[Opts]):
             for path, normalizer in self._normalizers:
                 is_given = not path or path[0] in obs
                 normalizer.refresh(leaf_at(obs, path) if is_given else None)
+            if self.prepare.last_reward is not None:
+                self.prepare.last_reward.refresh(None)
 
     @contextmanager
     def evaluating(self, seed: int) -> Iterator[None]:
@@ -248,6 +342,10 @@ class Policy(Learner[Opts]):
     def check_batch(self, batch: dict[str, Any]) -> None:
         self._require_fields(batch, "obs")
         self.require_rows(batch["obs"])
+        if self._memory.cell_size and not (self.is_on_policy or "window" in batch):
+            raise ConfigError(
+                "a policy with a memory learns from sequences; give data_fetcher a sequence_length"
+            )
         super().check_batch(batch)
 
     def copy_from(self, other: "Policy[Any]") -> None:

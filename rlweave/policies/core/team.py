@@ -59,6 +59,7 @@ class Team:
             for k, (name, group) in enumerate(self.groups.items())
         }
         self.state_size = sum(getattr(each, "state_size", 0) for each in self.policies.values())
+        self.reads_last_step = any(map(_reads_last_step, self.policies.values()))
         self._actors: dict[str, ActingState] = {}  # by agent, for `act`
         _keep_apart([_inner(each) for each in self.policies.values()])
 
@@ -105,12 +106,17 @@ class Team:
         return chosen if is_given_arrays else (as_batch(chosen[0]), as_batch(chosen[1]))
 
     def act(
-        self, observations: Any, deterministic: bool = True, *, infos: Any = None
+        self,
+        observations: Any,
+        deterministic: bool = True,
+        *,
+        infos: Any = None,
+        rewards: Any = None,
     ) -> dict[Any, Any]:
         """From a PettingZoo environment's observations, by agent, to the actions that it takes.
 
         Pass its `infos` if they hold action masks. A recurrent policy remembers for each agent;
-        call `reset()` when an episode begins.
+        call `reset()` when an episode begins, and pass the last `rewards` if it is shown those.
         """
         places = {x: (name, k) for name in self for k, x in enumerate(self.groups[name].agents)}
         is_by_agent = isinstance(observations, Mapping)
@@ -128,6 +134,8 @@ class Team:
                 with self._acting_as(str(agent), _inner(policy), numbers[str(agent)]):
                     keywords: dict[str, Any] = {} if mask is None else {"action_mask": mask}
                     keywords |= {"index": index} if isinstance(policy, Scripted) else {}
+                    if _reads_last_step(policy):
+                        keywords["last_reward"] = (rewards or {}).get(agent)
                     obs = group.extended(obs, {INDEX: index})
                     actions[agent] = policy.act(obs, deterministic, **keywords)
         return actions
@@ -159,6 +167,12 @@ class Team:
         rows = group_rows(self.groups, 0 if valid is None else len(valid))
         for name, observe in self._having("observe"):
             observe(by_group(self.groups, obs)[name], None if valid is None else valid[rows[name]])
+
+    def remember(self, action: Tree, reward: np.ndarray, valid: np.ndarray | None = None) -> None:
+        for name, rows in group_rows(self.groups, len(reward)).items():
+            if _reads_last_step(self[name]):
+                own = by_group(self.groups, action)[name]
+                self[name].remember(own, reward[rows], None if valid is None else valid[rows])
 
     def bind_env(self, env: object, *, is_new: bool) -> None:
         for name, bind_env in self._having("bind_env"):
@@ -230,6 +244,10 @@ def _seed_of(seed: int, number: int) -> int:
 def _flat(weights: dict[str, dict[str, Any]]) -> dict[str, Tensor]:
     items = ((f"{name}.{key}", x) for name, own in weights.items() for key, x in own.items())
     return {key: x for key, x in items if isinstance(x, Tensor)}
+
+
+def _reads_last_step(policy: Any) -> bool:
+    return getattr(policy, "reads_last_step", False)
 
 
 def _inner(policy: Any) -> Any:

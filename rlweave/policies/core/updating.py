@@ -13,6 +13,7 @@ from rlweave.framework.limits import require_room
 from rlweave.framework.tree import first_leaf
 from rlweave.policies.core import speed
 from rlweave.policies.core.dial import Dial
+from rlweave.policies.core.memory import with_histories
 from rlweave.policies.core.optimizer import Optimizer
 from rlweave.policies.core.torch_optimizers import parameters_of
 from rlweave.policies.watch import untraced
@@ -68,7 +69,7 @@ class Updater:
                 output = self.compiled.variant(is_stepping, structure, batch, *inputs)
             else:
                 structure.stretch.is_open = False  # a user's modules may run
-                output = self._run(learner.update, batch, *inputs)
+                output = self._run(_update, learner, batch, *inputs)
         finally:
             for restore in undo:
                 restore()
@@ -125,8 +126,9 @@ class Updater:
         return known
 
 
-def _update(learner: Any, *inputs: Any) -> Any:
-    return learner.update(*inputs)  # looked up at each call, as it may be assigned
+def _update(learner: Any, batch: dict[str, Any], *inputs: Any) -> Any:
+    # Looked up at each call, as it may be assigned.
+    return learner.update(with_histories(batch), *inputs)
 
 
 def _set_rate(optimizer: Any, rate: float) -> Callable[[], None]:

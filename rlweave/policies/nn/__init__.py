@@ -2,6 +2,7 @@
 
 from rlweave.policies.nn.action_vae import ActionVAE, ChoiceTable, kl_from_standard_normal
 from rlweave.policies.nn.actions import best_legal, require_bounded_boxes, require_one_discrete
+from rlweave.policies.nn.cells import GRU, LSTM
 from rlweave.policies.nn.distributional import (
     expectile_loss,
     n_step_atoms,
@@ -10,6 +11,7 @@ from rlweave.policies.nn.distributional import (
     without_highest,
 )
 from rlweave.policies.nn.distributions import ActionDistribution, squashed_normal
+from rlweave.policies.nn.history import History
 from rlweave.policies.nn.losses import (
     ExtraLoss,
     policy_gradient_loss,
@@ -31,6 +33,8 @@ from rlweave.policies.nn.normalization import BatchRenorm, add_layer_norms, runn
 from rlweave.policies.nn.returns import discounted_returns, gae, n_step_target, require_same_shape
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "ActionDistribution",
     "ActionVAE",
     "Activation",
@@ -38,6 +42,7 @@ __all__ = [
     "ChoiceTable",
     "Dueling",
     "ExtraLoss",
+    "History",
     "Moments",
     "NoisyLayer",
     "NoisyNetwork",

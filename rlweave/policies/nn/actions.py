@@ -87,6 +87,14 @@ class ActionLayout(nn.Module):
     def real_of(self, action: Tree) -> Tensor:
         return (self._joined(action, True).float() - self.centre) / self.radius
 
+    def features_of(self, action: Tree) -> Tensor:
+        """As a network's input: each choice one-hot, [batch, choices · widest], then the reals."""
+        parts = [self.real_of(action)] if self.reals else []
+        if self.choices:
+            values = torch.arange(self.widest, device=self.starts.device)
+            parts.insert(0, (self.choice_of(action)[:, :, None] == values).flatten(1).float())
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
     def _joined(self, action: Tree, boxes: bool) -> Tensor:
         parts = [leaf_at(action, p).reshape(-1, n) for p, _, n, box in self.parts if box == boxes]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -171,6 +171,9 @@ class TwinCritic(nn.Module):
     def __init__(self, encoder: nn.Module, first: nn.Module, second: nn.Module) -> None:
         super().__init__()
         self.encoder, self.first, self.second = encoder, first, second
+        for part in encoder.modules():  # it may be a copy of the actor's, with its memory
+            if type(part).__name__ == "Recurrent":
+                vars(part)["acts"] = False
 
     def forward(self, prepared: Tree, action: Tensor) -> tuple[Tensor, Tensor]:
         x = torch.cat([self.encoder(prepared), action], 1)
@@ -178,40 +181,3 @@ class TwinCritic(nn.Module):
 
     def first_only(self, prepared: Tree, action: Tensor) -> Tensor:
         return self.first(torch.cat([self.encoder(prepared), action], 1)).squeeze(1)
-
-
-class LSTM(nn.Module):
-    """An LSTM whose state is one tensor, [batch, 2·size], that is cleared between episodes.
-
-    torch's own cannot clear a state inside a sequence.
-    """
-
-    def __init__(self, inputs: int, size: int) -> None:
-        super().__init__()
-        require_room_to_train(4 * size * (inputs + size), {"lstm_size": size})
-        self.size = size
-        self.from_input = nn.Linear(inputs, 4 * size)
-        self.from_hidden = nn.Linear(size, 4 * size, bias=False)
-        nn.init.orthogonal_(self.from_input.weight, math.sqrt(4 * size / inputs))
-        nn.init.orthogonal_(self.from_hidden.weight)
-        nn.init.zeros_(self.from_input.bias)
-
-    def _cell(self, driven: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-        gates, n = driven + self.from_hidden(hidden), self.size
-        opened = gates[:, : 3 * n].sigmoid()
-        cell = opened[:, :n] * cell + opened[:, n : 2 * n] * gates[:, 3 * n :].tanh()
-        return opened[:, 2 * n :] * cell.tanh(), cell
-
-    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """One step: the output and the next state."""
-        hidden, cell = self._cell(self.from_input(x), state[:, : self.size], state[:, self.size :])
-        return hidden, torch.cat([hidden, cell], 1)
-
-    def unroll(self, x: Tensor, state: Tensor, is_first: Tensor) -> Tensor:
-        """Outputs for [batch, time, inputs]. The state is cleared wherever an episode begins."""
-        hidden, cell, outputs = state[:, : self.size], state[:, self.size :], []
-        keeps = (~is_first).float().unsqueeze(2).unbind(1)
-        for t, driven in enumerate(self.from_input(x).unbind(1)):
-            hidden, cell = self._cell(driven, hidden * keeps[t], cell * keeps[t])
-            outputs.append(hidden)
-        return torch.stack(outputs, 1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rlweave.envs.spaces import Codec, Leaf
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Path, Tree, leaf_at, map_leaves, unflatten
+from rlweave.policies.nn.history import History
 from rlweave.policies.nn.moments import Moments, Normalizer
 from rlweave.policies.nn.networks import cnn
 from rlweave.policies.nn.readings import Reading, choose_readings, leaf_name
@@ -106,6 +107,7 @@ class Preprocessor(nn.Module):
         self.sources = {leaf.path: _sources(leaf, codec.leaves) for leaf in codec.leaves}
         self.readings = choose_readings(codec.leaves, read_as)
         self.steps = nn.ModuleList(self._step_for(k, normalize) for k in range(len(self.leaves)))
+        self.last_reward: Normalizer | None = None
         self._normalizers: list[tuple[Path, Normalizer]] = []
         self.take_stock()
 
@@ -144,6 +146,10 @@ class Preprocessor(nn.Module):
 
     def forward(self, obs: Tree) -> Tree:
         """Keys of a Dict may be absent, as the critic's are in acting."""
+        if isinstance(obs, History):
+            return History(
+                self(obs.obs), self.prepared_last(obs.last), obs.state, obs.times, obs.found
+            )
         return unflatten(
             [
                 (path, self.steps[k](leaf_at(obs, path)))
@@ -151,6 +157,17 @@ class Preprocessor(nn.Module):
                 if not path or path[0] in obs
             ]
         )
+
+    def prepared_last(self, last: Tensor | None) -> Tensor | None:
+        """The last action and reward for a memory. The reward, if it is there, comes last."""
+        if last is None or self.last_reward is None:
+            return last
+        return torch.cat([last[:, :-1], self.last_reward(last[:, -1:])], 1)
+
+    def all_normalizers(self) -> list[Normalizer]:
+        """Those of the observations, and that of the last reward."""
+        own = [] if self.last_reward is None else [self.last_reward]
+        return [*(each for _, each in self._normalizers), *own]
 
     def dummy(self) -> Tree:
         """Two prepared observations, to measure a network's output with."""

@@ -37,6 +37,7 @@ from rlweave.recipes.config.toml import (
 CONFIG = "config.toml"
 # Where a run keeps the data that Python gave for these settings.
 GIVEN_FILES = {"dataset": "given/dataset.pt", "init_from": "given/policy.pt"}
+GIVEN_FILES["teacher"] = "given/teacher.pt"
 # Compiling takes some 20 s. It saves about a millisecond an update, or four with twin critics.
 _UPDATES_TO_REPAY, _TWIN_UPDATES_TO_REPAY = 20_000, 5_000
 
@@ -158,6 +159,8 @@ def with_compile_decided(config: RecipeConfig) -> RecipeConfig:
         return config
     least = _TWIN_UPDATES_TO_REPAY if isinstance(config.policy, TwinOptions) else _UPDATES_TO_REPAY
     is_plain = config.device == "cpu" and learner_count() == 1
+    # Eagerly, torch runs a replayed sequence in one kernel, where a graph would have every step.
+    is_plain &= not (config.policy.has_memory and hasattr(config, "burn_in"))
     pays = is_plain and config.planned_updates() >= least
     return config.merged({"compile": pays and not obstacle(torch.device("cpu"))})
 

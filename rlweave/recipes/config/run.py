@@ -107,6 +107,24 @@ class EvalOptions(EnvOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SequenceOptions(Options):
+    sequences: Count = 32
+    """With a memory, sequences in each update, in place of batch_size transitions."""
+    sequence_length: Count = 32
+    """The steps of each that are learned from."""
+    burn_in: Natural = 8
+    """Steps before those, which only warm the memory up."""
+
+    def sampling(self) -> dict[str, Any]:
+        """The keywords of `data_fetcher` that say how much it samples."""
+        config: Any = self
+        if not config.policy.has_memory:
+            return {"batch_size": config.batch_size}
+        lengths = {"sequence_length": self.sequence_length, "burn_in": self.burn_in}
+        return {"batch_size": self.sequences, **lengths}
+
+
+@dataclass(frozen=True, kw_only=True)
 class SavingOptions(Options):
     keep_checkpoints: Count = 2
     """How many full checkpoints to keep."""
@@ -129,6 +147,7 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
     )
     # And settings that the recipe has only by inheritance, and refuses:
     _refused: ClassVar[tuple[str, ...]] = ()
+    _takes_memory: ClassVar[bool] = True
     max_train_iters: Natural | None = None
     """Stop at this total of updates."""
     decay_to: Fraction = 0.05
@@ -138,6 +157,14 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
     edit: str | None = None
     """module:function, which is given the Task to change before it runs, as by task.insert."""
     policy: PolicyOptions = field(default_factory=PolicyOptions)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.policy.has_memory and not self._takes_memory:
+            raise ConfigError(
+                f"{type(self).__name__.removesuffix('Config')} takes no memory; leave out "
+                "policy.lstm_size and policy.gru_size, or use ppo, dqn, sac, td3 or bc"
+            )
 
     @classmethod
     def _listed(cls, attribute: str) -> list[str]:
@@ -264,7 +291,7 @@ class RunConfig(CurriculumOptions, RecipeConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(RunConfig):
+class OffPolicyConfig(SequenceOptions, RunConfig):
     _fixed: ClassVar[tuple[str, ...]] = ("buffer_size", "n_step", "prioritized", "priority_alpha")
     collect_steps: Count = 8
     """Steps in each environment between two rounds of updates."""

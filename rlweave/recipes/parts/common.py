@@ -58,7 +58,7 @@ def replay_fetcher(config: OffPolicyConfig, buffer: Any) -> Middleware:
         beta = linear(config.priority_beta, 1.0, env_steps=length)
     warm_up = config.random_steps // learner_count()  # each learner takes its share of them
     least = max(config.batch_size, min(warm_up, config.buffer_size))
-    return data_fetcher(buffer, config.batch_size, min_size=least, beta=beta)
+    return data_fetcher(buffer, **config.sampling(), min_size=least, beta=beta)
 
 
 def replay_updates(config: OffPolicyConfig, policy: Any) -> list[Middleware]:

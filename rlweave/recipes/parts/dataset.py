@@ -13,11 +13,11 @@ from rlweave.data import DatasetBuffer, load_dataset
 from rlweave.envs import Codec
 from rlweave.framework import Middleware, RlweaveWarning, every, repeat
 from rlweave.framework.batch import as_arrays
-from rlweave.framework.options import Count, Fraction
+from rlweave.framework.options import Count, Fraction, Natural
 from rlweave.middleware import data_fetcher, trainer
 from rlweave.middleware.offline import score_normalizer, validator
 from rlweave.recipes.config.offline import OfflineConfig
-from rlweave.recipes.config.run import SomeUpdates
+from rlweave.recipes.config.run import SequenceOptions, SomeUpdates
 from rlweave.recipes.parts.common import reporting
 
 _USUAL_HELD_OUT = 0.05
@@ -30,7 +30,7 @@ class OfflineData(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DatasetConfig(OfflineConfig):
+class DatasetConfig(SequenceOptions, OfflineConfig):
     """An offline run whose updates are on random transitions of the dataset."""
 
     _fixed: ClassVar[tuple[str, ...]] = ("best_share",)
@@ -40,6 +40,8 @@ class DatasetConfig(OfflineConfig):
     """The share of the episodes kept for a held-out loss; by default 0.05 if there is no env."""
     batch_size: Count = 256
     """Transitions in each update."""
+    burn_in: Natural = 32
+    """Steps before those, which only warm the memory up. A dataset has no stored states."""
     updates: SomeUpdates = 10
     """Updates in each iteration."""
 
@@ -77,13 +79,14 @@ def dataset_updates(config: DatasetConfig, policy: Any, data: OfflineData) -> li
     for obs in data.training.observations():
         policy.fit_normalizer(obs)
     policy.masked.fill_(data.training.has_masks)
-    fetcher = data_fetcher(data.training, config.batch_size)
+    fetcher = data_fetcher(data.training, **(sampling := config.sampling()))
     updates = repeat(fetcher, trainer(policy), times=config.updates)
     rates = [name for name in config.policy.to_dict() if name.endswith("learning_rate")]
     steps = [*config.decay(*rates), updates]
     if data.held_out is None:
         return steps
-    return [*steps, every(validator(policy, data.held_out), **config.period("log"))]
+    del sampling["batch_size"]
+    return [*steps, every(validator(policy, data.held_out, **sampling), **config.period("log"))]
 
 
 def dataset_reporting(

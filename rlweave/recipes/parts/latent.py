@@ -21,6 +21,7 @@ from rlweave.recipes.parts.common import replay_buffer, replay_fetcher
 
 @dataclass(frozen=True, kw_only=True)
 class LatentConfig(OffPolicyConfig):
+    _takes_memory = False
     batch_size: Count = 128
     """Transitions in each update of TD3."""
     random_steps: Count = 10_000

@@ -49,6 +49,8 @@ def forkable() -> list[str]:
 
 def _sole_policy(recipe: Recipe) -> type | None:
     """The policy class of a recipe whose pipeline names no other learner."""
+    if hasattr(recipe.config, "teacher"):
+        return None
     seen: list[Any] = []
 
     def is_pipeline(value: Any) -> bool:

@@ -27,4 +27,6 @@ def main(arguments: Sequence[str]) -> None:
     tune_process()
     result = compare(*flags.dirs, **keywords_for(compare, flags))
     files = ", ".join(str(path) for path in (flags.output, flags.csv, flags.latex) if path)
-    print(json.dumps(result) if flags.json else f"{result}\nwrote {files}")
+    print(
+        json.dumps(result) if flags.json else f"{result}" + f"\nwrote {files}" * (not flags.games)
+    )

@@ -32,11 +32,19 @@ def _text(scores: dict[str, Any]) -> str:
         f"{score_text(max(returns))}; mean length {np.mean(scores['lengths']):.0f})"
         + (f"; success rate {scores['success_rate']:.3f}" if "success_rate" in scores else "")
     ]
+    if "outcomes" in scores:
+        seats, outcomes = np.array(scores["seats"]), np.array(scores["outcomes"])
+        lines.append(f"against the opponent: {_record(outcomes)}")
+        lines += [f"  from seat {k + 1}: {_record(outcomes[seats == k])}" for k in np.unique(seats)]
     if len(groups) > 1:
         lines += [f"  {name}: {_spread(own['returns'])}" for name, own in groups.items()]
     if "design" in scores:
         lines.append(f"on the design [{', '.join(f'{x:.4g}' for x in scores['design'])}]")
     return "\n".join(lines)
+
+
+def _record(outcomes: np.ndarray) -> str:
+    return "won {:,}, drew {:,}, lost {:,}".format(*((outcomes == x).sum() for x in (1, 0, -1)))
 
 
 def _spread(returns: list[float]) -> str:

@@ -49,6 +49,7 @@ class ReplayBuffer:
         self._rng = np.random.default_rng([check("seed", seed, Natural), 2])
         self.device: torch.device | None = None
         self._is_linked = self.n_step > 1
+        self._successors: Any = None
         self._require_room(32)  # the least that a slot takes, whatever is pushed later
         self.clear()
 
@@ -98,7 +99,7 @@ class ReplayBuffer:
         """Drop every transition. The next push may have other fields."""
         self._pushed = self._sample_bytes = self._fitting_bytes = 0
         self._columns: dict[Path, Any] = {}
-        self._successors: Any = None
+        self._successors = None
         if self._is_linked:
             self.keep_sequences()
         self._index = EpisodeIndex(self.capacity)  # filled only when `look_ahead` asks

@@ -68,8 +68,8 @@ def make_env(
     Args:
         env: A Gymnasium id, `module:Id`, a function or class that makes one environment, that as
             `module:Class`, or a VectorEnv in any autoreset mode. For several agents,
-            `pettingzoo/MODULE` or a function that makes a `ParallelEnv`; each agent of each of
-            these worlds is then a row.
+            `pettingzoo/MODULE` or a function that makes a `ParallelEnv` or an `AECEnv`; each
+            agent of each of these worlds is then a row.
         num_envs: Environments to step together.
         seed: With each environment's index and episode number, it gives that episode's seed.
         env_kwargs: Keywords for `gymnasium.make` or the factory.

@@ -28,6 +28,7 @@ class Step:
     # With several agents, each is a row, while `count` and the episodes are of worlds.
     group_returns: dict[str, np.ndarray] | None = None  # by group, of the episodes that it played
     worlds: dict[str, Tree] | None = None  # inside `scoring`: the step, with a row for each world
+    idle: np.ndarray | None = None  # in a turn-based game, flags for the rows that did not move
 
 
 class EnvManager(ABC):
@@ -45,6 +46,7 @@ class EnvManager(ABC):
     groups: Mapping[str, Any] = MappingProxyType({})  # with several agents, each `Group` by name
     sources: Sequence[int] = ()  # the ids of the objects that it steps, which it cannot share
     is_pure = False  # whether it offers `pure_step`, so that several steps can be one graph
+    last_step: Step | None = None  # that `rolloutor` took, for the middleware around it
     _closed = False
 
     @property
@@ -137,6 +139,10 @@ class EnvManager(ABC):
         With several agents, a row may wait for rewards that come after it. `gammas` are by group.
         """
         return transition
+
+    def packed(self, steps: dict[str, Tree]) -> dict[str, Tree]:
+        """Stored steps [time, row], with no gap between two steps of one episode."""
+        return steps
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...

@@ -49,6 +49,11 @@ def is_only_a_name(text: Any) -> bool:
     return isinstance(text, str) and text.startswith("<") and text.endswith(">")
 
 
+def holds_data(text: Any) -> bool:
+    """Whether it names arrays or a policy, which a run keeps a copy of, and not code."""
+    return is_only_a_name(text) and text.startswith(("<arrays ", "<policy "))
+
+
 def is_name_of(text: str | None, code: Any) -> bool:
     return str(text).strip("<>").replace(":", ".").rpartition(".")[2] == own_name(code)
 

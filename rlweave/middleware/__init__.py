@@ -39,6 +39,7 @@ from rlweave.middleware.methods.teacher import teacher_labeler
 from rlweave.middleware.minibatch import epochs
 from rlweave.middleware.nest import subtask
 from rlweave.middleware.offline import score_normalizer, validator
+from rlweave.middleware.opponents import self_player
 from rlweave.middleware.remote.collect import remote_collector
 from rlweave.middleware.remote.evaluate import remote_evaluator
 from rlweave.middleware.restart import buffer_clearer, first_state_pusher, policy_restarter
@@ -96,6 +97,7 @@ __all__ = [
     "rolloutor",
     "score_curriculum",
     "score_normalizer",
+    "self_player",
     "several_learners",
     "subtask",
     "teacher_labeler",

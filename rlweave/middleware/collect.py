@@ -2,14 +2,14 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from rlweave.data.rollout import EpisodeStorage, RolloutStorage
-from rlweave.envs import EnvManager
+from rlweave.envs import EnvManager, Step
 from rlweave.envs.fit import require_fitting_spaces
 from rlweave.envs.spaces import BoxToNormalize
 from rlweave.framework import (
@@ -72,9 +72,28 @@ def forget_collection(ctx: OnlineRLContext) -> None:
         object.__setattr__(ctx, name, None)  # it gives nothing, so it is no declared write
 
 
-def rememberer(policy: Any) -> Any:
-    """Its `remember`, if its memory is shown the last step."""
-    return policy.remember if getattr(policy, "reads_last_step", False) else None
+def follower(policy: Any, env: EnvManager) -> Callable[[Step], None] | None:
+    """What keeps a policy's memory true to each step that the environments take, if it has one."""
+    remember = policy.remember if getattr(policy, "reads_last_step", False) else None
+    reset, hold = getattr(policy, "reset", None), None
+    if getattr(env, "takes_turns", False) and getattr(policy, "state_size", 0):  # noqa: SIM102
+        if not (hold := getattr(policy, "hold", None)):
+            raise ConfigError(
+                f"a {type(policy).__name__} would remember the turns of other players as its own; "
+                "give it hold(rows), which undoes the last `collect` for the flagged rows"
+            )
+
+    def follow(step: Step) -> None:
+        if hold:
+            hold(step.idle)
+        if remember:
+            fields = step.transition
+            valid = None if step.count == env.num_envs else fields["valid"]
+            remember(fields["action"], fields["reward"], valid)
+        if reset and (restarted := env.restarted(step)) is not None:
+            reset(restarted)
+
+    return follow if reset or remember else None
 
 
 def choose(policy: Any, env: EnvManager, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -138,10 +157,11 @@ def rolloutor(
     require_manager(env)
     info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     log = log_info if isinstance(log_info, InfoLog) else InfoLog(log_info) if log_info else None
-    reset, observe = getattr(policy, "reset", None), getattr(policy, "observe", None)
+    follow, observe = follower(policy, env), getattr(policy, "observe", None)
     train_iters, log_step = functools.lru_cache(1)(env.filled), step_logger(env, log)
     sources, members = {*env.sources}, getattr(policy, "policies", {})
-    remember = rememberer(policy)
+    is_shown_rewards = getattr(policy, "reads_last_step", False)
+    called = [getattr(policy, name, None) for name in ("reset", "remember", "hold")]
     gammas = {name: getattr(members.get(name, policy), "gamma", 1.0) for name in env.groups}
     env.place(transitions)
 
@@ -166,29 +186,29 @@ def rolloutor(
         uses={"policy": policy, "env": env, "transitions": transitions, "info_log": log},
         on_finish=log.report if log else None,
         during=during,
-        may_edit=may_edit(reset, observe, remember, transitions.append),
+        may_edit=may_edit(*called, observe, transitions.append),
     )
     def rolloutor(ctx: OnlineRLContext) -> None:
         ctx._env = env
         obs, action, output = ctx.plain("obs"), ctx.plain("action"), ctx.plain("inference_output")
         if action is None:
             return
-        step = env.step(action, info_keys=info_keys, raw_keys=log.wanted if log else ())
+        env.last_step = step = env.step(
+            action, info_keys=info_keys, raw_keys=log.wanted if log else ()
+        )
         transition = step.transition
         transition["obs"], transition["train_iter"] = obs, train_iters(ctx.train_iter)
         if output is not None and len(output):
             transition["inference_output"] = output
-        valid = None if step.count == env.num_envs else transition["valid"]
-        if remember:
-            remember(transition["action"], transition["reward"], valid)
+        if is_shown_rewards:
             transition["seen_reward"] = transition["reward"]
         log_step(ctx, step)
-        transitions.append(env.completed(transition, gammas))
+        transitions.append(stored := env.completed(transition, gammas))
         ctx.env_step += step.count
         if observe:
-            observe(obs, valid)
-        if reset and (restarted := env.restarted(step)) is not None:
-            reset(restarted)
+            observe(stored["obs"], None if step.count == env.num_envs else transition["valid"])
+        if follow:
+            follow(step)
 
     return rolloutor
 
@@ -248,7 +268,7 @@ def collector(
     def stepped(ctx: OnlineRLContext, run: Chain) -> Any:
         for _ in range(count):
             run(ctx)
-        steps = storage.arrays()
+        steps = env.packed(storage.arrays())
         if transitions is None:
             storage.clear()  # its memory is untouched, and checkpoints need not hold it
         return steps

@@ -40,7 +40,8 @@ class ReturnScale:
 
     def add(self, reward: Any, episode_step: Any, valid: Any) -> None:
         """Count the next steps [time, env], or a whole episode [time], as arrays or tensors."""
-        returns, carry = widened(reward), self._gamma * widened(episode_step > 0)
+        returns = widened(reward * valid)  # a gap, as between a player's turns, changes nothing
+        carry = self._gamma * widened((episode_step > 0) & valid) + widened(~valid)
         before = to_device_of(self.running.returns, returns) if returns.ndim > 1 else 0.0
         for t in range(len(returns)):
             returns[t] += carry[t] * (returns[t - 1] if t else before)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from rlweave import OnlineRLContext, Task
-from rlweave.data import RolloutStorage
 from rlweave.framework import ConfigError
 from rlweave.framework.given import given_value
 from rlweave.framework.options import Count, Natural
@@ -54,7 +53,7 @@ def student(*spaces: Any, **options: Any) -> BCPolicy:
 
 
 def build(config: DistillConfig, run_dir: Path) -> Task[OnlineRLContext]:
-    teacher, env, steps = config.load_teacher(), config.make_env(), RolloutStorage()
+    teacher, env = config.load_teacher(), config.make_env()
     policy = policy_for(env, student, **config.policy_keywords())
     return Task(OnlineRLContext()).use(
         collecting(
@@ -63,8 +62,7 @@ def build(config: DistillConfig, run_dir: Path) -> Task[OnlineRLContext]:
             env,
             steps=config.collect_steps,
             random_steps=config.random_steps,
-            transitions=steps,
-            before_step=teacher_labeler(teacher, env, steps),
+            before_step=teacher_labeler(teacher, env),
         ),
         *config.decay("learning_rate"),
         *for_each_group(policy, lambda each: replay_updates(config, each)),

@@ -38,7 +38,7 @@ from rlweave.recipes import (
 from rlweave.recipes.catalog import find_recipe, recipe_name, recipe_target
 from rlweave.recipes.config.offline import DatasetOptions
 from rlweave.runs.diagnosis import diagnose
-from rlweave.runs.folders import CODE, run_name
+from rlweave.runs.folders import given_in, run_name
 
 
 def build_task(config: RecipeConfig, folder: Path, *, profile: bool = False) -> Task[Any]:
@@ -132,7 +132,9 @@ def run_task(task: Task[Any], config: RecipeConfig, folder: Path, *, quiet: bool
         if isinstance(stop, KeyboardInterrupt) or stop.code in SIGNAL_CODES:
             command = "rlweave" if task.learners == 1 else "torchrun … -m rlweave"
             how = f"{command} resume {shlex.quote(str(folder))}"
-            if given := [f", {x}=…" for x in CODE if is_only_a_name(getattr(config, x))]:
+            if given := [
+                f", {x}=…" for x in given_in(config) if is_only_a_name(getattr(config, x))
+            ]:
                 how = f"rlweave.open_run({str(folder)!r}{''.join(given)}).resume()"
             print(f"interrupted; to go on, run: {how}", file=sys.stderr)
         raise

@@ -30,6 +30,7 @@ _NEEDS = {
     "max_lag": ("workers",),
     "init_random": ("init_from",),
     "curriculum_episodes": ("curriculum",),
+    **dict.fromkeys(("self_play_pool", "self_play_share"), ("self_play",)),
     **dict.fromkeys(
         ("sequences", "sequence_length", "burn_in"), ("policy.lstm_size", "policy.gru_size")
     ),

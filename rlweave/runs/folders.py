@@ -18,8 +18,9 @@ from rlweave.framework import (
     ConfigError,
 )
 from rlweave.framework.files import replacing
-from rlweave.framework.given import Given, is_name_of, is_only_a_name
+from rlweave.framework.given import Given, holds_data, is_name_of, is_only_a_name
 from rlweave.framework.origins import is_run
+from rlweave.framework.user_code import is_target
 from rlweave.policies.core.loading import read_snapshot
 from rlweave.policies.core.options import ALL
 from rlweave.policies.stock import run_folder_of
@@ -29,14 +30,13 @@ from rlweave.recipes import (
     load_config,
 )
 from rlweave.recipes.catalog import recipe_name
-from rlweave.recipes.config.files import CONFIG, require_own_recipe, with_compile_decided
+from rlweave.recipes.config.files import CODE, CONFIG, require_own_recipe, with_compile_decided
 from rlweave.recipes.config.offline import DatasetOptions
 from rlweave.recipes.config.toml import read_toml
 from rlweave.runs.given import as_settings
 from rlweave.runs.trust import require_trust
 
 VERSIONS = "versions.json"
-CODE = ("env", "edit")  # the settings for which Python may give a class or a function
 PathLike = str | os.PathLike[str]
 _LIBRARIES = (
     "rlweave",
@@ -72,8 +72,8 @@ class Folder:
 def with_given(config: RecipeConfig, given: Mapping[str, Any]) -> RecipeConfig:
     """The config, with the code that its settings name."""
     for name, code in given.items():
-        if not (callable(code) and is_name_of(stored := getattr(config, name), code)):
-            stored = getattr(config, name)
+        if isinstance(code, str) or not is_name_of(stored := getattr(config, name, None), code):
+            stored = getattr(config, name, None)
             fix = "give that class or function" if is_only_a_name(stored) else f"leave out {name}="
             raise ConfigError(f"the run's {name} is {stored}, and not {code!r}; {fix}")
         config = config.merged({name: Given(stored, code)})
@@ -81,7 +81,11 @@ def with_given(config: RecipeConfig, given: Mapping[str, Any]) -> RecipeConfig:
 
 
 def given_in(config: RecipeConfig) -> dict[str, Any]:
-    return {name: x.value for name in CODE if isinstance(x := getattr(config, name), Given)}
+    return {
+        name: x.value
+        for name in CODE
+        if isinstance(x := getattr(config, name, None), Given) and not holds_data(x)
+    }
 
 
 def config_path(folder: Path) -> Path:
@@ -145,7 +149,10 @@ def is_users(env: str) -> bool:
 def anchored(config: RecipeConfig) -> RecipeConfig:
     """With whole paths and `compile` decided, so that the run resumes alike from anywhere."""
     config = with_compile_decided(config)
-    for name in ("init_from", "teacher"):
+    is_saved = config.opponent not in (None, "random", "self") and not is_target(
+        config.opponent or ""
+    )
+    for name in ("init_from", "teacher", *["opponent"] * is_saved):
         if (path := getattr(config, name, None)) is not None and not is_only_a_name(path):
             config = config.merged({name: str(Path(path).absolute())})
     if not isinstance(config, DatasetOptions) or config.dataset is None:

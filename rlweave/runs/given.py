@@ -12,11 +12,11 @@ from rlweave.data.arrays import as_data
 from rlweave.framework import CheckpointError, ConfigError
 from rlweave.framework.batch import as_arrays
 from rlweave.framework.files import replacing, write_file
-from rlweave.framework.given import Given, named
+from rlweave.framework.given import Given, holds_data, named
 from rlweave.framework.tree import flatten
 from rlweave.policies import Policy, Team
 from rlweave.recipes import RecipeConfig
-from rlweave.recipes.config.files import GIVEN_FILES
+from rlweave.recipes.config.files import CODE, GIVEN_FILES
 
 
 def as_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,9 +28,9 @@ def _setting(name: str, value: Any) -> Any:
         return os.fspath(value)
     if name == "dataset" and isinstance(value, DatasetBuffer):
         return Given(f"<arrays {_digest(value.transitions())}>", value)
-    if name in ("init_from", "teacher") and isinstance(value, Policy | Team):
+    if name in ("init_from", "teacher", "opponent") and isinstance(value, Policy | Team):
         return Given(f"<policy {_digest(as_arrays(value.weights()))}>", value)
-    if name in ("env", "edit") and callable(value):
+    if name in CODE and (callable(value) or hasattr(value, "collect")):
         return named(value)
     if name == "env" and hasattr(value, "step"):
         raise ConfigError(
@@ -50,7 +50,7 @@ def _digest(tree: dict[str, Any]) -> str:
 def given_files(config: RecipeConfig) -> dict[str, bytes]:
     """By setting, the file that a run must keep. It is read now, as its folder may be replaced."""
     given = {name: x for name in GIVEN_FILES if isinstance(x := getattr(config, name, ""), Given)}
-    return {name: _content(setting.value) for name, setting in given.items()}
+    return {name: _content(x.value) for name, x in given.items() if holds_data(x)}
 
 
 def _content(value: Any) -> bytes:

@@ -20,8 +20,9 @@ class Name(NamedTuple):
 
 def named_code(config: RecipeConfig) -> list[Name]:
     names = []
-    if config.edit is not None and not isinstance(config.edit, Given) and is_target(config.edit):
-        names.append(Name("edit", config.edit, config.edit))
+    for kind, text in (("edit", config.edit), ("opponent", config.opponent)):
+        if text is not None and not isinstance(text, Given) and is_target(text):
+            names.append(Name(kind, text, text))
     if isinstance(config.env, Given) or is_only_a_name(config.env):
         pass  # nothing is imported for it
     elif ":" in config.env and config.vector == "tensor":
@@ -44,9 +45,7 @@ def named_code(config: RecipeConfig) -> list[Name]:
     if isinstance(config, SafeSACConfig) and ":" in config.failure:
         names.append(Name("failure rule", config.failure, config.failure))
     # A user's recipe or policy may import what any of its own settings names.
-    common = {field.name for field in fields(RecipeConfig)} - {"policy"} | {
-        "teacher"
-    }  # a policy's file is data
+    common = {field.name for field in fields(RecipeConfig)} - {"policy"} | {"teacher"}
     targets = {name.target for name in names}
     for key, value in config.to_dict().items():
         texts = [] if key in common else [x for x in _texts(value, keys=False) if x not in targets]

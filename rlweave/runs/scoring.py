@@ -43,6 +43,7 @@ def evaluate(
     wrappers: Sequence[str] | None = None,
     device: str | None = None,
     video: PathLike | None = None,
+    opponent: Any = None,
 ) -> dict[str, Any]:
     """Score a run's policy on episodes that neither training nor its evaluations have seen.
 
@@ -57,15 +58,19 @@ def evaluate(
         wrappers: Wrappers, inner first, in place of the run's.
         device: For a tensor simulator, where to build it, in place of the run's device.
         video: Film the first episode into this .mp4 or .gif file.
+        opponent: In a game, who plays the other seats, in place of the run's: random, self, a
+            run's folder or module:function.
 
     Returns:
         `mean_return`, `std_return`, and each episode's `returns` and `lengths`. Where they apply,
-        also `success_rate`, `groups` and `design`.
+        also `success_rate`, `groups`, `design`, and against an opponent `wins`, `draws`, `losses`
+        and each episode's `outcomes` and `seats`.
     """
     episodes = check("episodes", episodes, Count)
     seed = check("seed", seed, Natural) + 2 * EVAL_SEED_OFFSET
     policy, design = policy_and_design(run, best=best)
-    config = folders.playing_config(run, device, env=env, env_kwargs=env_kwargs, wrappers=wrappers)
+    changes = {"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers, "opponent": opponent}
+    config = folders.playing_config(run, device, **changes)
     config = with_design(config, design)
     if world_module(config.env) and not (folders.home_of(run.path) / folders.CONFIG).is_file():
         config = config.merged(_agent_settings(policy))
@@ -81,7 +86,9 @@ def evaluate(
         fix = "use the environment, --env-kwargs and --wrappers that it was trained with"
         require_fitting_spaces("the policy", policy, env, fix, observation_bounds=True)
         ctx = OnlineRLContext()
-        evaluator(policy, env, episodes=episodes, deterministic=not sample)(ctx)
+        evaluator(
+            policy, env, episodes=episodes, deterministic=not sample, opponent=config.rival()
+        )(ctx)
         return ctx.eval_output
 
     scores = filmed = None
@@ -131,11 +138,17 @@ def _summary(
     lengths: np.ndarray,
     successes: np.ndarray | None = None,
     group_returns: dict[str, np.ndarray] | None = None,
+    outcomes: Any = None,
+    seats: Any = None,
 ) -> dict[str, Any]:
     summary: dict[str, Any] = {"mean_return": returns.mean().item()}
     summary |= {"std_return": returns.std().item()}
     summary |= {} if successes is None else {"success_rate": successes.mean().item()}
     summary |= {} if design is None else {"design": design}
+    if outcomes is not None:
+        signs = {"wins": 1, "draws": 0, "losses": -1}
+        summary |= {name: int((outcomes == sign).sum()) for name, sign in signs.items()}
+        summary |= {"outcomes": outcomes.astype(int).tolist(), "seats": seats.tolist()}
     for name, own in (group_returns or {}).items():
         if len(own := own[~np.isnan(own)]):  # it has a return only where it took part
             scores = {"mean_return": own.mean().item(), "returns": own.tolist()}

@@ -19,7 +19,7 @@ from rlweave.framework.given import Given
 from rlweave.framework.user_code import is_installed, is_target
 from rlweave.recipes import RecipeConfig
 from rlweave.recipes.catalog import recipe_name, recipe_target
-from rlweave.runs.folders import CODE
+from rlweave.recipes.config.files import CODE
 
 _GIVEN = [f"given-{name}" for name in CODE]  # as if they were modules
 RECORDS = "source/*.py.*txt"  # MODULE.py.txt, then MODULE.py.2.txt after a change, and so on
@@ -33,7 +33,7 @@ def of_recipe(config: RecipeConfig) -> dict[str, str]:
     """
     target = recipe_target(recipe_name(config))
     modules = [sys.modules[target.partition(":")[0]]] if target else []
-    texts = {f"given-{name}": x for name in CODE if (x := _source_of(getattr(config, name)))}
+    texts = {f"given-{name}": x for name in CODE if (x := _source_of(getattr(config, name, None)))}
     for module in modules:  # it grows as imports are found
         try:
             texts[module.__name__] = text = inspect.getsource(module)

@@ -191,7 +191,7 @@ class _Trial:
         if callable(self.pipeline):
             return self.pipeline(policy, env)
         name = self.pipeline or _usual_pipeline(policy, probe)
-        length = max(4, probe.length) if getattr(policy, "state_size", 0) else None
+        length = (4 if probe.length <= 4 else 16) if getattr(policy, "state_size", 0) else None
         if name == "replay":
             buffer, size = (
                 ReplayBuffer(10_000, seed=self.seed),

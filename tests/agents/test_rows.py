@@ -168,11 +168,6 @@ def test_groups(given, groups):
         (BAZAAR, {"team_reward": True}, "choose from group, all"),
         (BAZAAR, {"vector": "native"}, "no vector version"),
         ("CartPole-v1", {"agent_index": True}, "agent_index is for several agents"),
-        (
-            "pettingzoo/pettingzoo.classic.tictactoe_v3",
-            {},
-            r"turn-based \(AEC\) and cannot be made parallel",
-        ),
         ("pettingzoo/mpe2", {}, "mpe2 has no parallel_env"),
         ("pettingzoo/mpe2/simple_v3", {}, "takes a module's name"),
         ("pettingzoo/mpe2.simple_spread_v9", {}, "did you mean pettingzoo/mpe2.simple_spread_v4"),

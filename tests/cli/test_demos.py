@@ -100,8 +100,8 @@ def test_bad_input(cli, teacher, words, message):
     assert not list(Path().iterdir())
 
 
-def test_a_run_without_snapshots(cli, trained):
-    assert "trained with --snapshots" in cli("demos", trained, code=2).err
+def test_a_run_without_snapshots_gives_its_final_policys(cli, trained):
+    assert "3 episodes" in cli("demos", shutil.copytree(trained, Path("run"))).out
 
 
 def test_a_hand_built_run_and_an_endless_episode(cli, teacher):

@@ -50,7 +50,9 @@ def test_only_settings_that_differ_are_written(cli):
 def test_users_text_stays_text():
     text = 'a\'"""\\n\n{config.decay()} é\u2028'
     keywords = {text: [text, None, float("inf"), {"x": True}], "path": "C:\\new"}
-    config = preset_config("pg", text).merged({"env_kwargs": keywords, "wrappers": [text]})
+    config = preset_config("pg", text).merged(
+        {"env_kwargs": keywords, "wrappers": [text], "compile": False}
+    )
     made = {"__name__": "script"}
     exec(script(config, Path(text)), made)
     assert (made["CONFIG"], made["RUN_DIR"]) == (config, Path(text))

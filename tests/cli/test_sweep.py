@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from rlweave.cli.recipe_flags import parse_recipe
+from rlweave.cli.sweep import SweepFlags
 from rlweave.cluster.connection import Cluster
 from rlweave.framework import ConfigError
 from rlweave.framework.checkpoints import read_last_checkpoint
@@ -15,7 +16,6 @@ from rlweave.runs.sweeps import report
 from rlweave.runs.sweeps.results import RunResult, Setting, best_of, ranked
 from rlweave.runs.sweeps.run import advance
 from rlweave.runs.sweeps.space import Choices, Span, grid, read_space, size, try_out, with_values
-from rlweave.runs.sweeps.starting import SweepFlags
 from rlweave.runs.sweeps.study import Study
 from tests.cli.conftest import TINY_PPO
 from tests.runs import assert_same_run, logged, tiny_config, train

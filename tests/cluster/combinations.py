@@ -22,7 +22,10 @@ from tests.runs import tiny_config, train_arguments
 from tests.tensor import packages
 
 HERE = "tests.cluster.combinations"
-DISCRETE, ANY = ("dqn", "rainbow", "pqn"), ("pg", "ppo", "mappo", "ppo-rnd", "trex", "bc", "iql")
+DISCRETE, ANY = (
+    ("dqn", "rainbow", "pqn"),
+    ("pg", "ppo", "mappo", "ppo-rnd", "trex", "bc", "iql", "distill"),
+)
 SPECIAL = ("sac-her", "hyar", "coadapt")  # each needs a task of its own kind
 FROM_DATA = ("trex", "trex-sac", "bc", "iql", "td3-bc")
 SIMULATORS = ("isaac_lab", "Mjlab", "RslRlWrapper", "ManiSkill", "Playground", "VecEnv")
@@ -76,18 +79,52 @@ class Draw:
         return config.merged(changes)
 
 
+WITH_MEMORY = (
+    "ppo",
+    "dqn",
+    "sac",
+    "td3",
+    "rainbow",
+    "tqc",
+    "mappo",
+    "ppo-rnd",
+    "bc",
+    "iql",
+    "distill",
+)
+
+
 def draw(number):
+    """From 300 on, a draw has a memory or a turn-based game, or both."""
+    if number < 300:
+        return _draw(number, [*RECIPES, "ppo", "ppo", "ppo", "sac", "dqn", "mappo"])
+    rng, is_game = random.Random(-number), number % 2
+    drawn = _draw(
+        number,
+        ["ppo", "ppo", "dqn", "sac", "rainbow", "distill"] if is_game else WITH_MEMORY,
+        is_game,
+    )
+    if not is_game or rng.random() < 0.3:
+        shown = {name: rng.random() < 0.5 for name in ("last_action", "last_reward")}
+        drawn.settings["policy"] = {rng.choice(["lstm_size", "gru_size"]): 3, **shown}
+    if is_game or drawn.kind == "world":
+        drawn.settings["self_play"] = rng.random() < 0.7
+    return drawn
+
+
+def _draw(number, recipes, is_game=False):
     rng = random.Random(number)
-    recipe = rng.choice([*RECIPES, "ppo", "ppo", "ppo", "sac", "dqn", "mappo"])
+    recipe = rng.choice(recipes)
     discrete = recipe in DISCRETE or (recipe in ANY and rng.random() < 0.5)
     kind = "own" if recipe in SPECIAL else "world" if recipe == "mappo" else rng.choice(KINDS)
     kind = rng.choice(KINDS[:3]) if recipe in FROM_DATA else kind
+    kind = "game" if is_game else kind
     settings, parameter = _task(kind, recipe, discrete, rng)
     settings |= {"seed": number, "eval_episodes": 2 if kind == "simulator" else rng.choice([2, 3])}
     settings |= {"eval_envs": 2, f"eval_{RECIPES[recipe].config.unit}": rng.choice([20, 50])}
     if recipe.startswith("trex"):
         settings["eval_env_steps"] = 20  # so that the last policy is scored
-    if rng.random() < (0.05 if kind in ("tensor", "simulator", "world") else 0.4):
+    if rng.random() < (0.05 if kind in ("tensor", "simulator", "world", "game") else 0.4):
         settings["wrappers"] = [rng.choice(WRAPPERS[: 2 if recipe in FROM_DATA else 4 - discrete])]
     if RECIPES[recipe].config.unit == "env_steps" and rng.random() < 0.4 and parameter:
         pace = rng.choice([{"curriculum_env_steps": 900}, {"curriculum_score": -1e9}])
@@ -107,6 +144,13 @@ def _task(kind, recipe, discrete, rng):
         settings = {"env_kwargs": {"boxes": not discrete}, "agent_index": rng.random() < 0.3}
         settings |= {"team_reward": rng.choice([None, None, "all"])}
         return {"env": f"pettingzoo/{HERE}", **settings}, "price"
+    if kind == "game":
+        settings = {"env_kwargs": {"boxes": not discrete}, "agent_index": rng.random() < 0.3}
+        settings |= {
+            "groups": rng.choice([{}, {"first": "a"}]),
+            "env_workers": int(rng.random() < 0.1),
+        }
+        return {"env": "pettingzoo/tests.agents.games", **settings}, "stake"
     if kind in ("native", "tensor"):
         env, parameter = ("CartPole-v1", "gravity") if discrete else ("Pendulum-v1", "g")
         return {"env": env, "vector": kind, "env_kwargs": {"max_episode_steps": 12}}, parameter

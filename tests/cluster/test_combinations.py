@@ -22,7 +22,7 @@ from tests.cluster.test_learners import finished
 from tests.policies.test_export import session_of
 from tests.runs import assert_same_run, differences, logged
 
-QUICK = (0, 1, 2, 4, 8)
+QUICK = (0, 1, 2, 4, 300, 301)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # What may be refused, each by the name of the feature that does not fit.
@@ -77,17 +77,20 @@ def check_export(folder, config):
     for name, policy, obs, mask in parts:
         session = session_of(folder / f"{name}.onnx")
         given = {".".join(path): leaf for path, leaf in flatten({"obs": obs}).items()}
-        given["action_mask"] = mask
+        given |= {"action_mask": mask, "last_reward": np.zeros(rows := len(given[min(given)]), "f")}
+        given["state"] = np.zeros((rows, policy.state_size), "f")
         outputs = session.run(None, {x.name: given[x.name] for x in session.get_inputs()})
+        actions = outputs[:-1] if policy.state_size else outputs
         for row in range(2):
+            policy.reset()
             own = None if mask is None else mask[row]
             action = policy.act(map_leaves(lambda x, row=row: x[row], obs), action_mask=own)
-            for wanted, got in zip(policy.actions.pick(action), outputs, strict=True):
+            for wanted, got in zip(policy.actions.pick(action), actions, strict=True):
                 np.testing.assert_allclose(got[row], wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize(
-    "number", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in range(300)]
+    "number", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in range(400)]
 )
 def test_a_combination_is_refused_by_name_or_is_true(number, tmp_path, capsys, monkeypatch, jax):
     drawn = combinations.draw(number)

@@ -16,6 +16,7 @@ from rlweave.framework.migrations import upgraded
 from rlweave.framework.tree import flatten
 from rlweave.middleware import collector, data_pusher, evaluator, for_each_group
 from rlweave.policies import PPOPolicy, policy_for
+from rlweave.testing import ScriptedWorld, run_middleware
 
 
 class Relay(ParallelEnv):
@@ -127,3 +128,49 @@ def test_row_67_the_worlds_state_does_not_grow_with_a_crowd():
     assert seen(400)["a"].shape == (400, 3)
     assert sum(x[0].size for x in flatten(seen(40, pool_agents_above=None)).values()) == 80
     assert upgraded("config", 2, {"world_state": True})["pool_agents_above"] == "None"
+
+
+class Duel(ScriptedWorld):
+    """Red's first action pays it, and blue gets what is left of the total."""
+
+    def __init__(self, total=0.0, is_rare=False):
+        super().__init__(
+            {"red": [0.0] * (12 if is_rare else 1), "blue": [0.0] * (12 if is_rare else 1)}
+        )
+        self.total = total
+
+    def reset(self, seed=None, options=None):
+        self.won = 1.0
+        return super().reset(seed=seed, options=options)
+
+    def step(self, actions):
+        obs, rewards, *rest = super().step(actions)
+        self.won *= actions["red"] == 1
+        return (
+            obs,
+            rewards if self.agents else {"red": self.won, "blue": self.total - self.won},
+            *rest,
+        )
+
+
+class Always:
+    def __init__(self, action):
+        self.action = action
+
+    def collect(self, obs, deterministic=False):
+        return np.full(len(obs), self.action), None
+
+
+@pytest.mark.parametrize("total", [0.0, 1.0])
+def test_row_71_in_a_game_of_a_fixed_total_the_better_policy_scores_more(total):
+    def score(action):
+        env = make_env(lambda: Duel(total), 10)
+        return run_middleware(evaluator(Always(action), env, episodes=400)).eval_value
+
+    assert score(1) == pytest.approx((1 + total - 0.5) / 2, abs=0.06)
+    assert score(1) - score(0) == pytest.approx(0.5)
+
+
+def test_row_71_also_where_random_play_never_scores():
+    ctx = run_middleware(evaluator(Always(1), make_env(lambda: Duel(is_rare=True), 2), episodes=4))
+    assert ctx.eval_value == 0.5

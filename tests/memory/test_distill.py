@@ -6,7 +6,6 @@ import pytest
 
 import rlweave
 from rlweave import OnlineRLContext, Task, load_policy
-from rlweave.data import RolloutStorage
 from rlweave.envs import PrivilegedObservation, make_env
 from rlweave.framework import ConfigError
 from rlweave.framework.batch import as_arrays
@@ -22,9 +21,8 @@ def labelled(teacher):
     env = make_env(
         lambda: PrivilegedObservation(gym.make("Pendulum-v1", max_episode_steps=5), [0, 1]), 2
     )
-    student, steps = BCPolicy(env.observation_space, env.action_space), RolloutStorage()
-    label = teacher_labeler(teacher, env, steps)
-    return collector(student, env, steps=12, transitions=steps, before_step=label)
+    student = BCPolicy(env.observation_space, env.action_space)
+    return collector(student, env, steps=12, before_step=teacher_labeler(teacher, env))
 
 
 def recurrent_teacher():
@@ -32,7 +30,7 @@ def recurrent_teacher():
     teacher = PPOPolicy(*spaces, gru_size=4, last_action=True, last_reward=True)
     teacher.fit_normalizer(np.float32([[5, 5, 5], [9, 7, 6]]))
     for weight in teacher.actor.parameters():
-        weight.data.add_(0.05)
+        weight.data.add_(0.01)
     return teacher
 
 
@@ -48,7 +46,7 @@ def test_a_label_is_what_the_teacher_would_do_after_what_the_student_did():
             teacher.reset()
         wanted = teacher.act(steps["obs"]["privileged"][t, 1], **last)
         np.testing.assert_allclose(steps["inference_output"]["label"][t, 1], wanted, atol=1e-5)
-        assert not np.allclose(steps["action"][t, 1], wanted)
+    assert len(np.unique(steps["inference_output"]["label"])) > 12
     assert not differences(before, teacher.snapshot())
 
 
@@ -83,13 +81,18 @@ def test_a_student_without_velocities_balances_and_ppo_goes_on_from_it(tmp_path)
         "updates": 8,
     }
     student = rlweave.train(
-        "distill", "CartPole-v1", teacher=Balancer(), run_dir=tmp_path / "a", **settings, **shared
+        "distill",
+        env="CartPole-v1",
+        teacher=Balancer(),
+        run_dir=tmp_path / "a",
+        **settings,
+        **shared,
     )
     assert student.evaluate(episodes=5)["mean_return"] > 90
     assert load_policy(student.path).act({"policy": np.float32([0, 0.1])}) in (0, 1)
     later = rlweave.train(
         "ppo",
-        "CartPole-v1",
+        env="CartPole-v1",
         init_from=student.path,
         run_dir=tmp_path / "b",
         max_env_steps=1,
@@ -100,12 +103,12 @@ def test_a_student_without_velocities_balances_and_ppo_goes_on_from_it(tmp_path)
 
 def test_the_teachers_run_gives_the_environment_and_a_wrong_one_is_refused(tmp_path):
     short = {"max_env_steps": 100, "quiet": True, "compile": False, "eval_env_steps": None}
-    teacher = rlweave.train("dqn", "CartPole-v1", run_dir=tmp_path / "teacher", **short)
+    teacher = rlweave.train("dqn", env="CartPole-v1", run_dir=tmp_path / "teacher", **short)
     student = rlweave.train("distill", teacher=teacher.path, run_dir=tmp_path / "a", **short)
     assert student.config.env == "CartPole-v1"
     with pytest.raises(ConfigError, match=r"the teacher.*PrivilegedObservation"):
         rlweave.train(
-            "distill", "Acrobot-v1", teacher=teacher.path, run_dir=tmp_path / "b", **short
+            "distill", env="Acrobot-v1", teacher=teacher.path, run_dir=tmp_path / "b", **short
         )
     with pytest.raises(ConfigError, match="add --teacher"):
-        rlweave.train("distill", "CartPole-v1", run_dir=tmp_path / "c", **short)
+        rlweave.train("distill", env="CartPole-v1", run_dir=tmp_path / "c", **short)

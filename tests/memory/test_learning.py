@@ -84,5 +84,5 @@ def test_a_clone_learns_the_cue_only_with_a_memory(memory):
         *spaces.values(), hidden_sizes=(32,), learning_rate=1e-2, **MEMORIES.get(memory, {})
     )
     fetch = data_fetcher(dataset, 16, **{"sequence_length": 3, "burn_in": 8} if memory else {})
-    Task(OnlineRLContext()).use(repeat(fetch, trainer(policy), times=200)).run(max_iterations=1)
+    Task(OnlineRLContext()).use(repeat(fetch, trainer(policy), times=500)).run(max_iterations=1)
     assert read_actions(policy, probe).is_right == bool(memory)

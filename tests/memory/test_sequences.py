@@ -26,7 +26,7 @@ def rollouts(count, steps, seed=0):
             ends = rng.random((2, ENVS)) < 0.06
             after = place + np.float32([0, 0, 1])
             rows.append(
-                {"obs": place, "next_obs": after, "reward": place[:, 2], "action": place[:, :1]}
+                {"obs": place, "next_obs": after, "reward": place[:, 2], "action": place[:, :1] / 4}
                 | {"terminated": ends[0], "truncated": ends[1], "valid": np.ones(ENVS, bool)}
                 | {"episode_id": place[:, 1].astype(int), "episode_step": place[:, 2].astype(int)}
             )
@@ -40,6 +40,7 @@ def filled(kind, n_step=1):
     pushed = [*rollouts(9, 5)]
     if kind == "dataset":
         names = "obs", "action", "reward", "next_obs", "terminated", "truncated"
+        pushed[-1].truncated[-1] = True
         order = np.random.default_rng(0).permutation(9 * 5 * ENVS)
         rows = {x: torch.cat([each[x].flatten(0, 1) for each in pushed])[order] for x in names}
         return dataset_from_arrays(**rows, n_step=n_step), {*map(tuple, rows["obs"].tolist())}

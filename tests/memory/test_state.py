@@ -31,7 +31,7 @@ MEMORIES = [{"lstm_size": 5, **SHOWN}, {"gru_size": 5}, {"memory": Peak, "last_a
 
 def built(kind, vector, memory):
     name = "CartPole-v1" if kind is DQNPolicy else "Pendulum-v1"
-    env = make_env(name, 3, vector=vector, max_episode_steps=7)
+    env = make_env(name, 3, vector=vector, env_kwargs={"max_episode_steps": 7})
     options = {"hidden_sizes": (8,), "learning_rate": 0.0, "normalize_observations": False}
     return kind(env.observation_space, env.action_space, **options, **memory), env
 

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from rlweave.middleware import logger
 from tests.policies.test_baselines import KINDS
-from tests.tensor.far import FAR, far_device
+from tests.tensor.far import FAR, far_device, same_noise  # noqa: F401
 from tests.tensor.pipelines import build
 from tests.tensor.reads import HostReads
 from tests.tensor.test_both_paths import bundled
@@ -35,6 +35,7 @@ def test_host_reads_do_not_grow_with_the_steps_or_the_updates(name, tmp_path):
     assert counts[0] == counts[1] and counts[0].total() <= 8
 
 
+@pytest.mark.usefixtures("same_noise")
 def test_it_trains_on_another_device_as_on_the_cpu(name):
     def weights(device):
         run = pipeline(name, device, updates=3)

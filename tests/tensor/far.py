@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -82,6 +83,12 @@ class _Generator(torch.Generator):
 
     def __init__(self, device="cpu"):
         pass
+
+
+@pytest.fixture
+def same_noise(monkeypatch):
+    """The CPU draws its noise from torch, as a device does, however little it needs."""
+    monkeypatch.setattr("rlweave.policies.nn.noise._FEW", 0)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from rlweave.recipes import RECIPES
 from tests.policies.cases import NEEDS_ACCEL
 from tests.runs import logged, tiny_config, train
 from tests.tensor.fakes import Counter
-from tests.tensor.far import FAR, far_device
+from tests.tensor.far import FAR, far_device, same_noise  # noqa: F401
 from tests.tensor.pipelines import KINDS, build
 from tests.tensor.reads import HostReads
 from tests.tensor.test_both_paths import bundled
@@ -56,7 +56,10 @@ def reads_of_an_iteration(case, folder, steps, updates):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_host_reads_do_not_grow_with_the_steps_or_the_updates(case, tmp_path):
+def test_host_reads_do_not_grow_with_the_steps_or_the_updates(case, tmp_path, monkeypatch):
+    # Only on the CPU does `values` look for the observations that it has met already.
+    every_row = lambda data, shape, stride: torch.arange(shape.numel())  # noqa: E731
+    monkeypatch.setattr("rlweave.policies.core.actor_critic._new_rows", every_row)
     few = reads_of_an_iteration(case, tmp_path / "few", 12, 1)
     assert few == reads_of_an_iteration(case, tmp_path / "many", 36, 4)
     assert 2 <= few.total() <= 8
@@ -135,6 +138,7 @@ def _on_the_host(value):
 
 
 @pytest.mark.parametrize("case", [*KINDS, "adaptive"])
+@pytest.mark.usefixtures("same_noise")
 def test_on_another_device_a_run_trains_resumes_and_scores_as_on_the_cpu(case):
     with far_device():
         far = trained(case, FAR)
@@ -143,6 +147,7 @@ def test_on_another_device_a_run_trains_resumes_and_scores_as_on_the_cpu(case):
 
 @pytest.mark.parametrize("devices", [(FAR, "cpu"), ("cpu", FAR)])
 @pytest.mark.parametrize("case", ["recurrent", "sac"])
+@pytest.mark.usefixtures("same_noise")
 def test_the_simulator_and_the_policy_may_be_on_different_devices(case, devices):
     with far_device():
         far = trained(case, *devices)

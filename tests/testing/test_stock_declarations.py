@@ -16,7 +16,7 @@ NOT_MIDDLEWARE = {"middleware", "combinator", "wandb_sink", "several_learners"}
 NOT_MIDDLEWARE |= {"DesignContext", "failure_info_keys", "load_design", "for_each_group"}
 # These need a particular policy, dataset or cluster, so the module's own tests check them.
 CHECKED_APART = {"design", "failure", "latent", "learned_reward", "nest", "restart", "shield"}
-CHECKED_APART |= {"curiosity", "hindsight", "initialize", "remote", "teacher"}
+CHECKED_APART |= {"curiosity", "hindsight", "initialize", "remote", "teacher", "opponents"}
 
 
 def env():

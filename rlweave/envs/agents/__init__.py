@@ -1,1 +1,1 @@
-"""Several agents: PettingZoo's parallel environments, with a row for each agent."""
+"""Several agents: PettingZoo's environments, with a row for each agent."""

@@ -50,6 +50,10 @@ class Group:
         return space
 
     @cached_property
+    def observations(self) -> Codec:
+        return Codec(self.observation_space)
+
+    @cached_property
     def actions(self) -> Codec:
         return Codec(self.action_space, is_action=True)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rlweave.envs.agents.manager import AgentManager
+from rlweave.envs.agents.turns import SavingTurnWorld, TurnManager, TurnWorld
 from rlweave.envs.agents.world import SavingWorld, World, WorldSpace
 from rlweave.envs.errors import close_env
 from rlweave.envs.gym.backend import Backend
@@ -25,11 +26,6 @@ from rlweave.framework.user_code import import_users
 USUAL_MOST_AGENTS = 32  # beyond it, each agent's copy of all the others' observations is too large
 PREFIX = "pettingzoo/"
 TeamReward = Literal["group", "all"]
-_TURN_BASED = (
-    "{} is turn-based (AEC) and cannot be made parallel, and only agents that all act at once can "
-    "be trained; if it changes only after each full round of turns, set "
-    'metadata["is_parallelizable"] = True'
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +45,8 @@ class Agents(Options):
             return env
         try:
             env = _parallel(env)
-            kind = SavingWorld if saves_itself(env) else World
+            kinds = (TurnWorld, SavingTurnWorld) if _takes_turns(env) else (World, SavingWorld)
+            kind = kinds[saves_itself(env)]
             shown: Any = {"agent_index": self.agent_index, "world_state": self.world_state}
             shown |= {"groups": self.groups, "pool_agents_above": self.pool_agents_above}
             return kind(env, mask_key=mask_key, **shown)
@@ -60,7 +57,8 @@ class Agents(Options):
     def manager(self, backend: Backend, *, seed: int, mask_key: str | None) -> EnvManager:
         if isinstance(backend.observations.space, WorldSpace):
             worlds = ArrayManager(backend, seed=seed, mask_key=None)
-            return AgentManager(worlds, mask_key=mask_key, team_reward=self.team_reward)
+            kind = TurnManager if backend.observations.space.takes_turns else AgentManager
+            return kind(worlds, mask_key=mask_key, team_reward=self.team_reward)
         if self != Agents():
             backend.close()
             self.refuse()
@@ -82,11 +80,13 @@ def _is_like_pettingzoos(env: Any) -> bool:
     return callable(getattr(type(env), "observation_space", None)) and hasattr(env, "reset")
 
 
+def _takes_turns(env: Any) -> bool:
+    return hasattr(type(env), "last")
+
+
 def _parallel(env: Any) -> Any:
-    if not hasattr(type(env), "agent_iter"):
+    if not (_takes_turns(env) and getattr(env, "metadata", {}).get("is_parallelizable")):
         return env
-    if not env.metadata.get("is_parallelizable"):
-        raise ConfigError(_TURN_BASED.format(env))
     conversions = import_extra("pettingzoo.utils.conversions", "pettingzoo", "an AEC environment")
     return conversions.aec_to_parallel(env)
 
@@ -97,11 +97,11 @@ def world_module(env: Any) -> str | None:
 
 
 def world_factory(name: str, kwargs: dict[str, Any], *, as_is: bool) -> Callable[[], Any]:
-    """`MODULE.parallel_env(**kwargs)`, or else its `env`, made parallel."""
+    """`MODULE.parallel_env(**kwargs)`, or else its `env`, made parallel if it allows that."""
     module = _imported(name)
     if not callable(make := getattr(module, "parallel_env", getattr(module, "env", None))):
         raise ConfigError(
-            f"{name} has no parallel_env; name the environment's own module, as in "
+            f"{name} has no parallel_env or env; name the environment's own module, as in "
             f"{PREFIX}mpe2.simple_spread_v4"
         )
     # PettingZoo's factories take **kwargs, and pass them on to the class.

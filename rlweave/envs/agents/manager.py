@@ -1,6 +1,6 @@
 """The manager of worlds with several agents: each agent is a row."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -22,7 +22,6 @@ from rlweave.envs.agents.world import MASKED, PRESENT, REWARD, TERMINATED, TRUNC
 from rlweave.envs.gym.backend import View, unsteady_mask
 from rlweave.envs.gym.checks import Checks
 from rlweave.envs.manager import USUAL_MASK_KEY, EnvManager, Step
-from rlweave.envs.spaces import Codec
 from rlweave.envs.values import stack_info
 from rlweave.framework.errors import ConfigError, EnvError
 from rlweave.framework.tree import Tree, map_leaves
@@ -44,7 +43,12 @@ class AgentManager(EnvManager):
 
     With several groups, observations, actions and masks are dicts with each group's own rows.
     `worlds` steps, saves and restores the environments, with one row for each.
+
+    Attributes:
+        seats: The sides of a game, as flags [seat, agent]: the groups, or a lone group's agents.
     """
+
+    takes_turns = False
 
     def __init__(
         self, worlds: EnvManager, *, mask_key: str | None, team_reward: str | None
@@ -67,6 +71,11 @@ class AgentManager(EnvManager):
         self._episodes_begun, self._is_scoring = 0, False
         self._waiting = WaitingRows(group_rows(groups, self.num_envs), self.num_envs)
         self._changes: dict[str, np.ndarray] = {}  # that the last step makes to the waiting rows
+        self.seats = np.eye(self._shape[1], dtype=bool)
+        if len(groups) > 1:
+            self.seats = np.stack([self.seats[x].any(0) for x in self._columns.values()])
+        self._scored: Any = None  # and the rivals: flags [world, agent], inside `seated`
+        self._rivals: Any = None
         self._outcomes: dict[str, np.ndarray] = {}  # by key, the least that an agent ended with
 
     @property
@@ -156,48 +165,84 @@ class AgentManager(EnvManager):
         self, action: Tree, *, info_keys: Sequence[str] = (), raw_keys: Sequence[str] = ()
     ) -> Step:
         self._worlds._require_open()
-        mask, own = self.action_mask, self._episodes
-        ran = self._checked(action)
+        mask, ran = self.action_mask, self._checked(action)
         keys = dict.fromkeys((*info_keys, *raw_keys))
         wanted = [f"{agent}.{key}" for key in keys for agent in range(self._shape[1])]
         self._seen = None
         step = self._worlds.step(
             {name: map_leaves(self._by_world, x) for name, x in ran.items()}, raw_keys=wanted
         )
-        world, status = step.transition, step.transition["next_obs"]["status"]
-        acted = own.present & world["valid"][:, None]  # a failed worker's step is no transition
-        terminated = status[..., TERMINATED] > 0
-        truncated = (status[..., TRUNCATED] > 0) | (own.present & ~acted)
-        goes_on = acted & ~(terminated | truncated)
-        reached = self._view(world["next_obs"], "next_obs", goes_on)
-        has_acted = (own.has_acted | acted) & world["valid"][:, None]
-        reward = status[..., REWARD] * has_acted
-        learned = self._learned_from(reward, acted) * has_acted
-        transition = {
-            "action": joined(self.groups, ran),
-            "next_obs": reached[0],
-            "reward": self._rows(learned * acted),
-            "terminated": self._rows(terminated),
-            "truncated": self._rows(truncated),
-            "valid": self._rows(acted),
-            "episode_id": self._rows(own.ids),
-            "episode_step": self._rows(own.steps),
-        }
-        if mask is not None:
-            transition["action_mask"], transition["next_action_mask"] = mask, reached[1]
+        transition, reward, took_part = self._advance(step, joined(self.groups, ran), mask)
         result = Step(transition, step.count, info={key: self._info(step, key) for key in keys})
         if info_keys:
             given, shapes = result.info or {}, self._info_shapes
             transition["info"] = {key: stack_info(key, given[key], shapes) for key in info_keys}
-        self._score(result, step, reward, acted)
-        shown = self._worlds.obs
-        self._admit(shown["status"][..., PRESENT] > 0, goes_on)
-        self._seen = reached if goes_on.all() else self._view(shown, "obs", own.present)
+        self._score(result, step, reward, took_part)
+        self._next(step)
+        return result
+
+    def _advance(self, step: Step, action: Tree, mask: Any) -> tuple[Any, np.ndarray, np.ndarray]:
+        """The rows' transition, and by world and agent the rewards and who has taken part."""
+        own, world = self._episodes, step.transition
+        status = world["next_obs"]["status"]
+        acted = own.present & world["valid"][:, None]  # a failed worker's step is no transition
+        terminated = status[..., TERMINATED] > 0
+        truncated = (status[..., TRUNCATED] > 0) | (own.present & ~acted)
+        self._goes_on = acted & ~(terminated | truncated)
+        self._reached = self._view(world["next_obs"], "next_obs", self._goes_on)
+        has_acted = (own.has_acted | acted) & world["valid"][:, None]
+        reward = status[..., REWARD] * has_acted
+        learned = self._learned_from(reward, acted) * has_acted
+        fields = self._fields(self._reached, learned * acted, terminated, truncated, acted)
+        fields |= {"action": action} | ({} if mask is None else {"action_mask": mask})
         late, is_over = learned * ~acted, (world["terminated"] | world["truncated"])[:, None]
         self._waiting.is_needed |= bool(late.any())
-        leaves, is_due = acted & ~goes_on & ~is_over, is_over | own.present
-        self._changes = {"late": late, "leaves": leaves, "is_due": is_due}
-        return result
+        self._changes = {
+            "late": late,
+            "leaves": acted & ~self._goes_on & ~is_over,
+            "is_due": is_over,
+        }
+        return fields, reward, acted
+
+    def _fields(self, reached: tuple[Tree, Any], *tables: np.ndarray) -> dict[str, Tree]:
+        """The tables are the rewards, the two end flags, and where there is a transition."""
+        own, (reward, terminated, truncated, valid) = self._episodes, tables
+        found = {"reward": reward, "terminated": terminated, "truncated": truncated}
+        found["valid"] = valid if self._rivals is None else valid & ~self._rivals
+        found |= {"episode_id": own.ids, "episode_step": own.steps}
+        fields = {"next_obs": reached[0]} | {name: self._rows(x) for name, x in found.items()}
+        return fields if reached[1] is None else fields | {"next_action_mask": reached[1]}
+
+    def _next(self, step: Step) -> None:
+        shown, own = self._worlds.obs, self._episodes
+        self._admit(shown["status"][..., PRESENT] > 0, self._goes_on)
+        self._seen = self._reached if self._goes_on.all() else self._view(shown, "obs", own.present)
+        self._changes["is_due"] = self._changes["is_due"] | own.present
+
+    def restarted(self, step: Step) -> Any:
+        return None if self._goes_on.all() else self._rows(~self._goes_on)
+
+    @property
+    def games(self) -> np.ndarray:
+        """For each world, the number of the episodes that began before its own."""
+        _ = self.obs
+        return self._worlds.episode_numbers  # type: ignore[attr-defined]
+
+    @contextmanager
+    def seated(
+        self, seat: np.ndarray, has_rivals: Any = True
+    ) -> Iterator[Callable[[], np.ndarray]]:
+        """Inside this block, a world's return is that of its `seat`, one of `seats`.
+
+        Where it `has_rivals`, the other seats' rows are not `valid`. It gives a function that flags
+        those of them that are to act.
+        """
+        self._scored = self.seats[seat]
+        self._rivals = rivals = ~self._scored & np.reshape(has_rivals, (-1, 1))
+        try:
+            yield lambda: self._rows(rivals & self._episodes.present)
+        finally:
+            self._scored = self._rivals = None
 
     def completed(
         self, transition: dict[str, Tree], gammas: Mapping[str, float]
@@ -235,15 +280,21 @@ class AgentManager(EnvManager):
         own.returns, own.has_acted = own.returns + reward, own.has_acted | acted
         if step.ended is None and not self._is_scoring:
             return
-        mean = _mean(own.returns, own.has_acted)
-        means = [_mean(own.returns[:, x], own.has_acted[:, x]) for x in self._columns.values()]
+        scored = True if self._scored is None else self._scored
+        counts = own.has_acted & scored
+        mean = np.nan_to_num(_mean(own.returns, counts))
+        means = [_mean(own.returns[:, x], counts[:, x]) for x in self._columns.values()]
+        if self.takes_turns and self._scored is None and not self._is_scoring:
+            mean = np.nan_to_num(_mean(own.returns, counts & self.seats[0]))  # all is often 0
         if self._is_scoring:
             ends = result.transition["terminated"] | result.transition["truncated"]
             infos = result.transition.get("info", {})
             result.worlds = {
-                "reward": np.nan_to_num(mean) - np.nan_to_num(_mean(*before)),
+                "reward": mean - np.nan_to_num(_mean(before[0], before[1] & scored)),
+                "sums": {"totals": own.returns.sum(1)}
+                | {("group", name): x for name, x in zip(self.groups, means, strict=True)}
+                | {("seat", k): x for k, x in enumerate(self._seat_returns())},
                 "valid": step.transition["valid"],
-                "group_returns": means,
                 "info": {key: self._outcome(key, x, ends, step) for key, x in infos.items()},
             }
         if step.ended is not None:
@@ -255,6 +306,13 @@ class AgentManager(EnvManager):
             ended = {name: x[step.ended] for name, x in zip(self.groups, means, strict=True)}
             result.group_returns = {name: x[~np.isnan(x)] for name, x in ended.items()}
             own.returns[step.ended], own.has_acted[step.ended] = 0, False
+
+    def _seat_returns(self) -> Any:
+        """[seat, world]."""
+        own = self._episodes
+        if len(self.groups) == 1:
+            return np.where(own.has_acted, own.returns, np.nan).T
+        return [_mean(own.returns[:, x], own.has_acted[:, x]) for x in self._columns.values()]
 
     def _outcome(self, key: str, rows: np.ndarray, ends: np.ndarray, step: Step) -> np.ndarray:
         """The least that any agent has ended with. So a world succeeds if all that say so do."""
@@ -327,7 +385,7 @@ class _Rows:
 
     def __init__(self, group: Group, worlds: int, mask_key: str | None) -> None:
         self._group, self.count = group, worlds * len(group.agents)
-        self._obs, self.actions = Codec(group.observation_space), group.actions
+        self._obs, self.actions = group.observations, group.actions
         self.has_choices = bool(self.actions.choice_sizes.size)
         self._index = np.tile(np.arange(len(group.agents)), worlds)
         rows: Any = SimpleNamespace(
@@ -365,6 +423,6 @@ class _Rows:
 
 
 def _mean(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Over each world's agents that count. The others' values are 0; NaN if there are none."""
+    """Over each world's agents that count; NaN if there are none."""
     count = counts.sum(1)
-    return values.sum(1) / np.where(count, count, np.nan)
+    return (values * counts).sum(1) / np.where(count, count, np.nan)

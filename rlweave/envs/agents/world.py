@@ -25,6 +25,7 @@ class WorldSpace(spaces.Dict):
     """What a `World` shows: `obs` and `masks` by group, `status`, and perhaps `state`."""
 
     groups: dict[str, Group]
+    takes_turns = False
 
 
 class World(gym.Env):
@@ -40,7 +41,7 @@ class World(gym.Env):
         pool_agents_above: int | None = None,
         mask_key: str | None = None,
     ) -> None:
-        self.parallel_env, self.metadata = env, getattr(env, "metadata", {})
+        self.game, self.metadata = env, getattr(env, "metadata", {})
         ids = {str(agent): agent for agent in getattr(env, "possible_agents", ())}
         if not ids:
             raise ConfigError("it has no possible_agents; list there every agent that may appear")
@@ -84,44 +85,50 @@ class World(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        start = self.parallel_env.reset(seed=seed)
+        start = self.game.reset(seed=seed)
         if not (isinstance(start, tuple) and len(start) == 2):
             raise ConfigError("reset must return two dicts by agent: observations and infos")
-        self._present, self._gives_mask = list(self.parallel_env.agents), {}
+        self._present, self._gives_mask = list(self.game.agents), {}
         if not self._present:
             raise ConfigError("it has no agents after reset; list those that begin in `agents`")
         return self._shown(*start, np.zeros((len(self._rows), 5), np.float32), {})
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        chosen: dict[Any, Any] = {}
-        for name, part in self._parts.items():
-            values = part.actions.to_values(part.actions.pick(action[name]))
-            chosen.update(zip(part.agents, values, strict=True))
-        acting = self._present
-        obs, *results, infos = self.parallel_env.step({agent: chosen[agent] for agent in acting})
+        chosen, acting = self._chosen(action), self._present
+        obs, *results, infos = self.game.step({agent: chosen[agent] for agent in acting})
         if len(results) != 3:
             raise ConfigError("step must return observations, rewards, both end flags, and infos")
         _require_by_agent(terminations=results[1], truncations=results[2])
         status, total, listed = np.zeros((len(self._rows), 5), np.float32), 0.0, self._listed()
-        ends = {agent: _ending(agent, *results[1:]) for agent in (*acting, *listed)}
+        ends = {
+            x: ending_of(x, results[1].get(x, False), results[2].get(x, False))
+            for x in (*acting, *listed)
+        }
         for agent in acting:
             if agent not in listed and not any(ends[agent]):
                 raise ConfigError(
                     f"{agent} left `agents` though it was neither terminated nor truncated; set "
                     "one of the two in the step in which it leaves"
                 )
-            total += (reward := _reward(agent, results[0]))
+            total += (reward := reward_of(agent, results[0]))
             status[self._rows[agent], :PRESENT] = reward, *ends[agent]
         if isinstance(results[0], Mapping) and len(results[0]) > len(acting):
             for agent in (results[0].keys() - {*acting}) & self._rows.keys():  # it has left
-                status[self._rows[agent], REWARD] = _reward(agent, results[0])
+                status[self._rows[agent], REWARD] = reward_of(agent, results[0])
         self._present = [agent for agent in listed if not any(ends[agent])]
         leaving = {agent: ends[agent][0] for agent in acting if any(ends[agent])}
         shown, info = self._shown(obs, infos, status, leaving)
         return shown, total, not self._present, False, info
 
+    def _chosen(self, action: Any) -> dict[Any, Any]:
+        chosen: dict[Any, Any] = {}
+        for name, part in self._parts.items():
+            values = part.actions.to_values(part.actions.pick(action[name]))
+            chosen.update(zip(part.agents, values, strict=True))
+        return chosen
+
     def _listed(self) -> dict[Any, None]:
-        return dict.fromkeys(self.parallel_env.agents)
+        return dict.fromkeys(self.game.agents)
 
     def _shown(
         self, obs: Any, infos: Any, status: np.ndarray, leaving: dict[Any, bool]
@@ -145,7 +152,7 @@ class World(gym.Env):
             if part.mask_key:
                 shown["masks"][name] = self._masks(part, own_infos, status, leaving)
         if self._state:
-            state = self._state.read(self.parallel_env.state()) if needed else _blank(self._state)
+            state = self._state.read(self.game.state()) if needed else _blank(self._state)
             shown["state"] = self._state.nest(state)
         elif self._has_state:
             # A truncated agent counts, since its value is that of a world in which it goes on.
@@ -175,7 +182,7 @@ class World(gym.Env):
 
     def inner_layers(self) -> Iterator[Any]:
         """The environment and then its wrappers, which would pass on a read but not a write."""
-        stack = [self.parallel_env]
+        stack = [self.game]
         while inner := vars(stack[-1]).get("env") or vars(stack[-1]).get("aec_env"):
             stack.append(inner)
         return reversed(stack)
@@ -187,10 +194,10 @@ class World(gym.Env):
         return getattr([x for x in self.inner_layers() if hasattr(x, name)][-1], name)
 
     def render(self) -> Any:
-        return self.parallel_env.render()
+        return self.game.render()
 
     def close(self) -> None:
-        self.parallel_env.close()
+        self.game.close()
 
 
 class SavingWorld(World):
@@ -198,10 +205,10 @@ class SavingWorld(World):
 
     def state_dict(self) -> dict[str, Any]:
         present = [self._rows[agent] for agent in self._present]
-        return {"env": self.parallel_env.state_dict(), "present": present}
+        return {"env": self.game.state_dict(), "present": present}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.parallel_env.load_state_dict(state["env"])
+        self.game.load_state_dict(state["env"])
         agents = list(self._rows)
         self._present = [agents[row] for row in state["present"]]
 
@@ -274,7 +281,7 @@ def _require_by_agent(**given: Any) -> None:
             raise ConfigError(f"its {name} are {value!r:.60}; give a dict with one for each agent")
 
 
-def _reward(agent: Any, rewards: Any) -> float:
+def reward_of(agent: Any, rewards: Any) -> float:
     """One number in place of a dict is the whole team's reward."""
     if isinstance(rewards, Mapping):
         if agent not in rewards:
@@ -286,8 +293,7 @@ def _reward(agent: Any, rewards: Any) -> float:
     return reward
 
 
-def _ending(agent: Any, terminations: Any, truncations: Any) -> tuple[bool, bool]:
-    terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
+def ending_of(agent: Any, terminated: Any, truncated: Any) -> tuple[bool, bool]:
     if terminated is False and truncated is False:
         return False, False
     return as_flag(f"terminated of {agent}", terminated), as_flag(

@@ -57,6 +57,10 @@ class ArrayManager(EnvManager):
     def action_mask(self) -> np.ndarray | None:
         return (self._view or self._begin()).mask
 
+    @property
+    def episode_numbers(self) -> np.ndarray:
+        return self._episode_id % 2**40
+
     def reset(self, *, episode: int = 0) -> None:
         self._require_open()
         self._view, self._position.steps_taken = None, 0

@@ -7,27 +7,26 @@ from typing import Any
 
 from gymnasium import spaces
 
-from rlweave.data import RolloutStorage
 from rlweave.envs import EnvManager
 from rlweave.envs.agents.groups import by_group, joined
 from rlweave.envs.fit import require_fitting_spaces
 from rlweave.framework import ConfigError, Middleware, OnlineRLContext, middleware
-from rlweave.framework.batch import as_arrays, as_batch, as_dict
+from rlweave.framework.batch import as_batch, as_dict
 from rlweave.framework.tree import Path, leaf_at
-from rlweave.middleware.collect import rememberer
+from rlweave.middleware.collect import follower
 
 
-def teacher_labeler(teacher: Any, env: EnvManager, transitions: RolloutStorage) -> Middleware:
+def teacher_labeler(teacher: Any, env: EnvManager) -> Middleware:
     """Store the action that a teacher would take as `inference_output.label`, for a `BCPolicy`.
 
-    Give it to `collector` as `before_step`, with the same `transitions`. It works on a copy of the
-    teacher, which keeps its own normaliser and its own memory, and is saved with the run.
+    Give it to `collector` as `before_step`. It works on a copy of the teacher, which
+    keeps its own normaliser and its own memory, and is saved with the run.
 
     Args:
         teacher: Any policy for the environment's observations, or for one entry of their Dict.
     """
     teacher, path = copy.deepcopy(teacher), _part_for(teacher, env)
-    reset, remember = getattr(teacher, "reset", None), rememberer(teacher)
+    reset, follow = getattr(teacher, "reset", None), follower(teacher, env)
     env.place(teacher)
 
     @middleware(
@@ -45,11 +44,8 @@ def teacher_labeler(teacher: Any, env: EnvManager, transitions: RolloutStorage) 
             own = joined(env.groups, {k: own.get(k, {}) | {"label": x} for k, x in labels})
         ctx.inference_output = own if len(env.groups) > 1 else own | {"label": label}
         yield
-        step = (as_dict if env.device else as_arrays)(transitions.last())
-        if remember:
-            remember(step["action"], step["reward"])
-        if reset:
-            reset(step["terminated"] | step["truncated"] | ~step["valid"])
+        if follow and env.last_step:
+            follow(env.last_step)
 
     return teacher_labeler
 

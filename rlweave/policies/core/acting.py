@@ -29,6 +29,7 @@ class ActingState:
         (layer_seed,) = np.random.SeedSequence([seed, stream, 1]).generate_state(1).tolist()
         self.layer_rng = torch_state(layer_seed)
         self.state: Any = None  # [env, state_size]
+        self.before: Any = None  # what that was before the last step
         self._manager: int | None = None  # the id of the one whose episodes `state` is of
 
     def run(self, device: torch.device, function: Callable[..., Any], *inputs: Any) -> Any:

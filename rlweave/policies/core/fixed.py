@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from rlweave.envs.agents.groups import Group
-from rlweave.envs.spaces import Codec
 from rlweave.framework.errors import ConfigError
 from rlweave.framework.tree import Tree
 from rlweave.policies.core.loading import load_into
@@ -49,6 +48,9 @@ class Frozen:
     def remember(self, action: Tree, reward: Any, valid: Any = None) -> None:
         self.policy.remember(action, reward, valid)
 
+    def hold(self, rows: np.ndarray) -> None:
+        self.policy.hold(rows)
+
     def reset(self, finished: Any = None) -> None:
         self.policy.reset(finished)
 
@@ -77,11 +79,13 @@ class Frozen:
 class Scripted:
     """A `Team`'s member that calls a function on each agent's own observation."""
 
-    def __init__(self, function: Callable[..., Any], group: Group, *, seed: int) -> None:
+    def __init__(self, function: Callable[..., Any], group: Group, *, seed: Any) -> None:
         self._function, self._group = function, group
-        self._obs = Codec(group.observation_space)
+        self._obs = group.observations
         self._wanted = {*inspect.signature(function).parameters}
-        self._rng = np.random.default_rng([seed, 8])
+        self._rng = (
+            seed if isinstance(seed, np.random.Generator) else np.random.default_rng([seed, 8])
+        )
 
     @takes_arrays
     def collect(self, obs: Tree, *, action_mask: Any = None, deterministic: bool = False) -> Any:

@@ -38,7 +38,7 @@ class Policy(Learner[Opts]):
     """
 
     _run_as_python = (*Learner._run_as_python, "collect", "draw_noise", "observe", "reset")
-    _run_as_python = (*_run_as_python, "remember")
+    _run_as_python = (*_run_as_python, "remember", "hold")
     noise_size: int
     state_size = 0  # of the recurrent state
     takes_memory: ClassVar[bool] = True  # False if its update needs plain observations
@@ -249,7 +249,7 @@ class Policy(Learner[Opts]):
         else:
             noise = self._noise(acting.rng, rows, exploration)
         state = as_arrays(acting.state_for(rows, self.state_size)) if self.state_size else None
-        signature = first.shape, first.dtype, mask is None
+        signature, acting.before = (first.shape, first.dtype, mask is None), state
         action, output, acting.state = self._choose(acting, signature, obs, noise, mask, state)
         return action, output
 
@@ -271,9 +271,9 @@ class Policy(Learner[Opts]):
     @property
     def _remembering(self) -> "Policy[Any]":
         """The policy that has the memory, as a wrapper's inner one does."""
-        inner = self._modules.get("inner")
+        inner: Any = self._modules.get("inner")
         is_alike = isinstance(inner, Policy) and inner.action_space == self.action_space
-        return inner._remembering if is_alike else self  # type: ignore[union-attr]
+        return inner._remembering if is_alike else self
 
     @property
     def reads_last_step(self) -> bool:
@@ -288,6 +288,11 @@ class Policy(Learner[Opts]):
         acting.state = join([acting.state[:, :size], last], 1)
         if self.prepare.last_reward is not None and type(acting) is Progress:
             self.prepare.last_reward.count((reward if valid is None else reward[valid])[:, None])
+
+    def hold(self, rows: np.ndarray) -> None:
+        """Undo the last `collect` in the memory of the flagged rows, as it was not their turn."""
+        acting = self._acting["collect"]
+        acting.state = np.where(rows[:, None], acting.before, acting.state)
 
     def _last_step(self, action: Tree, reward: Any) -> Any:
         given = map_leaves(lambda x: to_device(x, self.device), {"a": action, "r": reward})

@@ -112,15 +112,24 @@ class Team:
         *,
         infos: Any = None,
         rewards: Any = None,
-    ) -> dict[Any, Any]:
+        **alone: Any,
+    ) -> Any:
         """From a PettingZoo environment's observations, by agent, to the actions that it takes.
 
         Pass its `infos` if they hold action masks. A recurrent policy remembers for each agent;
         call `reset()` when an episode begins, and pass the last `rewards` if it is shown those.
+
+        Where all agents are alike, it also takes what a policy's `act` takes for one of them.
         """
         places = {x: (name, k) for name in self for k, x in enumerate(self.groups[name].agents)}
         is_by_agent = isinstance(observations, Mapping)
-        if not is_by_agent or (observations and places.keys().isdisjoint(map(str, observations))):
+        is_one = not is_by_agent or (
+            observations and places.keys().isdisjoint(map(str, observations))
+        )
+        name, group = next(iter(self.groups.items()))
+        if is_one and len(self) == 1 and not group.has_index:
+            return self[name].act(group.extended(observations, {}), deterministic, **alone)
+        if is_one or alone:
             raise ConfigError(
                 f"a team acts on a dict of observations by agent ({', '.join(places)}); for one "
                 f"agent's, take its group's policy: team[{next(iter(self))!r}].act(obs)"
@@ -173,6 +182,11 @@ class Team:
             if _reads_last_step(self[name]):
                 own = by_group(self.groups, action)[name]
                 self[name].remember(own, reward[rows], None if valid is None else valid[rows])
+
+    def hold(self, rows: np.ndarray) -> None:
+        for name, own in group_rows(self.groups, len(rows)).items():
+            if getattr(self[name], "state_size", 0):
+                self[name].hold(rows[own])
 
     def bind_env(self, env: object, *, is_new: bool) -> None:
         for name, bind_env in self._having("bind_env"):

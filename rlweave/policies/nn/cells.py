@@ -54,8 +54,8 @@ class LSTM(nn.Module):
         hidden, cell, outputs = state[:, : self.size], state[:, self.size :], []
         if is_first is None and _may_fuse(self, x):
             own = self.from_input.weight, self.from_hidden.weight, self.from_input.bias
-            # torch has the last two gates the other way round.
-            weights = [torch.cat([each.chunk(4)[k] for k in (0, 1, 3, 2)]) for each in own]
+            # Ours forget, admit, emit and propose. torch has each pair the other way round.
+            weights = [torch.cat([each.chunk(4)[k] for k in (1, 0, 3, 2)]) for each in own]
             weights.append(torch.zeros_like(own[2]))
             start = [each[None].contiguous() for each in (hidden, cell)]
             return torch.lstm(x, start, weights, *_ONE_LAYER)[0]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 # NumPy would convert a type and a number at each step.
 _FLOAT32, _FLOOR = np.dtype(np.float32), np.array(1e-30, np.float32)
+_FEW = 512
 _DROWNING = 1e30  # noise of this size leaves nothing of the values that it is added to
 
 
@@ -25,7 +26,7 @@ class DeviceGenerator(np.random.Generator):
 
 def generator_for(rng: np.random.Generator, device: torch.device, size: int) -> np.random.Generator:
     """For draws of `size` numbers. NumPy gives a few numbers on the CPU much sooner than torch."""
-    return rng if device.type == "cpu" and size <= 512 else DeviceGenerator(rng, device)
+    return rng if device.type == "cpu" and size <= _FEW else DeviceGenerator(rng, device)
 
 
 def normal_noise(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:

@@ -17,7 +17,7 @@ from rlweave.envs.registry import preset_id
 from rlweave.framework import ConfigError
 from rlweave.framework.errors import suggest
 from rlweave.framework.files import replacing
-from rlweave.framework.given import Given, is_only_a_name
+from rlweave.framework.given import Given, holds_data
 from rlweave.framework.migrations import FORMAT_VERSION, upgraded
 from rlweave.framework.options import Count, check
 from rlweave.framework.origins import is_elsewhere, is_run, require_own_module
@@ -35,9 +35,10 @@ from rlweave.recipes.config.toml import (
 )
 
 CONFIG = "config.toml"
+CODE = ("env", "edit", "opponent", "teacher")  # the settings for which Python may give code
 # Where a run keeps the data that Python gave for these settings.
 GIVEN_FILES = {"dataset": "given/dataset.pt", "init_from": "given/policy.pt"}
-GIVEN_FILES["teacher"] = "given/teacher.pt"
+GIVEN_FILES |= {"teacher": "given/teacher.pt", "opponent": "given/opponent.pt"}
 # Compiling takes some 20 s. It saves about a millisecond an update, or four with twin critics.
 _UPDATES_TO_REPAY, _TWIN_UPDATES_TO_REPAY = 20_000, 5_000
 
@@ -109,7 +110,7 @@ def load_config(
         _check_entries(kind(env=""), values)  # first, or a misspelt `env` would only be missed
         check_counts(kind(env="").merged(values).to_dict(), values)
         values = plain_floats(values)
-        for name in (name for name in GIVEN_FILES if is_only_a_name(values.get(name))):
+        for name in (name for name in GIVEN_FILES if holds_data(values.get(name))):
             values[name] = Given(values[name], Path(path).absolute().parent / GIVEN_FILES[name])
         config = preset_config(named, env or own.get("env"), preset=preset or own.get("preset"))
         return lengthened(config, config.merged(values), values)

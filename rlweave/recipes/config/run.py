@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar
 from rlweave.envs import EnvManager
 from rlweave.framework import ConfigError, EnvError, Middleware, RlweaveWarning, Task, linear
 from rlweave.framework.declare import walk
+from rlweave.framework.given import given_value
 from rlweave.framework.options import (
     Count,
     Fraction,
@@ -81,6 +82,12 @@ class EvalOptions(EnvOptions):
     """Stop once an evaluation reaches this rate of info["is_success"] or info["success"]."""
     eval_in_place: bool = False
     """Evaluate a tensor simulator in the training environments, and build no second one."""
+    opponent: str | None = None
+    """In a game, whom evaluations are against: random, self, a run's folder or module:function."""
+
+    def rival(self) -> Any:
+        """The evaluator's `opponent`."""
+        return given_value("opponent", self.opponent)
 
     def spare_env(self) -> EnvManager | None:
         """The environments to evaluate in, or `None` if those must be the training ones."""
@@ -142,7 +149,7 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
     # Each class lists its own. Settings that give the saved state its meaning:
     _fixed: ClassVar[tuple[str, ...]] = tuple(
         name
-        for name in (*(each.name for each in fields(EnvOptions)), "edit")
+        for name in (*(each.name for each in fields(EnvOptions)), "edit", "opponent")
         if name not in ("env_workers", "env_timeout", "env_restart")
     )
     # And settings that the recipe has only by inheritance, and refuses:
@@ -220,7 +227,7 @@ class RunConfig(CurriculumOptions, RecipeConfig):
     """A run that collects, and counts its environments' steps."""
 
     unit: ClassVar[str] = "env_steps"
-    _fixed: ClassVar[tuple[str, ...]] = ("num_envs", "workers", "reward_clip")
+    _fixed: ClassVar[tuple[str, ...]] = ("num_envs", "workers", "reward_clip", "self_play")
     max_env_steps: Natural | None = 100_000
     """Stop at this total of transitions."""
     num_envs: Count = 1
@@ -239,6 +246,12 @@ class RunConfig(CurriculumOptions, RecipeConfig):
     """Entries of the training environments' info to log. a.b is a nested one."""
     init_random: bool = False
     """With init_from, explore at first as a new policy would: by random actions, if it has any."""
+    self_play: bool = False
+    """In a game, play a share of the games against a pool of the policy's past selves."""
+    self_play_pool: Count = 20
+    """The most past selves to keep. They span the whole run."""
+    self_play_share: Fraction = 0.5
+    """Of the games, those against a past self. In the others the policy plays all seats."""
 
     @property
     def starts_at_random(self) -> bool:
@@ -278,6 +291,11 @@ class RunConfig(CurriculumOptions, RecipeConfig):
             raise ConfigError(
                 "this recipe ignores info_keys; build its collector with collecting(config, …), "
                 "or give it log_info=config.info_keys"
+            )
+        if self.self_play and not any(x.name == "self_player" for x in walk(task.steps)):
+            raise ConfigError(
+                "this recipe ignores self_play; build its collector with collecting(config, …), "
+                "or give it before_step=self_player(policy, env)"
             )
         if self.curriculum and not any("env_parameters" in x.writes for x in walk(task.steps)):
             raise ConfigError(

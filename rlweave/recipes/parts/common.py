@@ -21,6 +21,7 @@ from rlweave.middleware import (
     logger,
     remote_collector,
     remote_evaluator,
+    self_player,
     trainer,
     wandb_sink,
 )
@@ -35,6 +36,11 @@ def collecting(config: RunConfig, policy: Any, env: EnvManager, **amount: Any) -
     amount = {"log_info": config.info_keys, **amount}
     if not config.starts_at_random:
         amount["random_steps"] = 0
+    if config.self_play:
+        pool: Any = {"pool_size": config.self_play_pool, "share": config.self_play_share}
+        before = amount.get("before_step", ())
+        rivals = self_player(policy, env, **pool, seed=config.seed)
+        amount["before_step"] = [*([before] if callable(before) else before), rivals]
     if not config.workers:
         return config.under_curriculum(env, collector(policy, env, **amount))
     with env:  # the workers build their own
@@ -87,9 +93,12 @@ def reporting(
         return saving(config, run_dir, save_when=save_when, policies=[policy])
     goals["chooses_best"] = chooses_best
     if config.remote_eval:
+        if config.opponent:
+            raise ConfigError("remote_eval is for one agent, who has no opponent; leave one out")
         goals |= config.eval_env_keywords() | config.period("eval") | config.ray_keywords()
         evaluate = remote_evaluator(policy, config.make_env, episodes=config.eval_episodes, **goals)
     else:
+        goals["opponent"] = config.rival()
         evaluate = evaluator(policy, config.spare_env(), episodes=config.eval_episodes, **goals)
         evaluate = every(evaluate, **config.period("eval"))
     return [evaluate, *saving(config, run_dir, save_when=save_when, policies=[policy])]
@@ -128,7 +137,9 @@ def saving(
 
 def _settings_check(config: RecipeConfig) -> list[Middleware]:
     """A recipe with a collector of its own making must not ignore these settings in silence."""
-    if not isinstance(config, RunConfig) or not (config.curriculum or config.info_keys):
+    if not isinstance(config, RunConfig) or not (
+        config.curriculum or config.info_keys or config.self_play
+    ):
         return []
 
     @contextmanager

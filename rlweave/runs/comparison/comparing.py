@@ -11,7 +11,7 @@ from rlweave.framework.files import output_file, replacing
 from rlweave.framework.options import Count, Natural, check
 from rlweave.framework.process import process_restored
 from rlweave.recipes.config import values
-from rlweave.runs.comparison import analysis, tables
+from rlweave.runs.comparison import analysis, matches, tables
 from rlweave.runs.comparison.analysis import Scales
 from rlweave.runs.comparison.entries import Groups, Playing, gather, score
 from rlweave.runs.comparison.figure import draw
@@ -24,7 +24,7 @@ Against = Literal["steps", "time"]
 class Comparison(dict[str, Any]):
     """What `rlweave compare --json` prints. As text it is the tables, and it has a `figure`."""
 
-    figure: Figure
+    figure: Figure | None = None
     _text: str
 
     def __repr__(self) -> str:
@@ -46,6 +46,8 @@ def compare(
     size: Sequence[float] = (),
     log: LogAxis | None = None,
     env: Any = None,
+    opponent: Any = None,
+    games: int | None = None,
     trust_code: bool = False,
 ) -> Comparison:
     """Score each run's final policy on new episodes, and compare the groups of runs.
@@ -69,6 +71,8 @@ def compare(
         log: The axes of the learning curves to make logarithmic.
         env: The environment of the runs that name none, as those without a config.toml, or that
             name a class which cannot be imported.
+        opponent: In a game, whom every run is scored against, in place of its own opponent.
+        games: Play this many games between each pair of runs, and give only that table.
         trust_code: Run whatever code the runs name.
     """
     picture = None if output is None else output_file("--output", output, ENDINGS)
@@ -81,7 +85,17 @@ def compare(
     scales = _scales(scale)
     if not dirs:
         raise ConfigError("no folder is given; run, for example, rlweave compare runs")
-    playing = Playing(episodes, seed, env, trust_code)
+    if games is not None:
+        if opponent or scales or baseline or files:
+            raise ConfigError(
+                "--games gives one table; leave out --opponent, --scale, --baseline, --csv "
+                "and --latex"
+            )
+        playing = Playing(check("games", games, Count), seed, env, trust_code, "self")
+        result = Comparison(matches=(played := matches.play(dirs, playing)), games=games)
+        result._text = matches.text(played, games)
+        return result
+    playing = Playing(episodes, seed, env, trust_code, opponent)
     groups, notes = gather(dirs, playing)
     _require_known(groups, scales, baseline)
     found = analysis.compare(score(groups, playing), scales, baseline)

@@ -34,6 +34,7 @@ class Playing(NamedTuple):
     seed: int
     env: Any  # for runs that have no config
     trust_code: bool
+    opponent: Any = None
 
 
 class Entry(NamedTuple):
@@ -70,6 +71,14 @@ def gather(dirs: Sequence[Any], playing: Playing) -> tuple[Groups, list[str]]:
             if task in groups.setdefault(label, {}):
                 raise ConfigError(f"two groups are called {label!r}; give one another name")
             groups[label][task] = [entries[run.folder] for run in distinct(members, notes)]
+    if (
+        len(rivals := {x.config.opponent for g in groups.values() for t in g.values() for x in t})
+        > 1
+    ):
+        raise ConfigError(
+            f"these runs are scored against different opponents: {sorted(map(str, rivals))}; "
+            "choose one with --opponent, or play them against each other with --games"
+        )
     if not groups:
         raise ConfigError("none of these runs has saved a policy yet; let them train for longer")
     return _on_common_tasks(groups, notes), notes
@@ -84,7 +93,9 @@ def _entry(run: LoggedRun, playing: Playing, opened: Mapping[Path, Folder]) -> E
     given = {"env": playing.env} if is_only_a_name(own) and callable(playing.env) else {}
     folder = opened.get(run.folder.resolve()) or Folder(run.folder, playing.trust_code, given)
     is_named = has_config if own is None else own and not (is_only_a_name(own) and not folder.given)
-    config = folders.playing_config(folder, env=None if is_named else playing.env)
+    config = folders.playing_config(
+        folder, env=None if is_named else playing.env, opponent=playing.opponent
+    )
     saved = read_snapshot(run.folder)
     counter = "env_step" if saved.get("env_step") else "train_iter"
     seed = config.seed if has_config else saved.get("seed", 0)
@@ -135,7 +146,9 @@ def _scored(entry: Entry, playing: Playing) -> Entry:
     # Beyond those of the run's own evaluations, and of `rlweave eval`.
     seed = entry.seed + (3 + playing.seed) * EVAL_SEED_OFFSET
     with scoring_env(config, playing.episodes, seed) as env:
-        evaluator(policy, env, episodes=playing.episodes, chooses_best=False)(ctx)
+        evaluator(
+            policy, env, episodes=playing.episodes, chooses_best=False, opponent=config.rival()
+        )(ctx)
     if ctx.eval_value is None or not math.isfinite(ctx.eval_value):
         raise NonFiniteError(f"the mean return of {folder} is {ctx.eval_value}; check the rewards")
     return entry._replace(score=ctx.eval_value, changed_code=sources.change_since(folder))

@@ -49,18 +49,22 @@ def _alignment(rows: Rows) -> str:
     return "lrrr" if len(rows[0]) == 4 else "llrrl"
 
 
+def aligned(rows: Rows, sides: str) -> str:
+    """`sides` has an l or an r for each column."""
+    pads = [str.ljust if side == "l" else str.rjust for side in sides]
+    columns = list(zip(pads, (max(map(len, x)) for x in zip(*rows, strict=True)), strict=True))
+    lines = (
+        "  ".join(pad(cell, width) for cell, (pad, width) in zip(row, columns, strict=True))
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
 def text(result: Comparison, episodes: int) -> str:
     kind = "normalised returns" if result.scales else "returns"
     tasks = ", ".join(result.tasks)
     parts = [printable(f"{kind} of final policies on {tasks}, over {episodes:,} new episodes each")]
-    for rows in _tables(result, printable):
-        pads = [str.ljust if side == "l" else str.rjust for side in _alignment(rows)]
-        columns = list(zip(pads, (max(map(len, x)) for x in zip(*rows, strict=True)), strict=True))
-        lines = (
-            "  ".join(pad(cell, width) for cell, (pad, width) in zip(row, columns, strict=True))
-            for row in rows
-        )
-        parts.append("\n".join(line.rstrip() for line in lines))
+    parts += [aligned(rows, _alignment(rows)) for rows in _tables(result, printable)]
     notes = "\n".join(f"note: {printable(note)}" for note in result.notes)
     return "\n\n".join(filter(None, [*parts, notes])) + "\n"
 

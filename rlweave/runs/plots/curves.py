@@ -200,7 +200,9 @@ def _settings(folder: Path, values: dict[str, Any], depth: int = 0) -> dict[str,
     flat = {".".join(map(str, path)): value for path, value in flatten(values).items()}
     flat["learners"] = learners_of(folder)
     flat |= {name: flat.pop(name) for name in ("max_env_steps", "max_train_iters") if name in flat}
-    for name in (x for x in ("init_from", "dataset", "teacher") if isinstance(flat.get(x), str)):
+    for name in (
+        x for x in ("init_from", "dataset", "teacher", "opponent") if isinstance(flat.get(x), str)
+    ):
         flat[name] = _origin(Path(flat[name]), depth)
     return {k: v for k, v in flat.items() if k not in _INCIDENTAL} | sources.checksum(folder)
 

@@ -19,7 +19,7 @@ from rlweave.framework.given import given_value, is_name_of
 from rlweave.framework.origins import BASE
 from rlweave.framework.process import process_restored
 from rlweave.recipes import RecipeConfig, load_config
-from rlweave.recipes.config.files import require_own_recipe
+from rlweave.recipes.config.files import CODE, require_own_recipe
 from rlweave.runs import folders, sources
 from rlweave.runs.folders import Folder, PathLike
 from rlweave.runs.sweeps.local import run_grids
@@ -139,8 +139,8 @@ def resume_sweep(
         own = next((x for x in envs if is_name_of(config.env, x) or len(configs) == 1), None)
         given = {name: x for name, x in (("env", own), ("edit", edit)) if x is not None}
         configs[k] = folders.with_given(config, given)
-        for name in folders.CODE:
-            given_value(name, getattr(configs[k], name))  # it refuses one that is missing
+        for name in CODE:
+            given_value(name, getattr(configs[k], name, None))  # it refuses one that is missing
     course = Course(plan, configs)
     for file, config, space in zip(files, configs, course.spaces, strict=True):
         # All that a run may be built from: a listed value, or a config that is there already.

@@ -16,6 +16,7 @@ from tests.runs import tiny_config
 from tests.testing.test_stock_declarations import CASES, NOT_MIDDLEWARE
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
+CARDS = "pettingzoo/tests.agents.games"
 HEAD = """\
 # Middleware reference
 
@@ -30,7 +31,8 @@ SECTIONS = {
     "Training": ["feed", "minibatch", "train", "initialize", "restart", "nest"],
     "Reporting": ["evaluate", "log", "checkpoint"],
     "[Ray](scaling.md)": ["remote_collect", "remote_evaluate"],
-    "[Several agents](agents.md)": ["groups"],
+    "[Several agents](agents.md)": ["groups", "opponents"],
+    "[Distillation](distillation.md)": ["teacher"],
     "[Offline learning](offline.md)": ["offline"],
     "[Curiosity](recipes/ppo-rnd.md)": ["curiosity"],
     "[Goals](recipes/sac-her.md)": ["hindsight"],
@@ -47,6 +49,8 @@ def declarations(folder):
     for name, recipe in RECIPES.items():
         with recipe.build(tiny_config(name), folder) as task:
             steps += [*task.steps, *getattr(task.objects.get("reward_task"), "steps", ())]
+    with RECIPES["ppo"].build(tiny_config("ppo", CARDS, self_play=True), folder) as game:
+        steps += game.steps
     policy, factory = task.objects["policy"], functools.partial(make_env, "Pendulum-v1")
     remote = [
         stock.remote_evaluator(policy, factory, env_steps=1),

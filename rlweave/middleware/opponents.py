@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,11 @@ class Opponent:
         if isinstance(given, str) and is_target(given):
             given = import_target(given)
         elif is_text:
+            if given != "random" and not Path(given).exists():
+                raise ConfigError(
+                    f"there is no opponent {self._name!r}; give random, self, a run's folder or "
+                    "module:function"
+                )
             given = None if given == "random" else load_policy(given)
         self._policy = given if hasattr(given, "collect") else None
         self._function, self._rng = given, np.random.default_rng(0)

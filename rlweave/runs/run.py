@@ -6,11 +6,9 @@ from typing import Any, Self
 
 from rlweave.cluster.group import USUAL_TIMEOUT
 from rlweave.framework import ConfigError
-from rlweave.framework.errors import suggest
 from rlweave.framework.origins import SWEEP
 from rlweave.framework.process import process_restored
 from rlweave.middleware.logfiles import logged_rows
-from rlweave.recipes.config.files import CODE
 from rlweave.runs import demos, exporting, resuming, scoring
 from rlweave.runs.diagnosis import Finding, diagnose
 from rlweave.runs.folders import CONFIG, Folder, PathLike, home_of
@@ -88,6 +86,7 @@ def open_run(
     env: Any = None,
     edit: Any = None,
     opponent: Any = None,
+    teacher: Any = None,
     trust_code: bool = False,
 ) -> Run:
     """Open a run that `train`, the command line or a pipeline's checkpointer has saved.
@@ -96,14 +95,15 @@ def open_run(
         path: The run's folder, or one policy's file.
         env: The class or function that it was trained on, if that cannot be imported. For a run
             without a config.toml, any environment.
+        edit: The `edit` that it was trained with, if that cannot be imported.
+        opponent: Likewise, its opponent.
+        teacher: Likewise, its teacher.
         trust_code: Run whatever code the run names.
-        given: Likewise its `edit`, `opponent` or `teacher`, if Python gave one of its own.
     """
     if not (path := Path(path)).exists():
         raise ConfigError(f"there is no {path}; give a run's folder")
-    for name in given.keys() - set(CODE):
-        raise ConfigError(f"open_run takes no {name}; {suggest(name, CODE)}")
-    given = {name: code for name, code in ({"env": env} | given).items() if code is not None}
+    code = {"env": env, "edit": edit, "opponent": opponent, "teacher": teacher}
+    given = {name: each for name, each in code.items() if each is not None}
     run = Run(path, trust_code, given)
     if given and (home_of(path) / CONFIG).is_file():
         _ = run.config  # it checks them

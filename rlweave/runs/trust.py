@@ -25,6 +25,8 @@ from rlweave.framework.origins import (
 from rlweave.recipes import RecipeConfig
 from rlweave.runs.named_code import Name, named_code
 
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "gymnasium", "rlweave"}
+
 
 def _is_wrapper(value: Any) -> bool:
     if not inspect.isclass(value):
@@ -39,9 +41,7 @@ def _is_failure_rule(value: Any) -> bool:
     if not inspect.isfunction(value):
         return False
     package = value.__module__.partition(".")[0]
-    if package in sys.stdlib_module_names or package in ("numpy", "torch", "gymnasium"):
-        return False
-    if package == "rlweave":
+    if package in _LIBRARIES:
         return value.__module__ == "rlweave.envs.failures"
     parameters = inspect.signature(value).parameters.values()
     return sum(each.default is each.empty for each in parameters) == 1
@@ -50,7 +50,7 @@ def _is_failure_rule(value: Any) -> bool:
 def _is_simulator(value: Any) -> bool:
     """Its keywords come with the run too, so it must be plain what it is for."""
     package = str(getattr(value, "__module__", "")).partition(".")[0]
-    if package in sys.stdlib_module_names or package in ("numpy", "torch", "gymnasium", "rlweave"):
+    if package in _LIBRARIES:
         return False
     if inspect.isclass(value):
         starts = hasattr(value, "reset") or hasattr(value, "get_observations")
@@ -69,6 +69,12 @@ def _is_edit(value: Any) -> bool:
     return _is_failure_rule(value) and next(iter(inspect.signature(value).parameters)) == "task"
 
 
+def _is_opponent(value: Any) -> bool:
+    if not inspect.isfunction(value) or value.__module__.partition(".")[0] in _LIBRARIES:
+        return False
+    return next(iter(inspect.signature(value).parameters), "") in ("obs", "observation")
+
+
 class _Kind(NamedTuple):
     wanted: str
     fits: Callable[[Any], bool] | None = None  # asked of the named object; None for a module
@@ -82,6 +88,7 @@ _KINDS = MappingProxyType(
             "an environment's class, or a function annotated to return one", _is_environment
         ),
         "edit": _Kind("a function of `task`", _is_edit),
+        "opponent": _Kind("a function whose first argument is `obs`", _is_opponent),
         "simulator": _Kind("a simulator's class, or a function of num_envs", _is_simulator),
         "wrapper": _Kind("a Gymnasium wrapper class", _is_wrapper),
         "failure rule": _Kind("a failure rule", _is_failure_rule),

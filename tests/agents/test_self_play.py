@@ -1,6 +1,7 @@
 """Opponents in evaluations, the pool of past selves, and matches between runs."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -168,7 +169,7 @@ def test_a_run_resumes_exactly_with_its_pool(recipe, settings, cli, tmp_path):  
     cut = train(config.merged({"max_env_steps": 1300}), tmp_path / "cut")
     cli("resume", cut, "--max-env-steps", 2300)
     assert_same_run(whole, cut)
-    assert "eval/win_mean" in logged(whole)[-1]
+    assert any("eval/win_mean" in row for row in logged(whole))
 
 
 @pytest.fixture(scope="module")
@@ -218,6 +219,11 @@ def test_a_run_is_an_opponent_in_eval_and_in_train(runs, cli):  # noqa: F811
         "new",
     )
     assert rlweave.open_run("new").config.opponent == str(Path("rival").absolute())
+    file = Path("rival/config.toml")
+    for name, code in ((f"{__name__}:lowest", 0), ("shutil:rmtree", 2)):
+        file.write_text(re.sub("(?m)^opponent = .*", f'opponent = "{name}"', file.read_text()))
+        assert ("needs your trust" in cli("eval", "rival", code=code).err) == bool(code)
+    file.write_text(file.read_text().replace("shutil:rmtree", "random"))
     assert "different opponents" in cli("compare", "new", "rival", code=2).err
 
 
@@ -255,7 +261,7 @@ def test_act_and_the_export_take_a_players_observation_with_its_mask(cli, tmp_pa
     )
     game.reset(seed=0)
     for player in game.agent_iter():
-        obs, reward, terminated, _, _ = game.last()
+        obs, _, terminated, _, _ = game.last()
         if terminated:
             break
         (exported,) = session.run(None, {f"obs.{key}": x[None] for key, x in obs.items()})

@@ -66,8 +66,9 @@ def test_the_values_of_a_probe_are_learned(name, kind):
         learning_rate=5e-3,
         **options,
     )
-    updates = [gae_estimator(policy), epochs(trainer(policy), times=6, batch_size=32)]
-    if kind is DQNPolicy:
+    if kind is PPOPolicy:
+        updates = [gae_estimator(policy), epochs(trainer(policy), times=6, batch_size=32)]
+    else:
         updates = [data_pusher(buffer), repeat(data_fetcher(buffer, 32), trainer(policy), times=6)]
     collect = collector(policy, env, steps=7, random_steps=10**6 * (kind is DQNPolicy))
     Task(OnlineRLContext()).use(collect, *updates).run(max_iterations=70)
@@ -113,7 +114,7 @@ def test_a_memory_moves_only_on_its_players_turns(groups):
     options = {"gru_size": 4, "last_action": True, "last_reward": True, "learning_rate": 0.0}
     team = policy_for(env, PPOPolicy, **options, normalize_observations=False)
     steps = played(env, 14, team)
-    for column, name in ((0, [*team][0]), (-1, [*team][-1])):
+    for column, name in ((0, min(team)), (-1, max(team))):
         own = {
             k: x[name] if groups and isinstance(x, dict) and name in x else x
             for k, x in steps.items()

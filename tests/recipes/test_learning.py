@@ -27,6 +27,8 @@ def slow(*case):
         slow("dqn --env Blackjack-v1", 5000, -0.1),
         slow("ppo --env Taxi-v4", 200, 5),
         slow("ppo --preset cartpole-memory", 50, 400),
+        slow("sac --preset pendulum-memory", 50, -250),
+        slow("ppo --env pettingzoo/pettingzoo.classic.tictactoe_v3", 200, 0.8),
         slow("ppo --env rlweave/Catch-v0", 200, 0.9),
         slow("dqn --env rlweave/Catch-v0", 200, 0.9),
     ],

@@ -22,6 +22,10 @@ RUNS = {
     **{name: (name, {}) for name in RECIPES},
     "ppo-lstm": ("ppo", {"policy": {"lstm_size": 4}}),
     "sac-gru": ("sac", {"policy": {"gru_size": 4, "last_action": True}}),
+    "ppo-self-play": (
+        "ppo",
+        {"env": "pettingzoo/pettingzoo.classic.tictactoe_v3", "self_play": True},
+    ),
     "dqn-images": ("dqn", {"env": "rlweave/Catch-v0", "wrappers": ["ResizeObservation((8, 8))"]}),
 }
 

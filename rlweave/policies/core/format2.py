@@ -26,7 +26,7 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
             path = key.removesuffix(_PACKED) + "progress"
             rest = unflattened(path, state)["state"] if f"{path}.{OUTLINE}" in state else {}
             progress = {"counts_batches": False} | rest | _unpacked(state.pop(key))
-            shared = path.removesuffix("progress") + "_acting.collect"  # a wrapper saved it twice
+            shared = path.removesuffix("inner.progress") + "_acting.collect"  # a wrapper's copy
             for name in [path, *[shared] * (f"{shared}.{OUTLINE}" in state)]:
                 state.update(flattened(name, {"kind": "Progress", "state": progress}))
     for prefix, own in facts.items():

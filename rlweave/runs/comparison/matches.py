@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from rlweave.framework import ConfigError, OnlineRLContext
+from rlweave.framework.batch import as_arrays
 from rlweave.middleware import evaluator
 from rlweave.middleware.evaluate import EVAL_SEED_OFFSET
 from rlweave.runs.comparison.entries import Entry, Playing, gather
@@ -37,7 +36,7 @@ def _match(one: Entry, other: Entry, playing: Playing) -> dict[str, Any]:
     with scoring_env(one.config, games, (3 + playing.seed) * EVAL_SEED_OFFSET) as env:
         rules: Any = {"episodes": games, "deterministic": False, "chooses_best": False}
         evaluator(policy, env, opponent=opponent, **rules)(ctx)
-    outcomes = np.asarray(ctx.arrays("eval_output")["outcomes"])
+    outcomes = as_arrays(ctx.eval_output)["outcomes"]
     record = {name: int((outcomes == sign).sum()) for name, sign in _OUTCOMES.items()}
     points = record["wins"] + record["draws"] / 2
     # Jeffreys' interval. Draws only lessen the spread, so with many it errs on the wide side.

@@ -52,7 +52,7 @@ def dataset_from_arrays(
         n_step: Rewards in each sampled target.
         seed: Seeds the sampling.
     """
-    fields = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
+    fields = {"obs": obs, "action": action, "reward": reward, "next_obs": _in_order(next_obs, obs)}
     fields |= {"terminated": terminated, "truncated": truncated}
     fields |= {"action_mask": action_mask, "next_action_mask": next_action_mask}
     stated = [
@@ -61,6 +61,14 @@ def dataset_from_arrays(
     ]
     rows = {name: value for name, value in fields.items() if value is not None}
     return from_data({"rows": rows, "spaces": stated}, None, n_step=n_step, seed=seed)
+
+
+def _in_order(later: Any, first: Any) -> Any:
+    """Two tables with the same names of columns are matched by those."""
+    if isinstance(later, Mapping) and isinstance(first, Mapping):
+        return {key: _in_order(x, first.get(key)) for key, x in later.items()}
+    ours, theirs = ([*getattr(table, "columns", ())] for table in (later, first))
+    return later[theirs] if ours != theirs and {*ours} == {*theirs} else later
 
 
 def as_data(dataset: DatasetBuffer) -> dict[str, Any]:

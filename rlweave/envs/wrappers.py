@@ -74,6 +74,8 @@ def parse_wrapper(text: str, *, vector: bool = False, as_is: bool = False) -> Ca
     stock = gym.wrappers.vector if vector else gym.wrappers
     if name in gym.wrappers.__all__ and name not in stock.__all__:
         raise ConfigError(f"gymnasium.wrappers.vector has no {name}; use vector='separate'")
+    if name in ("SelectObservation", "PrivilegedObservation"):
+        raise ConfigError(f"{name} is rlweave's own; write rlweave.envs:{text}")
     if name.isidentifier() and name not in stock.__all__:
         raise ConfigError(
             f"{stock.__name__} has no {name} (write your own as module:Name); "

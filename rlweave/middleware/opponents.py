@@ -53,7 +53,7 @@ class Opponent:
         self._policy = given if hasattr(given, "collect") else None
         self._function, self._rng = given, np.random.default_rng(0)
         if self._policy is not None:
-            fix = "give one that was trained on this game"
+            fix = "give one from this game, with the same wrappers, groups and agent_index"
             require_fitting_spaces(f"the opponent {self._name}", given, env, fix)
         elif given is not None and (isinstance(given, type) or not callable(given)):
             raise ConfigError(

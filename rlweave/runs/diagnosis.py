@@ -157,7 +157,7 @@ def _blind_critic(log: Log, settings: Settings) -> Iterator[Finding]:
         # Once a task is solved there may be nothing left to explain, so its best stretch counts.
         if len(shares) >= LEAST_ROWS and (best := np.quantile(shares, 0.95)) < 0.05:
             cause = "The observation lacks what the reward depends on, or the reward is noise."
-            advice = "--wrappers 'FrameStackObservation(4)', or a lower --policy.gamma"
+            advice = "--policy.gru-size 64 for a memory, or a lower --policy.gamma"
             yield Finding(
                 "blind-critic",
                 f"The critic explains nothing: {name} is below {max(best, 0.0) + 0.005:.2f} in "
@@ -213,6 +213,8 @@ def _evaluations(log: Log, settings: Settings) -> list[Level]:
 
 def _stretches(log: Log) -> list[Level]:
     """The training returns in stretches of a tenth of the run, or longer if episodes are few."""
+    if "eval/win_mean" in log.names:
+        return []  # a game's rivals improve too, so its training returns show no progress
     stretches: list[Level] = []
     part: list[Level] = []
     for level in reversed(log.training()):  # what is left over is at the start

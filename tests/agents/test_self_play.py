@@ -251,6 +251,40 @@ def test_compare_plays_runs_against_each_other(runs, cli):  # noqa: F811
     assert "two or more runs" in cli("compare", runs / "keen", "--games", 10, code=2).err
 
 
+def three_players():
+    return Script([("a", {}), ("b", {}), ("c", {"a": 1}, "abc")], "abc")
+
+
+def test_equals_score_a_half_among_three_players_and_another_game_is_refused(runs, tmp_path):
+    for seed in (0, 1):
+        rlweave.train(
+            "ppo",
+            env=three_players,
+            seed=seed,
+            max_env_steps=1,
+            collect_steps=3,
+            quiet=True,
+            run_dir=tmp_path / f"{seed}",
+        )
+    (match,) = rlweave.compare(tmp_path, games=12, trust_code=True)["matches"]
+    assert (match["score"], match["returns"]) == (0.5, pytest.approx([1 / 3] * 2))
+    with pytest.raises(ConfigError, match="only runs that see one game alike"):
+        rlweave.compare(tmp_path, runs, games=12, trust_code=True)
+
+
+def test_a_function_with_other_arguments_is_told_which_it_may_have():
+    with pytest.raises(ConfigError, match="only agent, action_mask and rng"):
+        run_middleware(evaluator(Lowest(), make_env(Cards), opponent=lambda obs, mask: 0))
+
+
+def test_a_game_is_not_diagnosed_by_its_training_returns(tmp_path):
+    settings = {"collect_steps": 5, "log_env_steps": 40, "eval_env_steps": 400, "quiet": True}
+    run = rlweave.train(
+        "ppo", env=three_players, max_env_steps=1200, epochs=1, run_dir=tmp_path / "run", **settings
+    )
+    assert "no-gain" not in [x.name for x in run.diagnose()]
+
+
 def test_act_and_the_export_take_a_players_observation_with_its_mask(cli, tmp_path):  # noqa: F811
     folder = train(tiny_config("ppo", TICTACTOE, max_env_steps=100), tmp_path / "run")
     cli("export", folder)

@@ -204,3 +204,11 @@ def test_for_a_table_the_error_shows_code_that_loads_it(cli):
     shown = cli("train", "iql", "--dataset", "it's.csv", code=2).err.partition("this:\n")[2]
     exec("if True:" + shown.rpartition("    rlweave.train")[0], names := {})
     assert names["dataset"].lengths.tolist() == [2]
+
+
+def test_tables_with_the_same_columns_are_matched_by_name():
+    import pandas as pd
+
+    obs, later = pd.DataFrame({"a": [1.0], "b": [10.0]}), pd.DataFrame({"b": [11.0], "a": [2.0]})
+    rows = dataset_from_arrays(obs=obs, next_obs=later, action=[1], reward=[0], terminated=[True])
+    assert rows.transitions()["next_obs"].tolist() == [[2, 11]]

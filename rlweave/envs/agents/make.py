@@ -115,6 +115,8 @@ def _made_parallel(make: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _imported(name: str) -> Any:
+    if ":" in name:
+        raise ConfigError(f"a class needs no {PREFIX} before it; give the environment as {name}")
     if not all(part.isidentifier() for part in name.split(".")):
         raise ConfigError(
             f"{PREFIX} takes a module's name, as in {PREFIX}mpe2.simple_spread_v4, not {name!r}"

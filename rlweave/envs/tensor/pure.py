@@ -51,9 +51,17 @@ class PureSimulator:
         self, state: Tree, age: Tensor, action: Tree, noise: Tensor
     ) -> tuple[Tree, Tensor, tuple[Any, ...]]:
         """The next state and age of each episode, and what `step` returns."""
-        reached, reward, terminated = self.advance(state, action, noise[:, self.noise_size :])
+        reached, reward, terminated, *more = self.advance(
+            state, action, noise[:, self.noise_size :]
+        )
+        if more:
+            raise EnvError("advance must give only the next state, the reward and `terminated`")
         if terminated.dtype is not torch.bool or {reward.shape, terminated.shape} != {age.shape}:
-            raise EnvError("advance must give a reward and a boolean for each environment")
+            raise EnvError(
+                "advance must give a reward and a boolean for each environment, both of shape "
+                f"{[*age.shape]}, not {[*reward.shape]} and {terminated.dtype} "
+                f"{[*terminated.shape]}"
+            )
         truncated = age >= self.max_episode_length - 1
         ended, fresh = terminated | truncated, self.start(noise[:, : self.noise_size])
         state = map_leaves(lambda first, later: where_rows(ended, first, later), fresh, reached)

@@ -11,6 +11,7 @@ import numpy as np
 
 from rlweave.envs.agents.groups import Group
 from rlweave.framework.errors import ConfigError
+from rlweave.framework.given import own_name
 from rlweave.framework.tree import Tree
 from rlweave.policies.core.loading import load_into
 from rlweave.policies.core.marks import takes_arrays
@@ -82,7 +83,15 @@ class Scripted:
     def __init__(self, function: Callable[..., Any], group: Group, *, seed: Any) -> None:
         self._function, self._group = function, group
         self._obs = group.observations
-        self._wanted = {*inspect.signature(function).parameters}
+        signature = inspect.signature(function)
+        self._wanted = {"agent", "action_mask", "rng"} & {*signature.parameters}
+        try:
+            signature.bind(None, **dict.fromkeys(self._wanted))
+        except TypeError as error:
+            raise ConfigError(
+                f"{own_name(function)} cannot play ({error}); after the observation, it may take "
+                "only agent, action_mask and rng, by those names"
+            ) from None
         self._rng = (
             seed if isinstance(seed, np.random.Generator) else np.random.default_rng([seed, 8])
         )

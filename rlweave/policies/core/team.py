@@ -119,7 +119,7 @@ class Team:
         Pass its `infos` if they hold action masks. A recurrent policy remembers for each agent;
         call `reset()` when an episode begins, and pass the last `rewards` if it is shown those.
 
-        Where all agents are alike, it also takes what a policy's `act` takes for one of them.
+        Where all agents are alike and have no memory, it also acts for one, as a policy does.
         """
         places = {x: (name, k) for name in self for k, x in enumerate(self.groups[name].agents)}
         is_by_agent = isinstance(observations, Mapping)
@@ -127,7 +127,7 @@ class Team:
             observations and places.keys().isdisjoint(map(str, observations))
         )
         name, group = next(iter(self.groups.items()))
-        if is_one and len(self) == 1 and not group.has_index:
+        if is_one and len(self) == 1 and not (group.has_index or self.state_size):
             return self[name].act(group.extended(observations, {}), deterministic, **alone)
         if is_one or alone:
             raise ConfigError(

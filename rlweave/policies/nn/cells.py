@@ -114,6 +114,8 @@ class _TorchCell(nn.Module):
 
 def checked_cell(given: Any, inputs: int) -> tuple[Any, int]:
     """A user's memory, or the one that their function makes of the width, and its outputs."""
+    if isinstance(given, type) and issubclass(given, nn.RNNCellBase):
+        raise ConfigError(f"memory needs a width too: lambda n: nn.{given.__name__}(n, 64)")
     cell = given(inputs) if callable(given) and not isinstance(given, nn.Module) else given
     cell = _TorchCell(cell) if isinstance(cell, nn.RNNCellBase) else cell
     wanted = "a module with a state_size, whose forward(x, state) gives an output and a state"

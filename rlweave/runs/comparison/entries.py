@@ -57,7 +57,7 @@ def gather(dirs: Sequence[Any], playing: Playing) -> tuple[Groups, list[str]]:
     """The groups, on the tasks that all of them have, and notes on what is left out."""
     notes: list[str] = []
     groups: Groups = {}
-    opened = {x.path.resolve(): x for _, x in named_folders(dirs) if isinstance(x, Folder)}
+    opened = opened_folders(dirs)
     for given, found in named_runs(dirs).items():
         saved = {x.folder for x in found if policy_path(x.folder, "latest").is_file()}
         if unsaved := [x for x in found if x.folder not in saved]:
@@ -65,18 +65,27 @@ def gather(dirs: Sequence[Any], playing: Playing) -> tuple[Groups, list[str]]:
                 "left out, as they have saved no policy; if they failed, the rest flatter their "
                 f"group: {_folders(unsaved)}"
             )
-        entries = {run.folder: _entry(run, playing, opened) for run in found if run.folder in saved}
+        entries = {
+            run.folder: entry_of(run, playing, opened) for run in found if run.folder in saved
+        }
         for label, members in _labelled([entry.run for entry in entries.values()], given, notes):
             task = entries[members[0].folder].config.env
             if task in groups.setdefault(label, {}):
                 raise ConfigError(f"two groups are called {label!r}; give one another name")
             groups[label][task] = [entries[run.folder] for run in distinct(members, notes)]
     if (
-        len(rivals := {x.config.opponent for g in groups.values() for t in g.values() for x in t})
+        len(
+            rivals := {
+                x.config.opponent or "the default"
+                for g in groups.values()
+                for t in g.values()
+                for x in t
+            }
+        )
         > 1
     ):
         raise ConfigError(
-            f"these runs are scored against different opponents: {sorted(map(str, rivals))}; "
+            f"these runs are scored against different opponents: {', '.join(sorted(rivals))}; "
             "choose one with --opponent, or play them against each other with --games"
         )
     if not groups:
@@ -84,11 +93,15 @@ def gather(dirs: Sequence[Any], playing: Playing) -> tuple[Groups, list[str]]:
     return _on_common_tasks(groups, notes), notes
 
 
+def opened_folders(dirs: Sequence[Any]) -> dict[Path, Folder]:
+    return {x.path.resolve(): x for _, x in named_folders(dirs) if isinstance(x, Folder)}
+
+
 def _folders(found: Sequence[LoggedRun]) -> str:
     return ", ".join(str(run.folder) for run in found)
 
 
-def _entry(run: LoggedRun, playing: Playing, opened: Mapping[Path, Folder]) -> Entry:
+def entry_of(run: LoggedRun, playing: Playing, opened: Mapping[Path, Folder]) -> Entry:
     has_config, own = (run.folder / folders.CONFIG).is_file(), run.settings.get("env")
     given = {"env": playing.env} if is_only_a_name(own) and callable(playing.env) else {}
     folder = opened.get(run.folder.resolve()) or Folder(run.folder, playing.trust_code, given)

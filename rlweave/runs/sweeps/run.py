@@ -114,7 +114,7 @@ def _score(config: RecipeConfig, run: Folder) -> float:
     """The latest policy on the run's own evaluation episodes, so `rlweave eval` has new ones."""
     ctx, (policy, design) = OnlineRLContext(), policy_and_design(run)
     with with_design(config, design).make_eval_env() as env:
-        evaluator(policy, env, episodes=config.eval_episodes)(ctx)
+        evaluator(policy, env, episodes=config.eval_episodes, opponent=config.rival())(ctx)
     if ctx.eval_value is None or not math.isfinite(ctx.eval_value):
         raise NonFiniteError(f"its mean return is {ctx.eval_value}; check the rewards")
     return ctx.eval_value

@@ -91,4 +91,14 @@ def parse_wrapper(text: str, *, vector: bool = False, as_is: bool = False) -> Ca
 
 
 def _wrap(wrapper: Any, args: list[Any], kwargs: dict[str, Any], env: Any) -> Any:
+    is_gymnasiums = isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper)
+    if (
+        is_gymnasiums
+        and hasattr(type(env), "observation_space")
+        and callable(env.observation_space)
+    ):
+        raise ConfigError(
+            f"{wrapper.__name__} is for Gymnasium's environments, and this one is PettingZoo's; "
+            "give a wrapper of that kind as module:Name"
+        )
     return wrapper(env, *args, **kwargs)

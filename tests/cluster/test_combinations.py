@@ -34,6 +34,8 @@ REFUSALS = (
     "requires the observation space to have a shape",
     "compute_reward gives",
     "the action mask has 6 flags",
+    "Ray workers take environments with one agent",
+    "is for Gymnasium's environments",
     "each needs a policy of its own",
 )
 
@@ -73,7 +75,8 @@ def check_export(folder, config):
     parts = [("policy", whole, seen, masks)]
     if isinstance(whole, Team):
         seen, masks = by_group(env.groups, seen), by_group(env.groups, masks)
-        parts = [(f"policy-{x}", whole[x], seen[x], masks.get(x)) for x in whole]
+        names = {x: f"policy-{x}" if len(whole) > 1 else "policy" for x in whole}
+        parts = [(names[x], whole[x], seen[x], masks.get(x)) for x in whole]
     for name, policy, obs, mask in parts:
         session = session_of(folder / f"{name}.onnx")
         given = {".".join(path): leaf for path, leaf in flatten({"obs": obs}).items()}

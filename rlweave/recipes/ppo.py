@@ -28,6 +28,8 @@ class PPOConfig(RunConfig, runs_on_ray=True):
     """From one-step targets (0) to Monte Carlo returns (1)."""
     normalize_rewards: bool = False
     """Also divide the rewards themselves by the deviation of their return, and clip them at 10."""
+    decay_clip_range: bool = True
+    """Let the clip range fall as the learning rate does."""
     sequence_length: Count = 16
     """With a memory, the steps that a gradient flows back through."""
     policy: PPOOptions = field(default_factory=PPOOptions)
@@ -38,12 +40,16 @@ def rollout_updates(config: PPOConfig, policy: Any, *shaping: Middleware) -> lis
 
     `shaping` may change the rewards once they are clipped and normalised, as a bonus does.
     """
+    falling = {
+        "learning_rate": not config.policy.adaptive_kl,
+        "clip_range": config.decay_clip_range,
+    }
     return [
         *config.clipping(),
         *([reward_normalizer(policy.gamma)] if config.normalize_rewards else []),
         *shaping,
         gae_estimator(policy, gae_lambda=config.gae_lambda),
-        *config.decay(*([] if config.policy.adaptive_kl else ["learning_rate"]), "clip_range"),
+        *config.decay(*(name for name, falls in falling.items() if falls)),
         epochs(
             trainer(policy),
             times=config.epochs,

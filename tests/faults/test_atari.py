@@ -90,6 +90,24 @@ def test_rows_35_and_36_an_idle_breakout_ends_and_is_scored_as_one_game_of_five_
     assert ctx.eval_output.lengths.tolist() == [len(steps)]
 
 
+@pytest.mark.parametrize(
+    ("recipe", "changes", "ends"),
+    [
+        ("ppo", {}, 5),
+        ("pqn", {"vector": "native"}, 5),
+        ("dqn", {"env_kwargs": {"terminal_on_life_loss": False}}, 1),
+        ("rainbow", {"env_kwargs": {"obs_type": "ram"}}, 1),
+    ],
+)
+def test_the_presets_end_an_episode_at_a_lost_life_unless_keywords_decide(recipe, changes, ends):
+    ctx, terminations = OnlineRLContext(), 0
+    with preset_config(recipe, "ALE/Breakout-v5").merged(changes).make_env(1) as env:
+        while not ctx.env_episode:
+            collector(Holds(1), env, steps=1)(ctx)
+            terminations += ctx.arrays("trajectories")["terminated"].item()
+    assert terminations == ends
+
+
 def preprocessed_by_hand():
     game = gym.make("ALE/Breakout-v5", frameskip=1)
     return gym.wrappers.AtariPreprocessing(game, terminal_on_life_loss=True)

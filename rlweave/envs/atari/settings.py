@@ -62,6 +62,12 @@ def read_settings(
     return chosen, None, rest
 
 
+def with_episodic_life(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds that setting, unless the keywords decide it or turn the preprocessing off."""
+    names = {_OTHER_NAMES.get(name, name) for name in kwargs}
+    return {**kwargs} if names & {"episodic_life", *RAW_KEYS} else {**kwargs, "episodic_life": True}
+
+
 def _taken(kwargs: dict[str, Any], kind: Any) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(kind)]
     return plain_keywords(kind, {name: kwargs.pop(name) for name in names if name in kwargs})

@@ -5,7 +5,9 @@ from typing import Any
 
 from rlweave.envs import EnvManager, make_env
 from rlweave.envs.agents.make import USUAL_MOST_AGENTS, TeamReward
+from rlweave.envs.atari.settings import with_episodic_life
 from rlweave.envs.make import USUAL_TIMEOUT, Vectorizer
+from rlweave.envs.registry import is_atari
 from rlweave.framework.options import Count, Natural, Options, Positive
 
 
@@ -33,6 +35,8 @@ class EnvOptions(Options):
     """The observation key or info key of the action mask; None ignores masks."""
     env_as_is: bool = False
     """No Atari protocol, NormalizeObservation stays a wrapper, and text in keywords stays text."""
+    episodic_life: bool = False
+    """On Atari, end an episode for learning at a lost life, unless env_kwargs decide that."""
     groups: dict[str, Any] = field(default_factory=dict)
     """Agents that share a policy: red='red_*' blue=b0,b1. By default, those that are alike."""
     agent_index: bool = False
@@ -46,11 +50,12 @@ class EnvOptions(Options):
 
     def make_env(self, num_envs: int | None = None, *, seed: int | None = None) -> EnvManager:
         """The training environments or, with arguments, others of the same kind."""
+        ends_lives = self.episodic_life and not self.env_as_is and is_atari(self.env)
         return make_env(
             self.env,
             num_envs or 1,
             seed=self.seed if seed is None else seed,
-            env_kwargs=self.env_kwargs,
+            env_kwargs=with_episodic_life(self.env_kwargs) if ends_lives else self.env_kwargs,
             wrappers=self.wrappers,
             vector=self.vector,
             workers=min(self.env_workers, num_envs or self.env_workers),

@@ -1,11 +1,16 @@
 """The manual's Python runs, and its links lead somewhere."""
 
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from rlweave import load_policy
+from rlweave.runs import diagnose
 from tests import reference
 
 ROOT = Path(__file__).parent.parent
@@ -16,15 +21,39 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
+def save_named_blocks(page):
+    for code in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", code):
+            Path(named[1]).write_text(code)
+
+
 @pytest.mark.parametrize(
-    "code",
-    [pytest.param(c, id=f"{p.stem}-{k}") for p in PAGES for k, c in enumerate(blocks(p, "python"))],
+    ("page", "code"),
+    [
+        pytest.param(page, code, id=f"{page.stem}-{k}")
+        for page in PAGES
+        for k, code in enumerate(blocks(page, "python"))
+    ],
 )
-def test_a_code_block_runs(code, tmp_path, monkeypatch):
+def test_a_code_block_runs(page, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    save_named_blocks(page)
     Path("block.py").write_text(code)
     names = runpy.run_path("block.py", run_name="__main__")
     assert names["__name__"] == "__main__"
+
+
+@pytest.mark.slow
+def test_the_tutorials_commands_do_what_it_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    save_named_blocks(page := ROOT / "docs" / "tutorial.md")
+    subprocess.run(["bash", "-ec", "".join(blocks(page, "sh"))], check=True)
+    assert not diagnose("runs/room") and diagnose("runs/rash")
+    warm, thrifty = load_policy("runs/room"), load_policy("runs/thrifty")
+    assert warm.act([15.0, 0.0]) > 3_600 and warm.act([25.0, 10.0]) < 400
+    assert thrifty.act([15.0, 0.0]) < 400
 
 
 def test_the_readme_shows_the_tested_example_and_the_command_that_ci_runs(tmp_path, monkeypatch):

@@ -213,7 +213,7 @@ def _evaluations(log: Log, settings: Settings) -> list[Level]:
 
 def _stretches(log: Log) -> list[Level]:
     """The training returns in stretches of a tenth of the run, or longer if episodes are few."""
-    if "eval/win_mean" in log.names:
+    if "eval/win" in log.names:
         return []  # a game's rivals improve too, so its training returns show no progress
     stretches: list[Level] = []
     part: list[Level] = []

@@ -169,7 +169,7 @@ def test_a_run_resumes_exactly_with_its_pool(recipe, settings, cli, tmp_path):  
     cut = train(config.merged({"max_env_steps": 1300}), tmp_path / "cut")
     cli("resume", cut, "--max-env-steps", 2300)
     assert_same_run(whole, cut)
-    assert any("eval/win_mean" in row for row in logged(whole))
+    assert any("eval/win" in row for row in logged(whole))
 
 
 @pytest.fixture(scope="module")

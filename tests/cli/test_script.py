@@ -22,7 +22,7 @@ def tiny_flags(recipe, folder, **changes):
 @pytest.mark.parametrize("recipe", ONLINE)
 def test_the_script_trains_as_the_command_does(cli, recipe, tmp_path_factory):
     changes = {"max_env_steps": 160, "reward_clip": 0.5, "eval_env_steps": 90, "seed": 3}
-    clips = recipe != "sac-her"  # which refuses to
+    clips = recipe not in ("sac-her", "distill")  # which refuse to
     changes |= {} if clips else {"reward_clip": None}
     flags = tiny_flags(recipe, tmp_path_factory.mktemp("config"), **changes)
     source = cli("script", recipe, *flags, "--run-dir", "scripted").out

@@ -125,7 +125,7 @@ def test_row_47_a_run_without_updates_does_not_look_trained(cli):
     ("words", "needed"),
     {
         "ppo --ray-address auto": "--workers or --remote-eval",
-        "ppo --sequence-length 4": "--policy.lstm-size",
+        "ppo --sequence-length 4": "--policy.lstm-size or --policy.gru-size",
         "sac --priority-alpha 0.9": "--prioritized",
         "sac --max-lag 3": "--workers",
     }.items(),

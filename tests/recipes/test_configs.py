@@ -37,7 +37,7 @@ def test_every_preset_loads_and_survives_saving(tmp_path, recipe, name):
     values = presets(recipe)[name]
     config = preset_config(recipe, values.get("env", name.replace("*", "4")), preset=name)
     assert config.merged(values) == config != RECIPES[recipe].config(env=config.env)
-    is_elsewhere = name.startswith(("ALE/", "pettingzoo/", "simulator"))
+    is_elsewhere = name.startswith(("ALE/", "pettingzoo/", "simulator", "repeat-first"))
     assert is_elsewhere or fnmatch.filter(gym.registry, values.get("env", name))
     save_config(config, tmp_path / "config.toml")
     assert load_config(tmp_path / "config.toml") == config

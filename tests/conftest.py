@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -6,6 +7,11 @@ import torch
 from hypothesis import settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime would report to its makers
+
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each new process would compile the library
+
+# torch and its compiler keep millions of objects, which each full collection would walk.
+gc.set_threshold(50_000)
 
 # Tiny networks gain nothing from threads, and the tests run in several processes.
 torch.set_num_threads(1)

@@ -55,7 +55,7 @@ def values_of(team, env):
     ("recipe", "groups"),
     [
         ("mappo", {}),
-        ("dqn", APART),
+        pytest.param("dqn", APART, marks=pytest.mark.slow),
         pytest.param("ppo", {}, marks=pytest.mark.slow),
         pytest.param("ppo", APART, marks=pytest.mark.slow),
         pytest.param("dqn", {}, marks=pytest.mark.slow),

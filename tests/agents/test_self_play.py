@@ -157,8 +157,14 @@ def test_the_declaration_is_complete():
     ("recipe", "settings"),
     [
         ("ppo", {"env": TICTACTOE}),
-        ("dqn", {"env": CARDS, "groups": SIDES, "policy": {"gru_size": 3, "last_reward": True}}),
-        ("ppo", {"env": "pettingzoo/pettingzoo.classic.rps_v2"}),
+        pytest.param(
+            "dqn",
+            {"env": CARDS, "groups": SIDES, "policy": {"gru_size": 3, "last_reward": True}},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "ppo", {"env": "pettingzoo/pettingzoo.classic.rps_v2"}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_run_resumes_exactly_with_its_pool(recipe, settings, cli, tmp_path):  # noqa: F811

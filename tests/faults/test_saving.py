@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlweave import load_policy
+from rlweave import load_policy, open_run
 from rlweave.cli import main
 from rlweave.framework import CheckpointError, RlweaveWarning
 from rlweave.framework.checkpoints import list_checkpoints, read_last_checkpoint
@@ -80,13 +80,18 @@ def resume_cases():
 
 
 @pytest.mark.filterwarnings(
-    "ignore:.*precision lowered", "ignore:builtin type .* has no __module__"
+    "ignore:.*precision lowered",
+    "ignore:builtin type .* has no __module__",
+    "error:this resume is not exact",
 )
 @pytest.mark.parametrize(("name", "env", "changes"), list(resume_cases()))
 def test_row_23_a_resumed_run_is_the_run_left_alone(tmp_path, name, env, changes):
     whole = train(tiny_config(name, env, max_env_steps=660, **changes), tmp_path / "whole")
     halves = train(tiny_config(name, env, max_env_steps=330, **changes), tmp_path / "halves")
-    in_new_process("resume", halves, "--max-env-steps", 660)
+    if env or changes or name in ("ppo", "dqn", "sac"):
+        in_new_process("resume", halves, "--max-env-steps", 660)
+    else:  # starting a process takes longer than the run; each recipe's slow cases do that
+        open_run(halves).resume(max_env_steps=660)
     assert_same_run(whole, halves)
     assert load_config(whole / "config.toml") == load_config(halves / "config.toml")
     best = not name.startswith("trex")  # the true reward chooses none of its policies

@@ -3,8 +3,6 @@
 import gymnasium as gym
 import numpy as np
 
-from rlweave.middleware import reward_clipper
-
 TINY = {"max_env_steps": 96, "num_envs": 2, "collect_steps": 16, "batch_size": 16, "epochs": 2}
 TINY |= {"eval_env_steps": 64, "eval_episodes": 2, "log_env_steps": 32}
 TINY |= {"policy": {"hidden_sizes": (8,), "gamma": 0.9}}
@@ -38,4 +36,6 @@ def unannotated():
 
 
 def clipped(task):
+    from rlweave.middleware import reward_clipper  # here, so that workers start without torch
+
     task.insert(reward_clipper(0.5), after="collector")

@@ -43,7 +43,11 @@ def assert_compiled_equals_eager(name, make_options, batch, is_replayed=True):
         ),
         ("ppo", {"normalize_observations": True}),
         ("dqn", {"dueling": True, "target_period": 3}),
-        ("dqn", {"accumulate": 2, "optimizer": "adamw", "weight_decay": 0.5}),
+        pytest.param(
+            "dqn",
+            {"accumulate": 2, "optimizer": "adamw", "weight_decay": 0.5},
+            marks=pytest.mark.slow,
+        ),
         pytest.param("td3", {}, marks=pytest.mark.slow),
         ("sac", {"target_period": 2}),
         pytest.param("ppo", {"lstm_size": 4}, marks=pytest.mark.slow),

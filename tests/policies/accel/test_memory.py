@@ -10,13 +10,8 @@ from rlweave.middleware import collector, data_fetcher, data_pusher, trainer
 from rlweave.policies import BCPolicy, DQNPolicy, SACPolicy, TD3Policy
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        BCPolicy,
-        *(pytest.param(x, marks=pytest.mark.slow) for x in (SACPolicy, TD3Policy, DQNPolicy)),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [BCPolicy, SACPolicy, TD3Policy, DQNPolicy])
 def test_compiled_equals_eager(kind):
     def weights(compile):
         env, buffer = (

@@ -22,7 +22,7 @@ def whole_numbers(rng, rows, columns, density=1.0, dtype=torch.float32):
     return [x, x.t().contiguous().t(), torch.stack([x, x + 1], 2)[..., 0]][rng.integers(3)]
 
 
-@pytest.fixture(params=[(8, 1), (16, 1), (16, 3)], ids=str)
+@pytest.fixture(params=[(8, 1), pytest.param((16, 1), marks=pytest.mark.slow), (16, 3)], ids=str)
 def each_processor(request, monkeypatch):
     lanes, sparse_rows = request.param
     monkeypatch.setattr(products, "_LANES", {"AVX2": lanes, "AVX512": lanes})

@@ -72,8 +72,8 @@ class Folder:
 def with_given(config: RecipeConfig, given: Mapping[str, Any]) -> RecipeConfig:
     """The config, with the code that its settings name."""
     for name, code in given.items():
-        if isinstance(code, str) or not is_name_of(stored := getattr(config, name, None), code):
-            stored = getattr(config, name, None)
+        stored: Any = getattr(config, name, None)
+        if isinstance(code, str) or not is_name_of(stored, code):
             fix = "give that class or function" if is_only_a_name(stored) else f"leave out {name}="
             raise ConfigError(f"the run's {name} is {stored}, and not {code!r}; {fix}")
         config = config.merged({name: Given(stored, code)})

@@ -51,11 +51,10 @@ class PureSimulator:
         self, state: Tree, age: Tensor, action: Tree, noise: Tensor
     ) -> tuple[Tree, Tensor, tuple[Any, ...]]:
         """The next state and age of each episode, and what `step` returns."""
-        reached, reward, terminated, *more = self.advance(
-            state, action, noise[:, self.noise_size :]
-        )
-        if more:
+        result = self.advance(state, action, noise[:, self.noise_size :])
+        if len(result) != 3:
             raise EnvError("advance must give only the next state, the reward and `terminated`")
+        reached, reward, terminated = result
         if terminated.dtype is not torch.bool or {reward.shape, terminated.shape} != {age.shape}:
             raise EnvError(
                 "advance must give a reward and a boolean for each environment, both of shape "

@@ -39,11 +39,15 @@ def train_schedule(**schedules: Schedule | float) -> Middleware:
 
 
 def epsilon_greedy(
-    start: float = 1.0, end: float = 0.05, *, env_steps: int | None = None
+    start: float = 1.0,
+    end: float = 0.05,
+    *,
+    env_steps: int | None = None,
+    train_iters: int | None = None,
 ) -> Middleware:
     """Lower the chance of a random action in a straight line. Put it before the collector.
 
-    By default that takes the first 30% of the run's `max_env_steps`.
+    That takes `env_steps` or `train_iters`, and by default the first 30% of `max_env_steps`.
     """
     start, end = check("start", start, Fraction), check("end", end, Fraction)
 
@@ -51,5 +55,8 @@ def epsilon_greedy(
         span = EXPLORING_SHARE * run_length(ctx, "env_steps")
         return end + (start - end) * max(1 - ctx.env_step / span, 0.0)
 
-    epsilon = by_share if env_steps is None else linear(start, end, env_steps=env_steps)
+    is_given = env_steps is not None or train_iters is not None
+    epsilon = (
+        linear(start, end, env_steps=env_steps, train_iters=train_iters) if is_given else by_share
+    )
     return _scheduler("epsilon_greedy", "collect_kwargs", {"epsilon": epsilon})

@@ -42,7 +42,7 @@ def build(config: DQNConfig, run_dir: Path) -> Task[OnlineRLContext]:
     policy = policy_for(env, DQNPolicy, **config.policy_keywords())
     exploring = config.span(config.epsilon_env_steps, EXPLORING_SHARE)
     return Task(OnlineRLContext()).use(
-        epsilon_greedy(config.first_epsilon, config.epsilon_end, env_steps=exploring),
+        epsilon_greedy(config.first_epsilon, config.epsilon_end, **exploring),
         collecting(
             config, policy, env, steps=config.collect_steps, random_steps=config.random_steps
         ),

@@ -62,7 +62,7 @@ def build(config: PQNConfig, run_dir: Path) -> Task[OnlineRLContext]:
     policy = policy_for(env, PQNPolicy, **config.policy_keywords())
     exploring = config.span(config.epsilon_env_steps, EXPLORING_SHARE)
     return Task(OnlineRLContext()).use(
-        epsilon_greedy(*config.epsilons, env_steps=exploring),
+        epsilon_greedy(*config.epsilons, **exploring),
         collecting(config, policy, env, steps=config.collect_steps),
         *for_each_group(policy, lambda each: q_lambda_updates(config, each)),
         *reporting(config, policy, run_dir),

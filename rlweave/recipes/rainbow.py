@@ -47,7 +47,7 @@ def build(config: RainbowConfig, run_dir: Path) -> Task[OnlineRLContext]:
     policy = policy_for(env, RainbowPolicy, **config.policy_keywords())
     exploring = config.span(config.epsilon_env_steps, EXPLORING_SHARE)
     return Task(OnlineRLContext()).use(
-        epsilon_greedy(*config.epsilons, env_steps=exploring),
+        epsilon_greedy(*config.epsilons, **exploring),
         collecting(
             config, policy, env, steps=config.collect_steps, random_steps=config.random_steps
         ),

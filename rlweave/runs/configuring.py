@@ -10,7 +10,7 @@ from rlweave.data import download_dataset
 from rlweave.framework import ConfigError
 from rlweave.framework.origins import use_working_directory
 from rlweave.policies import Policy
-from rlweave.recipes import Recipe, RecipeConfig, load_config, preset_config
+from rlweave.recipes import RECIPES, Recipe, RecipeConfig, load_config, preset_config
 from rlweave.recipes.catalog import find_recipe, name_of_recipe
 from rlweave.recipes.config.env import EnvOptions
 from rlweave.recipes.config.files import Origin, lengthened, origin_of, require_own_recipe
@@ -142,6 +142,8 @@ def _require_effect(start: RecipeConfig, config: RecipeConfig) -> None:
         if getattr(config, "batch_size", None) != getattr(start, "batch_size", None):
             raise ConfigError("with a memory, --sequences sizes a batch; leave out --batch-size")
     paths = set(config._paths())
+    if type(config) not in [recipe.config for recipe in RECIPES.values()]:
+        paths.discard("policy.lstm_size")  # its `build` may give the policy a memory of its own
     for name, others in _NEEDS.items():
         if not paths.issuperset(others):  # then it is a setting of the user's, of the same name
             continue

@@ -11,6 +11,7 @@ from typing import Any
 from rlweave.framework import ConfigError, Task
 from rlweave.framework.checkpoints import (
     NUMBERED,
+    RESCUED,
     SUPERSEDED,
     list_checkpoints,
     list_parts,
@@ -30,6 +31,7 @@ ASIDE = ".overwritten"
 _CONTENTS = (
     *(CONFIG, VERSIONS, RECORDS, METRICS, "log.txt", RUN_ID, WANDB_ID),
     *("tensorboard/events.out.tfevents.0", "policy.onnx", "policy-best.onnx"),
+    f"policies/{RESCUED}.pt",
     *GIVEN_FILES.values(),
     *(REWARD_FILE, DESIGNS),  # what single recipes add
     *(f"{stem}*.{SUPERSEDED}" for stem in ("metrics", "designs", "policies/", "checkpoints/")),

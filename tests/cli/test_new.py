@@ -199,7 +199,11 @@ def test_every_test_file_passes_under_pytest(fork, monkeypatch):
         ("tested", "sac", "test_tested.py exists already"),
         ("link", "sac", "link.py exists already"),
         ("mine", "sacc", "did you mean 'sac'?"),
-        ("mine", "ppo-rnd", "joins several learners; start from one of pg, ppo, dqn, td3, sac"),
+        (
+            "mine",
+            "ppo-rnd",
+            "joins several policies or learners; start from one of pg, ppo, dqn, td3, sac",
+        ),
     ],
 )
 def test_a_refusal_writes_nothing(cli, name, base, shown):

@@ -200,7 +200,8 @@ def test_an_overwritten_run_comes_back_if_the_new_one_fails_before_a_checkpoint(
     before, again = contents(), ("--run-dir", "run", "--overwrite")
     cli("train", "dqn", "--env", "CartPole-v1", "--buffer-size", "1e12", *again, code=2)
     assert contents() == before
-    Path("run/policy.onnx").write_text("of the old run")
+    for name in ("policy.onnx", "policies/rescued.pt"):
+        Path("run", name).write_text("of the old run")
     cli("train", *TINY_PPO, *again)
     assert contents().keys() == before.keys()
 

@@ -138,7 +138,7 @@ def test_row_47_a_flag_that_would_do_nothing_is_refused(cli, words, needed):
 def test_row_47_a_longer_run_learns_to_its_end(cli):
     def decay_steps(*flags):
         config = parsed(*flags)
-        return config.span(config.decay_env_steps)
+        return config.span(config.decay_env_steps)["env_steps"]
 
     assert decay_steps("--max-env-steps", "1e6") == 1_000_000
     assert decay_steps("--max-env-steps", "1e3") == 1_000

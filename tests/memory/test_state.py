@@ -1,6 +1,7 @@
 """For the same weights, a memory is in the same state in an update as it was in acting."""
 
 import copy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ from tests.cli.conftest import cli  # noqa: F401
 from tests.forks import fork, tiny_flags  # noqa: F401
 from tests.memory.test_learning import Peak
 from tests.policies.test_export import session_of
-from tests.runs import assert_same_run, differences, tiny_config, train
+from tests.runs import assert_same_run, differences, logged, tiny_config, train
 
 SHOWN = {"last_action": True, "last_reward": True}
 MEMORIES = [{"lstm_size": 5, **SHOWN}, {"gru_size": 5}, {"memory": Peak, "last_action": True}]
@@ -192,3 +193,15 @@ def test_single_transitions_are_refused_and_so_is_a_missing_reward():
     policy.act(obs := np.zeros(3, np.float32))
     with pytest.raises(ConfigError, match="last_reward"):
         policy.act(obs)
+
+
+def test_a_fork_that_gives_its_policy_a_memory_learns_from_sequences(fork, cli):  # noqa: F811
+    file = Path(f"{(name := fork('dqn'))}.py")
+    old, text = "**config.policy_keywords()", file.read_text()
+    assert text.count(old) == 1
+    file.write_text(text.replace(old, f"memory=lambda n: torch.nn.GRUCell(n, 4), {old}"))
+    flags = "--env", "CartPole-v1", "--max-env-steps", 90, "--random-steps", 64
+    flags += "--sequence-length", 5, "--sequences", 3, "--updates", 1
+    assert "sequence_length=5" in cli("describe", f"{name}:recipe", *flags).out
+    cli("train", f"{name}:recipe", *flags, "--run-dir", "run")
+    assert logged(Path("run"))[-1]["train_iter"] > 0

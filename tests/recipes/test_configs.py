@@ -164,6 +164,17 @@ def test_it_does_not_compile_where_it_cannot(monkeypatch, name, value):
     assert with_compile_decided(RECIPES["sac"].config(env="")).compile is False
 
 
+def test_the_schedules_follow_a_limit_of_updates_where_there_is_none_of_steps(tmp_path):
+    line = "train dqn --env CartPole-v1 --max-env-steps 400 --random-steps 64 --log-env-steps 8"
+    small = "--policy.hidden-sizes 8 --collect-steps 8 --updates 1 --prioritized"
+    assert main([*line.split(), *small.split(), "--run-dir", str(tmp_path)]) == 0
+    done = logged(tmp_path)[-1]["train_iter"]
+    assert main(["resume", str(tmp_path), "--max-train-iters", str(2 * done)]) == 0
+    row = next(row for row in logged(tmp_path) if row["train_iter"] == done + 1)
+    assert row["schedule/learning_rate"] == pytest.approx(1e-3 * (1 + 0.05) / 2)
+    assert row["schedule/epsilon"] == pytest.approx(0.05)
+
+
 def test_the_decision_is_written_down_and_the_schedules_follow_the_runs_length(tmp_path):
     line = "train dqn --env CartPole-v1 --max-env-steps 400 --random-steps 64 --log-env-steps 8"
     assert main([*line.split(), "--policy.hidden-sizes", "8", "--run-dir", str(tmp_path)]) == 0

@@ -122,10 +122,10 @@ class SequenceOptions(Options):
     burn_in: Natural = 8
     """Steps before those, which only warm the memory up."""
 
-    def sampling(self) -> dict[str, Any]:
-        """The keywords of `data_fetcher` that say how much it samples."""
+    def sampling(self, policy: Any) -> dict[str, Any]:
+        """The keywords of `data_fetcher` that say how much it samples for this policy."""
         config: Any = self
-        if not config.policy.has_memory:
+        if not (config.policy.has_memory or getattr(policy, "state_size", 0)):
             return {"batch_size": config.batch_size}
         lengths = {"sequence_length": self.sequence_length, "burn_in": self.burn_in}
         return {"batch_size": self.sequences, **lengths}
@@ -203,19 +203,28 @@ class RecipeConfig(SavingOptions, RayOptions, ComputeOptions, EvalOptions):
         """About how many the run will make."""
         return math.inf if self.max_train_iters is None else self.max_train_iters
 
-    def span(self, length: int | None, share: float = 1.0) -> int:
-        """The length of a schedule: the given one, or else this share of the run."""
-        total = getattr(self, f"max_{self.unit}") or _ENDLESS_SPAN
-        return length or math.ceil(share * total)
+    def _limit(self) -> dict[str, int]:
+        """The limit that schedules follow: that in the run's own unit, or else that of updates."""
+        for unit in (self.unit, "train_iters"):
+            if total := getattr(self, f"max_{unit}"):
+                return {unit: total}
+        return {}
+
+    def span(self, length: int | None, share: float = 1.0) -> dict[str, Any]:
+        """A schedule's length, as a keyword: the given one, or else this share of the run."""
+        if length:
+            return {self.unit: length}
+        whole = self._limit() or {self.unit: _ENDLESS_SPAN}
+        return {unit: math.ceil(share * total) for unit, total in whole.items()}
 
     def decay(self, *names: str) -> list[Middleware]:
         """The schedule that lowers these options of the policy, unless the run has no end."""
-        length = getattr(self, f"decay_{self.unit}") or getattr(self, f"max_{self.unit}")
-        if self.decay_to == 1 or not length:
+        length = getattr(self, f"decay_{self.unit}")
+        if self.decay_to == 1 or not (length or self._limit()):
             return []
         starts = {name: getattr(self.policy, name) for name in names}
         schedules = {
-            name: linear(start, start * self.decay_to, **{self.unit: length})
+            name: linear(start, start * self.decay_to, **self.span(length))
             for name, start in starts.items()
             if start is not None
         }

@@ -56,21 +56,23 @@ def replay_buffer(config: OffPolicyConfig) -> ReplayBuffer:
     return ReplayBuffer(config.buffer_size, **shared)
 
 
-def replay_fetcher(config: OffPolicyConfig, buffer: Any) -> Middleware:
-    """Sample from `buffer`, once it holds the random steps and a batch."""
+def replay_fetcher(config: OffPolicyConfig, buffer: Any, policy: Any = None) -> Middleware:
+    """Sample from `buffer`, once it holds the random steps and a batch.
+
+    For a `policy` with a memory, it samples sequences.
+    """
     beta = None
     if config.prioritized:
-        length = config.span(config.priority_beta_env_steps)
-        beta = linear(config.priority_beta, 1.0, env_steps=length)
+        beta = linear(config.priority_beta, 1.0, **config.span(config.priority_beta_env_steps))
     warm_up = config.random_steps // learner_count()  # each learner takes its share of them
     least = max(config.batch_size, min(warm_up, config.buffer_size))
-    return data_fetcher(buffer, **config.sampling(), min_size=least, beta=beta)
+    return data_fetcher(buffer, **config.sampling(policy), min_size=least, beta=beta)
 
 
 def replay_updates(config: OffPolicyConfig, policy: Any) -> list[Middleware]:
     """Push what was collected into a new buffer, then run a round of updates from it."""
     buffer = replay_buffer(config)
-    updates = repeat(replay_fetcher(config, buffer), trainer(policy), times=config.updates)
+    updates = repeat(replay_fetcher(config, buffer, policy), trainer(policy), times=config.updates)
     return [data_pusher(buffer), updates]
 
 

@@ -79,7 +79,7 @@ def dataset_updates(config: DatasetConfig, policy: Any, data: OfflineData) -> li
     for obs in data.training.observations():
         policy.fit_normalizer(obs)
     policy.masked.fill_(data.training.has_masks)
-    fetcher = data_fetcher(data.training, **(sampling := config.sampling()))
+    fetcher = data_fetcher(data.training, **(sampling := config.sampling(policy)))
     updates = repeat(fetcher, trainer(policy), times=config.updates)
     rates = [name for name in config.policy.to_dict() if name.endswith("learning_rate")]
     steps = [*config.decay(*rates), updates]

@@ -34,8 +34,8 @@ def write_fork(name: str, base: str) -> str:
     recipe = RECIPES[base]
     if (policy := _sole_policy(recipe)) is None:
         raise ConfigError(
-            f"{base} joins several learners; start from one of {', '.join(forkable())}, or get "
-            f"its pipeline by `rlweave script {base}`"
+            f"{base} joins several policies or learners; start from one of "
+            f"{', '.join(forkable())}, or get its pipeline by `rlweave script {base}`"
         )
     _require_free(name)
     texts = {name: fork(name, base, policy), f"test_{name}": tests_of(name, recipe, policy)}

@@ -50,7 +50,8 @@ def test_the_tutorials_commands_do_what_it_says(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     save_named_blocks(page := ROOT / "docs" / "tutorial.md")
     subprocess.run(["bash", "-ec", "".join(blocks(page, "sh"))], check=True)
-    assert not diagnose("runs/room") and diagnose("runs/rash")
+    assert not diagnose("runs/room")
+    assert diagnose("runs/rash")[-1].seen.endswith("It has clearly become worse.")
     warm, thrifty = load_policy("runs/room"), load_policy("runs/thrifty")
     assert warm.act([15.0, 0.0]) > 3_600 and warm.act([25.0, 10.0]) < 400
     assert thrifty.act([15.0, 0.0]) < 400

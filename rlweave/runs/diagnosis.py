@@ -284,5 +284,6 @@ def _no_gain(log: Log, settings: Settings) -> Iterator[Finding]:
         cause, advice = "The updates are too large.", "a lower --policy.learning-rate"
     elif kl < 1e-5:
         cause, advice = "The updates hardly move the policy.", "a higher --policy.learning-rate"
-    seen += ". That is no gain beyond noise."
+    is_worse = _first(log).is_above(_stretches(log)[-1], 3)
+    seen += ". It has clearly become worse." if is_worse else ". That is no gain beyond noise."
     yield Finding("no-gain", seen, *_unless_unscaled(settings, cause, advice))

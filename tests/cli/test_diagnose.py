@@ -79,6 +79,7 @@ def test_a_healthy_run_gets_nothing(cli, line):
 def test_no_gain(cli):
     findings = found(cli, PPO.replace("0.01", "1e-7"))
     assert "2,560 steps" in findings["no-gain"]["seen"]
+    assert findings["no-gain"]["seen"].endswith("no gain beyond noise.")
     assert findings["no-gain"]["advice"] == "a higher --policy.learning-rate"
 
 

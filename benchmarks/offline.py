@@ -1,4 +1,4 @@
-"""Trains the recipes of each table in baselines.toml side by side, and prints their scores.
+"""Trains the recipes of each table in offline.toml side by side, and prints their scores.
 
 Stop it at any time. The same command goes on where it was, in the middle of a run too.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from rlweave import cli
-from rlweave.recipes import OfflineConfig, RecipeConfig, load_config, preset_config, save_config
+from rlweave.recipes import RecipeConfig, load_config, preset_config, save_config
 
 TABLES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 
@@ -56,8 +56,7 @@ def score(table: dict[str, Any], name: str, seed: int, root: Path) -> float:
     config = preset_config(name.split()[0], table["env"])
     config = config.merged({"seed": seed, f"eval_{config.unit}": None})
     config = config.merged(table["shared"]).merged(table["recipes"][name])
-    if isinstance(config, OfflineConfig):
-        config = config.merged({"dataset": dataset(table, root)})
+    config = config.merged({"dataset": dataset(table, root)})
     folder = trained(config, root / name.replace(" ", "-") / f"seed{seed}")
     if not (result := folder / "score.json").exists():
         partial = result.with_suffix(".partial")
@@ -70,8 +69,8 @@ def score(table: dict[str, Any], name: str, seed: int, root: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'hopper-*' or '*-pqn'")
-    parser.add_argument("--folder", type=Path, default=Path("runs/baselines"))
+    parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'cheetah-iql'")
+    parser.add_argument("--folder", type=Path, default=Path("runs/offline"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     given = parser.parse_args()
     rows = []

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete
 from pytest import approx
 
 from rlweave.framework import map_leaves
-from rlweave.policies import DQNPolicy, PPOPolicy, SACPolicy
+from rlweave.policies import DQNPolicy, PPOPolicy, PQNPolicy, SACPolicy
 
 T, LINE = torch.tensor, Box(-1, 1, (1,))
 
@@ -38,6 +38,19 @@ def test_a_target_in_the_critics_units_is_the_true_target():
 def test_returns_are_standardised_without_their_padding():
     scale = fitted({"returns": T([10.0, 30.0, 999.0]), "weight": T([1.0, 1, 0])}, PPOPolicy)
     assert scale.normalized(T([10.0, 30.0])).tolist() == [-1, 1]
+
+
+def test_pqn_keeps_its_scale_when_returns_stop_varying_and_follows_a_wider_spread():
+    policy = PQNPolicy(LINE, Discrete(2), hidden_sizes=())
+
+    def scale_after(*returns):
+        obs, action = torch.zeros(2, 1), T([0, 1])
+        policy.learn({"obs": obs, "action": action, "returns": T(returns)})
+        return float(policy.value_scale.offset), float(policy.value_scale.unit)
+
+    assert scale_after(10.0, 30.0) == (20, 10)
+    assert scale_after(24.0, 24.0) == (20, 10)
+    assert scale_after(-38.0, 82.0) == approx((22, math.sqrt((100 + 4 + 3600) / 3)))
 
 
 def test_a_rare_reward_stays_small_however_rare_it_is():

@@ -20,6 +20,7 @@ def slow(*case):
         slow("ppo --env CartPole-v1", 50, 490),
         slow("ppo --env CartPole-v1 --compile", 50, 490),
         slow("dqn --env CartPole-v1", 50, 475),
+        slow("pqn --env CartPole-v1 --seed 2", 50, 490),
         slow("sac --env Pendulum-v1", 50, -180),
         slow("sac --env Pendulum-v1 --compile", 50, -180),
         slow("td3 --env Pendulum-v1", 50, -180),

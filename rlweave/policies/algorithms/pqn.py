@@ -105,7 +105,7 @@ class PQNPolicy(Policy[PQNOptions]):
     @ignores_padding
     def update(self, batch: dict[str, Any], *inputs: Any) -> dict[str, Tensor]:
         taken, share = self.layout.choice_of(batch["action"]), shares(batch.get("weight"))
-        self.value_scale.fit(batch)
+        self.value_scale.fit(batch, may_shrink=False)
         q = self.critic(self.prepare(batch["obs"])).gather(1, taken).squeeze(1)
         loss = value_loss(q, self.value_scale.normalized(batch["returns"]), share) / 2
         loss = with_extra(loss, self.extra_loss, self, batch)

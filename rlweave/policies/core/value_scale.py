@@ -80,8 +80,14 @@ class ValueScale(nn.Module):
         return torch.where(batch["terminated"].bool(), 1.0, 1 - kept)
 
     @torch.no_grad()
-    def fit(self, batch: dict[str, Any]) -> None:
-        """Follow this batch's statistics. Call it once in an update, before any other method."""
+    def fit(self, batch: dict[str, Any], *, may_shrink: bool = True) -> None:
+        """Follow this batch's statistics. Call it once in an update, before any other method.
+
+        Args:
+            may_shrink: If false, the scale stays as it is unless the unit would grow. Once a task
+                is solved its returns hardly vary, and a unit that followed them would erase the
+                values of the failures, which only a replay would show again.
+        """
         if not self.is_on:
             return
         if self.of_returns:
@@ -108,6 +114,10 @@ class ValueScale(nn.Module):
         largest = torch.where(spread[0] > 0, spread[1] / spread[0], 0.0)
         deviation = (spread[1] / (leaving * (2 - leaving))).sqrt()  # of their discounted sum
         unit = torch.maximum(deviation, largest / _LARGEST)
+        unit = unit * (unit > offset.abs() * _RESOLUTION)
+        if not may_shrink:
+            stays = (self.fits > 1) & (self.unit > unit)
+            offset, unit = self.offset.where(stays, offset), self.unit.where(stays, unit)
         self.means.copy_(torch.stack([centre, spread]))
         self.offset.copy_(offset)
-        self.unit.copy_(unit * (unit > offset.abs() * _RESOLUTION))
+        self.unit.copy_(unit)

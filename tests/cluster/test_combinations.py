@@ -37,6 +37,7 @@ REFUSALS = (
     "Ray workers take environments with one agent",
     "is for Gymnasium's environments",
     "each needs a policy of its own",
+    "failures are told by each episode's last transition",
 )
 
 

@@ -1,5 +1,6 @@
 """An environment whose evaluation return is known beforehand, for each kind and seed."""
 
+import itertools
 import os
 import time
 from pathlib import Path
@@ -52,11 +53,11 @@ class Gate(gym.Wrapper):
 
     def __init__(self, env, folder):
         super().__init__(env)
-        self.mark, self.steps = Path(folder, "reached"), 0
+        # The count is of this process, so it is no number that a checkpoint would record.
+        self.mark, self.steps = Path(folder, "reached"), itertools.count(1)
 
     def step(self, action):
-        self.steps += 1
-        if self.steps == 500 and not self.mark.exists():
+        if next(self.steps) == 500 and not self.mark.exists():
             self.mark.touch()
             time.sleep(600)
         return self.env.step(action)

@@ -65,11 +65,11 @@ CHANGES = {
 }
 
 
-def pair(name, **options):
+def pair(name, compile=False, **options):
     encoders = [encoder_with(nn.LeakyReLU()) for _ in range(2)]
     return [
-        (make(name, encoders[0], **options), encoders[0]),
-        (make(name, encoders[1]), encoders[1]),
+        (make(name, encoders[0], compile=compile, **options), encoders[0]),
+        (make(name, encoders[1], **options), encoders[1]),
     ]
 
 
@@ -101,7 +101,8 @@ def test_row_49_a_change_takes_effect_whenever_it_is_made(name, change):
 
 @pytest.mark.parametrize("name", compiled_kinds("dqn"))
 def test_row_49_changes_reach_a_compiled_policy(name):
-    policies = pair(name, compile=True)
+    # A bias before a batch norm has only rounding for a gradient, which Adam would make a step of.
+    policies = pair(name, compile=True, **({"eps": 1e-4} if name == "crossq" else {}))
     (compiled, _), (eager, _) = policies
     batch = batch_for(name, eager)
 

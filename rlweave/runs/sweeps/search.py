@@ -162,7 +162,10 @@ def run_search(
     stages = _STAGES if early_stopping else _STAGES[-1:]
     asha = _ResumingASHA("stage", max_t=stages[-1], grace_period=stages[0], reduction_factor=2)
     # Trials stay on this machine, so that they outlive any other and can use its scratch folder.
-    here = tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.001}])
+    here = tune.PlacementGroupFactory(
+        [{f"node:{ray.util.get_node_ip_address()}": 0.001}],  # which several nodes may share
+        bundle_label_selector=[{"ray.io/node-id": ray.get_runtime_context().get_node_id()}],
+    )
     with tempfile.TemporaryDirectory(prefix="rlweave-tune-", ignore_cleanup_errors=True) as scratch:
         tune.Tuner(
             tune.with_resources(SettingTrial, here),

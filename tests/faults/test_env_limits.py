@@ -31,6 +31,7 @@ def test_row_45_absurd_numbers_of_environments_workers_and_episodes_are_refused(
     assert_refused(
         {
             "make_env(Heavy, 10_000)": envs,
+            "np.ones(1 << 27); make_env(Heavy, 2_000)": "at least",  # after a peak of 1 GiB
             "make_env('CartPole-v1', 10**9)": envs,
             "make_env('CartPole-v1', 10**30, vector='native')": envs,
             "make_env('CartPole-v1', 10**9, vector='envpool')": envs,

@@ -1,9 +1,10 @@
 """Refuses numbers of environments and of workers that cannot fit, before they are built."""
 
 import resource
-import sys
 from collections.abc import Callable
+from contextlib import closing
 
+import psutil
 from gymnasium.vector import VectorEnv
 
 from rlweave.framework.errors import ConfigError
@@ -35,24 +36,24 @@ class Growth:
 
     def __init__(self, total: int) -> None:
         self._total, self._start, self.is_known = total, 0, False
+        self._process = psutil.Process()
 
     def see(self, built: int) -> None:
         """Call it first with one, whose imports and caches do not count."""
         if self.is_known:
             return
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        peak *= 1 if sys.platform == "darwin" else 1024
+        used = self._process.memory_info().rss  # not the peak, which an earlier one would hide
         if built == 1:
-            self._start = peak
-        elif peak - self._start > _MEASURABLE_BYTES:
+            self._start = used
+        elif used - self._start > _MEASURABLE_BYTES:
             self.is_known = True
-            require_room_for_envs(self._total, (peak - self._start) // built)
+            require_room_for_envs(self._total, (used - self._start) // built)
 
 
 def require_room_for_vector(build: Callable[[int], VectorEnv], count: int) -> None:
     """A vector environment is built at one stroke, so much smaller ones are measured first."""
     growth, size = Growth(count), 1
     while count >= 4096 and size * 8 <= count and not growth.is_known:
-        build(size).close()
-        growth.see(size)
+        with closing(build(size)):
+            growth.see(size)
         size *= 8

@@ -36,7 +36,7 @@ def standardized(
     With a learner's `peers.mean` as `pool`, that is over the rows of all the processes.
     A deviation below `floor` is divided by that instead, and so stays below 1.
     """
-    pool = pool or (lambda mean: mean)
+    pool = (lambda mean: mean) if pool is None else pool  # torch 2.11 cannot compile `pool or`
     centred = values - pool(weighted_mean(values, share))
     variance = pool(weighted_mean(centred * centred, share))
     return centred * variance.clamp(min=floor**2 + 1e-16).rsqrt()

@@ -217,11 +217,11 @@ def succeeding(env):
 @pytest.mark.slow
 def test_a_run_that_reached_its_success_rate_goes_on_only_when_asked(tmp_path, capsys):
     config = small("bc", stop_success=1, wrappers=[f"{__name__}:succeeding"])
-    run = train(config, tmp_path / "run")
-    assert main(["resume", str(run)]) == 0
+    run = train(config, tmp_path / "run", "--trust-code")
+    assert main(["resume", str(run), "--trust-code"]) == 0
     assert "to go on, give --max-train-iters" in capsys.readouterr().out
     assert logged(run)[-1]["train_iter"] == 27
-    assert main(["resume", str(run), "--max-train-iters", "60"]) == 0
+    assert main(["resume", str(run), "--max-train-iters", "60", "--trust-code"]) == 0
     assert logged(run)[-1]["train_iter"] == 60
 
 

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from rlweave import OnlineRLContext
-from rlweave.data.datasets import save_demonstrations
+from rlweave.data.dataset_writer import save_demonstrations
 from rlweave.data.demonstrations import Demonstrations
 from rlweave.envs import make_env
 from rlweave.middleware import collector

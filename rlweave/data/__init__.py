@@ -3,12 +3,8 @@
 from rlweave.data.arrays import dataset_from_arrays
 from rlweave.data.danger import DangerBuffer
 from rlweave.data.dataset_buffer import DatasetBuffer
-from rlweave.data.datasets import (
-    download_dataset,
-    load_dataset,
-    load_demonstrations,
-    save_demonstrations,
-)
+from rlweave.data.dataset_writer import save_demonstrations
+from rlweave.data.datasets import download_dataset, load_dataset, load_demonstrations
 from rlweave.data.demonstrations import Demonstrations
 from rlweave.data.mix import NamedMix, WeightedMix
 from rlweave.data.pairs import SnippetPairs

@@ -1,10 +1,9 @@
-"""Datasets on disk, above all Minari's. Only `download_dataset` reaches the network."""
+"""Reading datasets from disk, above all Minari's. Only `download_dataset` reaches the network."""
 
 import json
 import os
 import re
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from operator import itemgetter
@@ -12,14 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
-from gymnasium.spaces import Dict, Space, Tuple
+from gymnasium.spaces import Space
 
 from rlweave.data.array_files import ENDINGS, read_arrays, refuse_table
 from rlweave.data.arrays import as_data, from_data
 from rlweave.data.dataset_buffer import DatasetBuffer
-from rlweave.data.dataset_spaces import read_spaces, stated_spaces
-from rlweave.data.demonstrations import Demonstrations, checked_episodes, naming, require_unbroken
+from rlweave.data.dataset_spaces import read_spaces
+from rlweave.data.demonstrations import Demonstrations, checked_episodes, naming
 from rlweave.data.fields import flags
 from rlweave.envs.spaces import Codec
 from rlweave.framework.errors import CheckpointError, ConfigError, MissingExtraError, import_extra
@@ -29,27 +27,22 @@ from rlweave.framework.tree import map_leaves
 
 FORMAT_VERSION = 1
 _SCORES = tuple[float, ...]
-_FORMAT_KEY, _METADATA, _MASK = "rlweave_format", "metadata.json", "action_mask"
+FORMAT_KEY, METADATA, MASK = "rlweave_format", "metadata.json", "action_mask"
 _REMOTE = re.compile(r"^\w+://[^/]+/")  # as in hf://farama-minari/mujoco/hopper/medium-v0
 
 
-def _minari() -> Any:
+def import_minari() -> Any:
     for module in ("h5py", "PIL"):
         import_extra(module, "minari", "a dataset")
     return import_extra("minari", "minari", "a dataset")
 
 
-def _storage() -> Any:
-    # Not `load_dataset` or `create_dataset_from_buffers`: they make folders in the user's home.
-    return _minari().dataset.minari_storage.MinariStorage
-
-
-def _metadata(data: Path) -> dict[str, Any]:
+def read_metadata(data: Path) -> dict[str, Any]:
     # Minari would read it in the locale's encoding, and fail on a byte order mark.
-    return json.loads((data / _METADATA).read_bytes())
+    return json.loads((data / METADATA).read_bytes())
 
 
-def _minari_root() -> Path:
+def minari_root() -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
 
 
@@ -57,15 +50,15 @@ def find_dataset(name: str | os.PathLike[str]) -> Path:
     """A file of arrays, or a Minari dataset's folder, given that, a part of it, or its id."""
     path = Path(os.path.expanduser(_REMOTE.sub("", os.fspath(name))))
     inner = path.parent if path.is_file() else path
-    for data in (path / "data", inner, _minari_root() / path / "data"):
-        if (data / _METADATA).is_file() and data.resolve().name == "data":
+    for data in (path / "data", inner, minari_root() / path / "data"):
+        if (data / METADATA).is_file() and data.resolve().name == "data":
             return data.resolve().parent
     if path.is_file() and path.suffix.lower() in ENDINGS:
         return path.absolute()
     refuse_table(path)
     raise ConfigError(
-        f"there is no Minari dataset at {name}, nor one of that id in {_minari_root()}; give a "
-        f"folder that holds data/{_METADATA}, such as one that `rlweave demos` wrote, or an "
+        f"there is no Minari dataset at {name}, nor one of that id in {minari_root()}; give a "
+        f"folder that holds data/{METADATA}, such as one that `rlweave demos` wrote, or an "
         ".npz or HDF5 file, or fetch an id with --download"
     )
 
@@ -74,7 +67,7 @@ def download_dataset(name: str, /) -> Path:
     """Have Minari fetch the dataset of this id into its store, unless it is there. Its folder."""
     with suppress(ConfigError):
         return find_dataset(name)
-    minari = _minari()
+    minari = import_minari()
     try:
         minari.download_dataset(name)
     except ImportError as error:
@@ -97,7 +90,7 @@ def dataset_metadata(name: str | os.PathLike[str], /) -> dict[str, Any]:
         return {}
     data = find_dataset(name) / "data"
     with _explained(name):
-        return dict(_metadata(data))
+        return dict(read_metadata(data))
 
 
 class _Stored(NamedTuple):
@@ -116,7 +109,7 @@ def longest_episode(name: str | os.PathLike[str], /) -> int:
 
 
 def is_ours(metadata: Mapping[str, Any]) -> bool:
-    return _FORMAT_KEY in metadata
+    return FORMAT_KEY in metadata
 
 
 def load_demonstrations(
@@ -174,10 +167,10 @@ def load_dataset(
 @contextmanager
 def _opened(name: str | os.PathLike[str]) -> Iterator[_Stored]:
     data = find_dataset(name) / "data"
-    _minari()
+    import_minari()
     with _explained(name):
-        metadata = _metadata(data)
-        version = metadata.get(_FORMAT_KEY)
+        metadata = read_metadata(data)
+        version = metadata.get(FORMAT_KEY)
         if version is not None and version > FORMAT_VERSION:
             raise ConfigError(
                 f"it has format {version}, and this rlweave reads up to format {FORMAT_VERSION}; "
@@ -187,7 +180,8 @@ def _opened(name: str | os.PathLike[str]) -> Iterator[_Stored]:
         codecs = Codec(spaces[0]), Codec(spaces[1], is_action=True)
         step = sum(leaf.size * leaf.dtype.itemsize for codec in codecs for leaf in codec.leaves)
         require_room(step * metadata.get("total_steps", 0), "it", "the number of its episodes")
-        # Not `MinariStorage.read`: without spaces, it would call whatever the metadata names.
+        # Minari's `load_dataset` makes folders in the user's home, and without spaces
+        # `MinariStorage.read` would call whatever the metadata names.
         storage = import_module("minari.dataset._storages").get_minari_storage
         is_jpeg = check_flag("jpeg_encoding", metadata.get("jpeg_encoding", True))
         stored = storage(metadata["data_format"])(data, *spaces, jpeg_encoding=is_jpeg)
@@ -232,129 +226,8 @@ def _transitions(episode: dict[str, Any], observations: Codec, actions: Codec) -
         "terminated": flags("terminations", episode["terminations"]).reshape(steps),
         "truncated": flags("truncations", episode["truncations"]).reshape(steps),
     }
-    mask = (episode.get("infos") or {}).get(_MASK, ())
+    mask = (episode.get("infos") or {}).get(MASK, ())
     if np.shape(mask) == (steps + 1, actions.choice_sizes.sum()):
-        mask = flags(_MASK, mask)
+        mask = flags(MASK, mask)
         transitions |= {"action_mask": mask[:-1], "next_action_mask": mask[1:]}
     return transitions
-
-
-def require_room_for_dataset(folder: Path, overwrite: bool) -> None:
-    """Refuse a place that is taken. Only a dataset of ours is ever replaced."""
-    _minari()
-    data = folder / "data"
-    for path in (folder, *folder.parents):
-        if path.is_file():
-            raise ConfigError(f"{path} is a file, so no dataset can go there; give a folder")
-    if not data.exists():
-        return
-    may_replace = False
-    with suppress(OSError, ValueError, TypeError):
-        may_replace = is_ours(_metadata(data))
-    if not may_replace:
-        raise ConfigError(f"{data} exists and rlweave did not write it; choose another folder")
-    if not overwrite:
-        raise ConfigError(f"{folder} holds a dataset; choose another folder, or ask to overwrite")
-
-
-def save_demonstrations(
-    demonstrations: Demonstrations,
-    folder: str | os.PathLike[str],
-    /,
-    *,
-    episode_metadata: Sequence[Mapping[str, float]] | None = None,
-    env_spec: EnvSpec | None = None,
-    overwrite: bool = False,
-) -> None:
-    """Write a Minari dataset, which appears whole or not at all.
-
-    Args:
-        episode_metadata: For each episode, numbers to store beside its `rank` and `return`.
-        env_spec: For Minari's `recover_environment`.
-        overwrite: Replace a dataset that rlweave wrote in this folder.
-    """
-    folder, overwrite = Path(folder).expanduser(), check_flag("overwrite", overwrite)
-    require_room_for_dataset(folder, overwrite)
-    _require_plain_keys(demonstrations.observation_space, demonstrations.action_space)
-    for number, episode in enumerate(demonstrations.episodes):
-        with naming(number):
-            require_unbroken(episode)
-    more = [{}] * len(demonstrations) if episode_metadata is None else episode_metadata
-    if len(more) != len(demonstrations):
-        raise ConfigError(f"episode_metadata needs {len(demonstrations)} entries, not {len(more)}")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", ".data-", folder) as scratch:
-            # Minari measures its files rightly only at an absolute path.
-            new, old = (Path(scratch, name).absolute() for name in ("new", "old"))
-            _write(demonstrations, new, _dataset_id(folder), more, env_spec)
-            for path in new.iterdir():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            if overwrite and (folder / "data").exists():
-                (folder / "data").rename(old)
-            new.rename(folder / "data")
-    except (OSError, RuntimeError) as error:  # h5py reports some failed writes as the latter
-        raise CheckpointError(
-            f"cannot write {folder}: {error}; check the disk's free space and permissions"
-        ) from error
-
-
-def _require_plain_keys(*spaces: Space) -> None:
-    """HDF5 takes a key for a path, and Minari could not read the result."""
-    for space in spaces:
-        if isinstance(space, Dict):
-            if odd := [k for k in space if not isinstance(k, str) or "/" in k or k in ("", ".")]:
-                raise ConfigError(
-                    f"a dataset cannot hold the key {odd[0]!r}; rename it to text without a /"
-                )
-            _require_plain_keys(*space.values())
-        elif isinstance(space, Tuple):
-            _require_plain_keys(*space)
-
-
-def _dataset_id(folder: Path) -> str:
-    """Minari wants NAME-vN, and in its store the folder's path from there."""
-    path, root = folder.resolve(), _minari_root().resolve()
-    name = path.relative_to(root).as_posix() if root in path.parents else path.name
-    return re.sub(r"[^\w/-]", "-", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
-
-
-def _write(
-    shown: Demonstrations, data: Path, dataset_id: str, more: Any, env_spec: EnvSpec | None
-) -> None:
-    minari, spaces = _minari(), (shown.observation_space, shown.action_space)
-    storage = _storage().new(data, *spaces, jpeg_encoding=False)  # JPEG would change images
-    about = {"dataset_id": dataset_id, "minari_version": minari.__version__}
-    if env_spec is not None:
-        with suppress(TypeError, ValueError):  # one that holds a function has no JSON form
-            about["env_spec"] = env_spec.to_json()
-    storage.update_metadata({**about, _FORMAT_KEY: FORMAT_VERSION})
-    (data / _METADATA).write_text(json.dumps(_metadata(data) | stated_spaces(*spaces)))
-    storage.update_episodes(
-        minari.data_collector.EpisodeBuffer(
-            observations=_nested(spaces[0], map_leaves(_with_last, e["obs"], e["next_obs"])),
-            actions=_nested(spaces[1], e["action"]),
-            rewards=e["reward"].astype(float),
-            terminations=e["terminated"],
-            truncations=e["truncated"],
-            infos={_MASK: _with_last(e[_MASK], e["next_action_mask"])}
-            if "next_action_mask" in e
-            else {},
-        )
-        for e in shown.episodes
-    )
-    storage.update_episode_metadata(
-        {**more[k], "rank": shown.ranks[k], "return": shown.returns[k]} for k in range(len(shown))
-    )
-
-
-def _with_last(obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
-    return np.concatenate([obs, next_obs[-1:]])
-
-
-def _nested(space: Any, tree: Any) -> Any:
-    """In the space's own dicts, tuples and dtypes."""
-    codec = Codec(space)
-    pairs = zip(codec.from_tree(tree), codec.leaves, strict=True)
-    return codec.nest([array.astype(leaf.space.dtype) for array, leaf in pairs])

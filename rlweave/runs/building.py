@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from rlweave.data.datasets import save_demonstrations
+from rlweave.data.dataset_writer import save_demonstrations
 from rlweave.data.demonstrations import Demonstrations
 from rlweave.framework import (
     ConfigError,

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from rlweave.data import RolloutStorage
-from rlweave.data.datasets import require_room_for_dataset, save_demonstrations
+from rlweave.data.dataset_writer import require_room_for_dataset, save_demonstrations
 from rlweave.data.demonstrations import FIELDS, MASKS, Demonstrations
 from rlweave.envs import EnvManager
 from rlweave.envs.gym.backend import episode_seed

@@ -12,7 +12,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from minari.data_collector import EpisodeBuffer
 
-from rlweave.data.datasets import load_demonstrations, save_demonstrations
+from rlweave.data import load_demonstrations, save_demonstrations
 from rlweave.data.demonstrations import Demonstrations
 from rlweave.envs.spaces import Codec
 from rlweave.framework import CheckpointError, ConfigError

@@ -11,7 +11,7 @@ import pytest
 
 from rlweave import load_policy
 from rlweave.cli import main
-from rlweave.data.datasets import load_demonstrations, save_demonstrations
+from rlweave.data import load_demonstrations, save_demonstrations
 from rlweave.data.demonstrations import Demonstrations
 from rlweave.framework import CheckpointError, ConfigError
 from rlweave.framework.checkpoints import list_checkpoints, read_last_checkpoint
